@@ -1,0 +1,95 @@
+"""A grid of values in patient space."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from drrsim.arguments import Floats, finite, positive
+from drrsim.errors import InputError
+
+# The kernels index voxels with 32 bits; this leaves room for their border of air.
+MAX_VOXELS = 2_000_000_000
+MAX_SIDE = 16_000
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    """Refuse a grid past the limits, given only its shape."""
+    if max(shape) > MAX_SIDE or np.prod(shape, dtype=np.float64) > MAX_VOXELS:
+        raise InputError(
+            f"a volume of {'×'.join(map(str, shape))} voxels is past the limits of "
+            f"{MAX_VOXELS:,} voxels and {MAX_SIDE:,} a side"
+        )
+
+
+class Volume:
+    """An array `[z, y, x]` placed in LPS as SimpleITK places it. The array is not copied.
+
+    `spacing` and `origin` are (x, y, z) in mm, and the origin is the centre of the first voxel. The columns
+    of `direction` are the unit vectors of the x, y and z indices. They may be skewed, as in a tilted scan.
+    """
+
+    def __init__(
+        self,
+        array: ArrayLike,
+        spacing: ArrayLike,
+        origin: ArrayLike = (0, 0, 0),
+        direction: ArrayLike | None = None,
+    ) -> None:
+        self.array: NDArray[Any] = np.asarray(array)
+        shape = self.array.shape
+        if len(shape) < 3 or shape[3:] not in ((), (3,)) or not self.array.size:
+            raise InputError(f"a volume must be [z, y, x], or [z, y, x, 3] for a field, not of shape {shape}")
+        if self.array.dtype.kind not in "biuf":
+            raise InputError(f"a volume must hold real numbers, not {self.array.dtype}")
+        check_size(shape[:3])
+        self.spacing = positive("spacing", spacing, (3,))
+        self.origin = finite("origin", origin, (3,))
+        axes = np.eye(3) if direction is None else finite("direction", direction)
+        self.direction = finite("direction", axes.reshape(3, 3) if axes.shape == (9,) else axes, (3, 3))
+        is_unit = np.allclose(np.linalg.norm(self.direction, axis=0), 1, atol=1e-3)
+        if not is_unit or abs(np.linalg.det(self.direction)) < 0.1:
+            raise InputError("the columns of direction must be three independent unit vectors")
+
+    def __repr__(self) -> str:
+        size = "×".join(map(str, self.array.shape[2::-1]))
+        return f"Volume({size} {self.array.dtype} at {'×'.join(f'{step:.3g}' for step in self.spacing)} mm)"
+
+    @property
+    def affine(self) -> Floats:
+        """The 4×4 map from an index (x, y, z, 1) to LPS."""
+        matrix = np.eye(4)
+        matrix[:3, :3] = self.direction * self.spacing
+        matrix[:3, 3] = self.origin
+        return matrix
+
+    @property
+    def voxel_mm3(self) -> float:
+        return abs(float(np.linalg.det(self.direction * self.spacing)))
+
+    @property
+    def center_mm(self) -> Floats:
+        return self.to_lps((np.array(self.array.shape[2::-1]) - 1) / 2)
+
+    def to_lps(self, index: ArrayLike) -> Floats:
+        """Continuous indices `[..., 3]`, as (x, y, z), to LPS."""
+        return np.asarray(index) @ (self.direction * self.spacing).T + self.origin
+
+    def to_index(self, points_mm: ArrayLike) -> Floats:
+        """LPS points `[..., 3]` to continuous indices (x, y, z)."""
+        return (np.asarray(points_mm) - self.origin) @ np.linalg.inv(self.direction * self.spacing).T
+
+    def cropped(self, keep: NDArray[np.bool_] | None = None) -> "Volume":
+        """A view of the smallest box around the voxels in `keep`, by default those that are not zero."""
+        keep = self.array if keep is None else keep
+        in_plane = keep.any(axis=0)
+        spans = [np.flatnonzero(used) for used in (keep.any(axis=(1, 2)), in_plane.any(1), in_plane.any(0))]
+        box = tuple(slice(span[0], span[-1] + 1) if span.size else slice(0, 1) for span in spans)
+        origin = self.to_lps([side.start for side in reversed(box)])
+        return Volume(self.array[box], self.spacing, origin, self.direction)
+
+    def centroid_mm(self) -> Floats:
+        """The mean position, weighted by value."""
+        box = self.cropped()
+        profiles = [box.array.sum(axis=others, dtype=np.float64) for others in ((0, 1), (0, 2), (1, 2))]
+        return box.to_lps([np.average(np.arange(len(weights)), weights=weights) for weights in profiles])

@@ -1,0 +1,53 @@
+"""Checks that turn a user's arguments into clean values, or name what is wrong with them."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from drrsim.errors import InputError
+
+Floats = NDArray[np.float64]
+
+
+def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
+    """A float64 copy of `value`, which must be finite and, if given, of `shape`."""
+    try:
+        array = np.array(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numeric, not {value!r}") from None
+    if shape is not None and array.shape != shape:
+        wanted = "one number" if not shape else f"{'×'.join(map(str, shape))} numbers"
+        raise InputError(f"{name} must be {wanted}, not of shape {array.shape}")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity")
+    return array
+
+
+def positive(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
+    """As `finite`, and above zero."""
+    array = finite(name, value, shape)
+    if (array <= 0).any():
+        raise InputError(f"{name} must be above zero, not {value}")
+    return array
+
+
+def whole(name: str, value: Any, least: int, most: int) -> int:
+    """An integer from `least` to `most`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number, not {value!r}") from None
+    if not least <= number <= most:
+        raise InputError(f"{name} must be from {least:,} to {most:,}, not {number:,}")
+    return number
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    """The choice that `value` spells, in any letter case."""
+    for choice in choices:
+        if str(value).casefold() == choice.casefold():
+            return choice
+    raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")

@@ -1,0 +1,13 @@
+"""Errors that users can act on. The command line prints each as one line."""
+
+
+class DrrsimError(Exception):
+    """The base of every error that drrsim raises on purpose."""
+
+
+class InputError(DrrsimError, ValueError):
+    """A file or argument that cannot be used. The message names the cause."""
+
+
+class BackendError(DrrsimError, RuntimeError):
+    """A backend that this machine or process cannot run. The message names what is missing."""

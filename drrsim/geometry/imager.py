@@ -1,0 +1,286 @@
+"""X-ray systems: their tubes and panels in the treatment room."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim.arguments import Floats, finite, one_of, positive, whole
+from drrsim.errors import InputError
+from drrsim.geometry.transforms import X, Y, Z, rotation
+from drrsim.geometry.views import POSE, Views
+
+MAX_PANEL_PX = 16_384
+MAX_VIEWS = 10_000_000
+# Keeps every coordinate well inside what the kernels' float32 can resolve.
+MAX_DISTANCE_MM = 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Imager:
+    """One or more tubes, each facing a panel. Make one with `preset`, `linac`, `room` or a `from_` method.
+
+    `vectors` is `[tubes, 4, 3]`, laid out as in `Views`, in the fixed frame at gantry angle 0.
+    """
+
+    vectors: Floats
+    shape: tuple[int, int]
+    tubes: tuple[int, ...]
+    on_gantry: bool = False
+    parallel: bool = False
+    field_radius_px: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", _panel_shape(self.shape))
+        source, center, column_step, row_step = self.vectors.transpose(1, 0, 2)
+        axes = np.stack([column_step, row_step, center - source], axis=1)
+        if (np.abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=-1).prod(axis=-1)).any():
+            raise InputError("the source lies in the detector's plane, or its rows run along its columns")
+        _check_reach("the imager", self.vectors)
+        if self.field_radius_px is not None:
+            positive("field_radius_px", self.field_radius_px, ())
+
+    @classmethod
+    def preset(cls, name: str, tubes: Sequence[int] | None = None) -> "Imager":
+        """A named system. `tubes` picks among its tubes, numbered from 1, in place of the usual ones."""
+        build, usual_tubes = _PRESETS[one_of("imager", name, _PRESETS)]
+        imager = build()
+        chosen = [whole("a tube", tube, 1, len(imager.tubes)) for tube in tubes or usual_tubes]
+        return replace(imager, vectors=imager.vectors[np.subtract(chosen, 1)], tubes=tuple(chosen))
+
+    @classmethod
+    def linac(
+        cls,
+        sad_mm: float = 1000.0,
+        sid_mm: float = 1500.0,
+        shape: tuple[int, int] = (256, 256),
+        pixel_mm: ArrayLike = 1.6,
+        *,
+        offset_mm: ArrayLike = (0.0, 0.0),
+        tilt_deg: ArrayLike = (0.0, 0.0, 0.0),
+        tube_angles_deg: ArrayLike = 0.0,
+        parallel: bool = False,
+        field_radius_px: float | None = None,
+    ) -> "Imager":
+        """A system that turns with the gantry.
+
+        `pixel_mm` is one number or (row, column). `offset_mm` moves the panel's centre to (u, v): right and
+        up, seen from the source. `tilt_deg` turns the panel about its centre, around u, then v, then the
+        beam. `tube_angles_deg` gives each tube's angle from the gantry angle.
+        """
+        sad, sid = float(positive("sad_mm", sad_mm, ())), float(positive("sid_mm", sid_mm, ()))
+        row_mm, column_mm = _pixel_size(pixel_mm)
+        about_u, about_v, about_beam = finite("tilt_deg", tilt_deg, (3,))
+        tilt = rotation(Z, about_beam) @ rotation(Y, about_v) @ rotation(X, about_u)
+        center = (*finite("offset_mm", offset_mm, (2,)), sad - sid)
+        source = (*center[:2], sad) if parallel else (0, 0, sad)
+        upright = np.array([source, center, tilt[:, X] * column_mm, -tilt[:, Y] * row_mm])
+        turns = rotation(Y, finite("tube_angles_deg", tube_angles_deg).ravel())
+        return cls.from_vectors(
+            *(upright @ turns.transpose(0, 2, 1)).transpose(1, 0, 2),
+            shape=shape,
+            on_gantry=True,
+            parallel=parallel,
+            field_radius_px=field_radius_px,
+        )
+
+    @classmethod
+    def room(
+        cls,
+        sources_mm: ArrayLike,
+        sid_mm: float,
+        shape: tuple[int, int],
+        pixel_mm: ArrayLike,
+        *,
+        field_radius_px: float | None = None,
+    ) -> "Imager":
+        """Tubes fixed in the room and aimed at the isocentre, with the ceiling at the top of each image."""
+        sources = _per_tube("sources_mm", sources_mm)
+        row_mm, column_mm = _pixel_size(pixel_mm)
+        right = np.cross((0, 0, 1), sources)
+        if not right.any(axis=1).all():
+            raise InputError("a vertical beam has no top edge towards the ceiling; use Imager.from_vectors")
+        right /= np.linalg.norm(right, axis=1, keepdims=True)
+        to_source = sources / np.linalg.norm(sources, axis=1, keepdims=True)
+        centers = sources - positive("sid_mm", sid_mm, ()) * to_source
+        down = np.cross(right, to_source)
+        return cls.from_vectors(
+            sources, centers, right * column_mm, down * row_mm, shape, field_radius_px=field_radius_px
+        )
+
+    @classmethod
+    def from_vectors(
+        cls,
+        source_mm: ArrayLike,
+        center_mm: ArrayLike,
+        column_step_mm: ArrayLike,
+        row_step_mm: ArrayLike,
+        shape: tuple[int, int],
+        *,
+        on_gantry: bool = False,
+        parallel: bool = False,
+        field_radius_px: float | None = None,
+    ) -> "Imager":
+        """Any system, in the fixed frame. Each vector is `[3]` or `[tubes, 3]`.
+
+        `center_mm` is the panel's centre; the steps lead from one pixel to the next column and the next row.
+        """
+        named = {
+            "source_mm": source_mm,
+            "center_mm": center_mm,
+            "column_step_mm": column_step_mm,
+            "row_step_mm": row_step_mm,
+        }
+        vectors = np.stack(
+            _broadcast({name: _per_tube(name, value) for name, value in named.items()}), axis=1
+        )
+        return cls(vectors, shape, tuple(range(1, len(vectors) + 1)), on_gantry, parallel, field_radius_px)
+
+    @classmethod
+    def from_matrices(
+        cls,
+        matrices: ArrayLike,
+        shape: tuple[int, int],
+        sid_mm: float | None = None,
+        *,
+        on_gantry: bool = False,
+        field_radius_px: float | None = None,
+    ) -> "Imager":
+        """A cone-beam system from `[3, 4]` or `[tubes, 3, 4]` maps of the fixed frame to (column, row).
+
+        A matrix does not say where its rays end. `sid_mm` does; it defaults to twice the isocentre's depth.
+        """
+        projections = finite("matrices", matrices)
+        if projections.ndim not in (2, 3) or projections.shape[-2:] != (3, 4):
+            raise InputError(f"matrices must be [3, 4] or [tubes, 3, 4], not of shape {projections.shape}")
+        projections = projections.reshape(-1, 3, 4)
+        if (np.linalg.matrix_rank(projections[..., :3]) < 3).any() or not projections[:, 2, 3].all():
+            raise InputError("a matrix has no source point apart from the isocentre; use Imager.from_vectors")
+        # Scale and sign are free. Fix them so that w is the depth in mm, positive at the isocentre.
+        scale = np.linalg.norm(projections[:, 2, :3], axis=1) * np.sign(projections[:, 2, 3])
+        projections /= scale[:, None, None]
+        depth_mm = 2 * projections[:, 2:, 3:] if sid_mm is None else positive("sid_mm", sid_mm, ())
+        inverse = np.linalg.inv(projections[..., :3])
+        sources = -(inverse @ projections[..., 3:])[..., 0]
+        steps = inverse * depth_mm
+        rows, columns = _panel_shape(shape)
+        centers = sources + steps @ ((columns - 1) / 2, (rows - 1) / 2, 1)
+        return cls.from_vectors(
+            sources,
+            centers,
+            steps[..., 0],
+            steps[..., 1],
+            shape,
+            on_gantry=on_gantry,
+            field_radius_px=field_radius_px,
+        )
+
+    def resized(self, shape: tuple[int, int]) -> "Imager":
+        """The same panels, divided into `shape` pixels."""
+        row_scale, column_scale = np.divide(self.shape, _panel_shape(shape))
+        radius_px = self.field_radius_px
+        if radius_px is not None:
+            if row_scale != column_scale:
+                raise InputError(f"a circular field needs the proportions of {self.shape}, not {shape}")
+            radius_px /= float(row_scale)
+        vectors = self.vectors * np.array([[1], [1], [column_scale], [row_scale]])
+        return replace(self, vectors=vectors, shape=shape, field_radius_px=radius_px)
+
+    def views(
+        self,
+        gantry: ArrayLike = 0,
+        couch: ArrayLike = 0,
+        pitch: ArrayLike = 0,
+        roll: ArrayLike = 0,
+        shift_mm: ArrayLike = (0, 0, 0),
+    ) -> Views:
+        """One view for each pose and tube, the tube varying fastest.
+
+        Angles are in degrees, and broadcast with each other and with the table shifts `[..., 3]`.
+        """
+        shifts = finite("shift_mm", shift_mm)
+        if shifts.shape[-1:] != (3,):
+            raise InputError(f"shift_mm must end in an axis of 3, not be of shape {shifts.shape}")
+        _check_reach("shift_mm", shifts)
+        angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
+        columns = _broadcast(
+            {**{name: finite(name, value) for name, value in angles.items()}, "shift_mm": shifts[..., 0]}
+        )
+        whole("the number of views", columns[0].size * len(self.tubes), 1, MAX_VIEWS)
+        gantry_deg, couch_deg, pitch_deg, roll_deg = (column.ravel() for column in columns[:4])
+        shifts = np.broadcast_to(shifts, (*columns[0].shape, 3)).reshape(-1, 3)
+        if not self.on_gantry and gantry_deg.any():
+            raise InputError("this imager is fixed in the room, so it takes no gantry angle; turn the couch")
+
+        # Vectors are rows, so multiplying by a rotation on the right undoes it.
+        vectors = self.vectors @ (rotation(Y, -gantry_deg) @ rotation(Z, couch_deg))[:, None]
+        vectors[:, :, :2] -= shifts[:, None, None]
+        vectors = vectors @ (rotation(X, pitch_deg) @ rotation(Y, roll_deg))[:, None]
+
+        poses = np.empty((len(shifts), len(self.tubes)), POSE)
+        poses["tube"] = self.tubes
+        for name, values in zip(angles, (gantry_deg, couch_deg, pitch_deg, roll_deg), strict=True):
+            poses[f"{name}_deg"] = values[:, None]
+        poses["shift_mm"] = shifts[:, None]
+        center_px = ((self.shape[1] - 1) / 2, (self.shape[0] - 1) / 2)
+        return Views(
+            vectors.reshape(-1, 4, 3),
+            poses.ravel(),
+            self.parallel,
+            self.field_radius_px,
+            self.shape,
+            center_px,
+        )
+
+
+def _panel_shape(shape: Sequence[int]) -> tuple[int, int]:
+    if np.shape(shape) != (2,):
+        raise InputError(f"shape must be (rows, columns), not {shape!r}")
+    return whole("rows", shape[0], 1, MAX_PANEL_PX), whole("columns", shape[1], 1, MAX_PANEL_PX)
+
+
+def _pixel_size(pixel_mm: ArrayLike) -> Floats:
+    size = positive("pixel_mm", pixel_mm)
+    if size.shape not in ((), (2,)):
+        raise InputError(f"pixel_mm must be one number or (row, column), not {pixel_mm!r}")
+    return np.broadcast_to(size, 2)
+
+
+def _per_tube(name: str, value: ArrayLike) -> Floats:
+    vectors = np.atleast_2d(finite(name, value))
+    if vectors.shape[1:] != (3,) or not len(vectors):
+        raise InputError(f"{name} must be [3] or [tubes, 3], not of shape {vectors.shape}")
+    return vectors
+
+
+def _broadcast(arrays: dict[str, Floats]) -> Sequence[Floats]:
+    try:
+        return np.broadcast_arrays(*arrays.values())
+    except ValueError:
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items() if array.size != 1)
+        raise InputError(f"these shapes do not broadcast together: {shapes}") from None
+
+
+def _check_reach(name: str, lengths_mm: Floats) -> None:
+    if (np.abs(lengths_mm) > MAX_DISTANCE_MM).any():
+        raise InputError(f"{name} reaches more than {MAX_DISTANCE_MM:,.0f} mm from the isocentre")
+
+
+_SYNCTRAX_MM = np.multiply((1332, 844, -1504), [(-1, 1, 1), (1, 1, 1), (1, -1, 1), (-1, -1, 1)])
+_SYNCTRAX_SID_MM = float(np.linalg.norm(_SYNCTRAX_MM[0])) + 2444
+_EXACTRAC_MM = [(-1184.6, 1186.5, -1574.5), (1184.6, 1186.5, -1574.5)]
+
+# Each system with all its tubes, and the tubes that are used unless others are asked for.
+_PRESETS: dict[str, tuple[Callable[[], Imager], tuple[int, ...]]] = {
+    "synctrax": (
+        partial(Imager.room, _SYNCTRAX_MM, _SYNCTRAX_SID_MM, (256, 256), 233.38 / 256, field_radius_px=124),
+        (1, 3),
+    ),
+    "orthogonal": (partial(Imager.linac, 1000, 1500, (512, 512), 1, tube_angles_deg=(0, 90)), (1, 2)),
+    "coronal": (partial(Imager.linac, 1000, 1500, (512, 512), 1, parallel=True), (1,)),
+    "truebeam": (partial(Imager.linac, 1000, 1500, (768, 1024), 0.388), (1,)),
+    "xvi": (partial(Imager.linac, 1000, 1536, (512, 512), 0.8), (1,)),
+    "exactrac": (partial(Imager.room, _EXACTRAC_MM, 3600, (512, 512), 0.4), (1, 2)),
+}

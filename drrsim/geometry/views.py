@@ -1,0 +1,122 @@
+"""A batch of posed sources and detectors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from drrsim.arguments import Floats, finite, whole
+from drrsim.errors import InputError
+from drrsim.geometry.transforms import Placement, lps_from_table
+
+POSE = np.dtype(
+    [
+        ("tube", np.int64),
+        ("gantry_deg", np.float64),
+        ("couch_deg", np.float64),
+        ("pitch_deg", np.float64),
+        ("roll_deg", np.float64),
+        ("shift_mm", np.float64, 3),
+    ]
+)
+
+# Rays that cross at less than this leave the depth undetermined.
+MIN_STEREO_ANGLE_DEG = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """N views of one detector size, made by `Imager.views`. Index or slice it to take some of them.
+
+    `vectors` is `[N, 4, 3]`, in mm in the table frame: the source, the panel's centre, and the steps to the
+    next column and the next row. In a parallel beam every ray runs as the one from source to centre does.
+    """
+
+    vectors: Floats
+    poses: NDArray[np.void]
+    parallel: bool
+    field_radius_px: float | None
+    shape: tuple[int, int]
+    # Where the panel's centre falls in the image, as (column, row). Only a crop moves it off centre.
+    center_px: tuple[float, float]
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, index: Any) -> "Views":
+        chosen = np.atleast_1d(np.arange(len(self))[index])
+        return replace(self, vectors=self.vectors[chosen], poses=self.poses[chosen])
+
+    def __repr__(self) -> str:
+        beam = "parallel" if self.parallel else "cone"
+        return f"Views({len(self)} of {self.shape[0]}×{self.shape[1]} pixels, {beam} beam)"
+
+    def crop(self, top: int, left: int, shape: tuple[int, int]) -> "Views":
+        """A rectangle of these views. Its line integrals equal those of the whole image, bit for bit."""
+        top = whole("top", top, 0, self.shape[0] - 1)
+        left = whole("left", left, 0, self.shape[1] - 1)
+        rows = whole("the crop's rows", shape[0], 1, self.shape[0] - top)
+        columns = whole("the crop's columns", shape[1], 1, self.shape[1] - left)
+        center_px = (self.center_px[0] - left, self.center_px[1] - top)
+        return replace(self, shape=(rows, columns), center_px=center_px)
+
+    def field_mask(self) -> NDArray[np.bool_]:
+        """`[H, W]`, true inside the field."""
+        rows, columns = np.indices(self.shape)
+        distance_px = np.hypot(columns - self.center_px[0], rows - self.center_px[1])
+        return distance_px <= (self.field_radius_px or np.inf)
+
+    def vectors_lps(self, patient: Placement) -> Floats:
+        """`vectors` in patient coordinates."""
+        matrix = lps_from_table(patient)
+        vectors = self.vectors @ matrix[:3, :3].T
+        vectors[:, :2] += matrix[:3, 3]
+        return vectors
+
+    def matrices(self, patient: Placement) -> Floats:
+        """`[N, 3, 4]` maps from LPS (x, y, z, 1) to w·(column, row, 1), with w = 1 on the detector."""
+        source, center, column_step, row_step = self.vectors_lps(patient).transpose(1, 0, 2)
+        corner = center - self.center_px[0] * column_step - self.center_px[1] * row_step
+        depth, origin = (center - source, corner) if self.parallel else (corner - source, source)
+        inverse = np.linalg.inv(np.stack([column_step, row_step, depth], axis=-1))
+        matrices = np.concatenate([inverse, -inverse @ origin[..., None]], axis=-1)
+        if self.parallel:
+            matrices[:, 2] = (0, 0, 0, 1)
+        return matrices
+
+    def project(self, points_mm: ArrayLike, patient: Placement) -> Floats:
+        """LPS points `[..., 3]` as (column, row) in every view, `[N, ..., 2]`. NaN behind the source."""
+        points = finite("points_mm", points_mm)
+        if points.shape[-1:] != (3,):
+            raise InputError(f"points_mm must end in an axis of 3, not be of shape {points.shape}")
+        matrices = self.matrices(patient)
+        scaled = points.reshape(-1, 3) @ matrices[..., :3].transpose(0, 2, 1) + matrices[:, None, :, 3]
+        depth = np.where(scaled[..., 2:] > 0, scaled[..., 2:], np.nan)
+        return (scaled[..., :2] / depth).reshape(len(self), *points.shape[:-1], 2)
+
+    def rays(self, pixels: ArrayLike, patient: Placement) -> tuple[Floats, Floats]:
+        """Where the rays of `pixels` (`[N, ..., 2]`, column and row) start and end, in LPS."""
+        offsets = finite("pixels", pixels)
+        if offsets.ndim < 2 or len(offsets) != len(self) or offsets.shape[-1] != 2:
+            raise InputError(f"pixels must be [{len(self)}, ..., 2], one for each view, not {offsets.shape}")
+        vectors = self.vectors_lps(patient)
+        in_panel = (offsets.reshape(len(self), -1, 2) - self.center_px) @ vectors[:, 2:]
+        starts = vectors[:, :1] + in_panel * self.parallel
+        shape = (*offsets.shape[:-1], 3)
+        return starts.reshape(shape), (vectors[:, 1:2] + in_panel).reshape(shape)
+
+    def triangulate(self, pixels: ArrayLike, patient: Placement) -> Floats:
+        """The LPS points `[..., 3]` nearest to the rays of `pixels` (`[N, ..., 2]`) in all N views.
+
+        For two views this is the midpoint of the rays' closest approach.
+        """
+        starts, ends = self.rays(pixels, patient)
+        along = (ends - starts) / np.linalg.norm(ends - starts, axis=-1, keepdims=True)
+        across = np.eye(3) - along[..., :, None] * along[..., None, :]
+        normal_matrix = across.sum(axis=0)
+        if (np.linalg.eigvalsh(normal_matrix)[..., 0] < 1 - np.cos(np.radians(MIN_STEREO_ANGLE_DEG))).any():
+            raise InputError(
+                f"triangulation needs two views whose rays cross at {MIN_STEREO_ANGLE_DEG:g}° or more"
+            )
+        return np.linalg.solve(normal_matrix, (across @ starts[..., None]).sum(axis=0))[..., 0]
