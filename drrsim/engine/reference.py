@@ -55,7 +55,7 @@ def _trace(measure: Measure, volume: Volume, views: Views, patient: Placement) -
     # float32 halves the memory where it loses nothing. All arithmetic is in float64 either way.
     storage = np.float32 if np.can_cast(volume.array.dtype, np.float32) else np.float64
     voxels = np.ascontiguousarray(volume.array, storage)
-    pixels = np.stack(np.indices(views.shape)[::-1], axis=-1)
+    pixels = np.moveaxis(np.indices(views.shape)[::-1], 0, -1)
     measured, lengths_mm = np.empty((2, len(views), *views.shape))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for view in range(len(views)):
