@@ -1,0 +1,1 @@
+"""Throughput and accuracy on this machine, beside other projectors."""
