@@ -1,0 +1,1 @@
+"""DICOM input. Every module here imports pydicom, so import them only when a path needs them."""

@@ -1,0 +1,137 @@
+"""The DICOM files in a folder tree, sorted by what they hold."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import pydicom
+from pydicom import uid
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import Dataset
+
+from drrsim.errors import InputError
+from drrsim.io.dicom.plans import Plan, read_plan
+from drrsim.io.dicom.slices import Slice, read_slices
+from drrsim.io.dicom.structures import Structure, read_structures
+from drrsim.io.paths import IMAGE_SUFFIXES, names_image_file, reading
+
+_MODALITIES = {
+    uid.CTImageStorage: "CT",
+    uid.EnhancedCTImageStorage: "CT",
+    uid.LegacyConvertedEnhancedCTImageStorage: "CT",
+    uid.RTStructureSetStorage: "RTSTRUCT",
+    uid.RTPlanStorage: "RTPLAN",
+    uid.RTIonPlanStorage: "RTPLAN",
+}
+_UNKNOWN = ""
+# Longer values, such as pixels and contours, stay on disk until they are used.
+_DEFERRED_BYTES = 4096
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+
+
+class Damage(NamedTuple):
+    path: Path
+    modality: str
+    message: str
+
+
+@dataclass
+class Contents:
+    root: Path
+    slices: list[Slice] = field(default_factory=list)
+    structures: list[Structure] = field(default_factory=list)
+    plans: list[Plan] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+    modalities: set[str] = field(default_factory=set)
+
+    def refuse_damaged(self, modality: str, folders: Collection[Path] | None = None) -> None:
+        """Raise if a file that may be of `modality` is unreadable, within `folders` if they are given."""
+        for damage in self.damage:
+            if damage.modality in (modality, _UNKNOWN) and (folders is None or damage.path.parent in folders):
+                raise InputError(damage.message)
+
+
+def scan(root: Path) -> Contents:
+    """Read every header under `root`. A damaged file is only noted, since it may not be needed."""
+    contents = Contents(root)
+    with reading(root):
+        paths = list(_walk(root, set())) if root.is_dir() else [root]
+    for path in paths:
+        modality = _UNKNOWN
+        try:
+            with reading(path):
+                if _looks_like_dicom(path):
+                    dataset = pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True)
+                    modality = _modality(dataset)
+                    _add(contents, path, dataset, modality)
+        except InputError as error:
+            contents.damage.append(Damage(path, modality, str(error)))
+    if not contents.modalities and not contents.damage:
+        if not root.is_dir():
+            raise InputError(f"{root} is neither DICOM nor one of {', '.join(IMAGE_SUFFIXES)}")
+        hint = next(
+            (f"; to read an image file, name it, as in {path}" for path in paths if names_image_file(path)),
+            "",
+        )
+        raise InputError(f"{root} holds no DICOM files{hint}")
+    return contents
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    """Each file once, through links too. Hidden names are the operating system's litter."""
+    for path in sorted(folder.iterdir()):
+        real_path = os.path.realpath(path)
+        if path.name.startswith(".") or real_path in seen:
+            continue
+        seen.add(real_path)
+        if path.is_file():
+            yield path
+        elif path.is_dir() and os.access(path, os.R_OK):
+            yield from _walk(path, seen)
+
+
+def _looks_like_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(132)
+    # Without a preamble, a file starts with a tag of group 2 or 8.
+    has_signature = start[128:] == b"DICM" or (start[:2] in (b"\2\0", b"\x08\0") and start[3:4] == b"\0")
+    return has_signature or (len(start) < 132 and path.suffix.lower() == ".dcm")
+
+
+def _modality(dataset: Dataset) -> str:
+    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
+    if sop_class in _MODALITIES:
+        return _MODALITIES[sop_class]
+    modality = str(dataset.get("Modality") or _UNKNOWN)
+    # Dose reports and screenshots carry the scanner's modality, but have no place in the patient.
+    is_picture = modality == "CT" and "ImagePositionPatient" not in dataset
+    return "other" if sop_class and (is_picture or not modality) else modality
+
+
+def _add(contents: Contents, path: Path, dataset: Dataset, modality: str) -> None:
+    if modality == "CT" and "LOCALIZER" in (dataset.get("ImageType") or ()):
+        modality = "CT localizer"
+    if modality == _UNKNOWN or (modality in _MODALITIES.values() and _is_truncated(path, dataset)):
+        raise InputError(f"{path} is truncated or damaged")
+    contents.modalities.add(modality)
+    name = str(path.relative_to(contents.root)) if contents.root.is_dir() else path.name
+    if modality == "CT":
+        contents.slices += read_slices(path, dataset)
+    elif modality == "RTSTRUCT":
+        contents.structures += read_structures(path, name, dataset)
+    elif modality == "RTPLAN":
+        contents.plans.append(read_plan(name, dataset))
+
+
+def _is_truncated(path: Path, dataset: Dataset) -> bool:
+    """pydicom returns what there is of a short file, or nothing, without raising."""
+    if not dataset:
+        return True
+    if dataset.file_meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        return False
+    last = dataset.get_item(max(dataset.keys()), keep_deferred=True)
+    if not isinstance(last, RawDataElement) or last.length == _UNDEFINED_LENGTH:
+        return False
+    return last.value_tell + last.length > path.stat().st_size

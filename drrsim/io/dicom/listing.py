@@ -1,0 +1,61 @@
+"""The inventory of a DICOM folder tree. Faults are listed, not raised."""
+
+from pathlib import Path
+
+from drrsim.anatomy.contours import enclosed_mm3
+from drrsim.errors import InputError
+from drrsim.io.dicom.files import scan
+from drrsim.io.dicom.series import Series, group_series
+from drrsim.io.dicom.stack import place_slices
+from drrsim.io.dicom.structures import Structure
+from drrsim.io.inventory import Inventory, IsocenterInfo, SeriesInfo, StructureInfo
+
+
+def list_contents(root: Path) -> Inventory:
+    contents = scan(root)
+    candidates = group_series(contents.slices)
+    isocenters: list[IsocenterInfo] = []
+    for plan in contents.plans:
+        frame = plan.frame_of_reference(contents.structures)
+        numbers = tuple(series.number for series in candidates if series.frame_of_reference == frame)
+        isocenters += [
+            IsocenterInfo(plan.label, tuple(point.tolist()), numbers) for point in plan.isocenters_mm
+        ]
+    return Inventory(
+        series=tuple(map(_describe_series, candidates)),
+        structures=tuple(_describe_structure(structure, candidates) for structure in contents.structures),
+        isocenters=tuple(isocenters),
+        problems=tuple(damage.message for damage in contents.damage),
+    )
+
+
+def _describe_series(series: Series) -> SeriesInfo:
+    try:
+        stack = place_slices(series.slices)
+        shape, spacing_mm, problem = stack.shape, tuple(stack.spacing_mm.tolist()), None
+    except InputError as error:
+        shape, spacing_mm, problem = (len(series.slices), *series.slices[0].shape), None, str(error)
+    return SeriesInfo(
+        series.number,
+        series.description,
+        shape[::-1],
+        spacing_mm,
+        series.position or None,
+        series.uid,
+        problem,
+    )
+
+
+def _describe_structure(structure: Structure, candidates: list[Series]) -> StructureInfo:
+    drawn_on = structure.drawn_on(candidates)
+    try:
+        volume_mm3 = enclosed_mm3(structure.contours, drawn_on[0].origins_mm if drawn_on else None)
+    except InputError:
+        volume_mm3 = None
+    return StructureInfo(
+        name=structure.name,
+        series=drawn_on[0].number if len(drawn_on) == 1 else None,
+        volume_ml=None if volume_mm3 is None else volume_mm3 / 1000,
+        contours=len(structure.items),
+        file=structure.file,
+    )

@@ -1,0 +1,106 @@
+"""The pixels of a series, in HU."""
+
+from collections import defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import uid
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.pixels.utils import pixel_array
+
+from drrsim.arguments import finite
+from drrsim.errors import InputError
+from drrsim.io.dicom.slices import Slice
+from drrsim.io.hounsfield import AIR_HU, compact
+from drrsim.io.paths import reading
+
+# The maps that a spectral scanner stores as CT images.
+_OTHER_UNITS = ("MGML", "Z_EFF", "ED", "EDW", "PCT", "OD")
+_PIXEL_MODULE = ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
+_TISSUE_HU = (-900, 2000)
+
+
+def read_hounsfield(slices: list[Slice]) -> NDArray[Any]:
+    """`[slice, row, column]`, int16 if the values allow it and float32 if not."""
+    by_file: defaultdict[Path, list[int]] = defaultdict(list)
+    for z, item in enumerate(slices):
+        by_file[item.path].append(z)
+    volume: NDArray[Any] = np.empty((len(slices), *slices[0].shape), np.int16)
+    for path, members in by_file.items():
+        with reading(path):
+            frames = _stored_values(slices[members[0]])
+            for z in members:
+                plane = _to_hounsfield(frames[slices[z].frame], slices[z])
+                volume = volume.astype(np.promote_types(volume.dtype, plane.dtype), copy=False)
+                volume[z] = plane
+    return volume
+
+
+def _stored_values(item: Slice) -> NDArray[Any]:
+    """Every frame of the slice's file. This uses the file's pixels up, so that they are not held twice."""
+    dataset = item.dataset
+    if dataset.get("SamplesPerPixel", 1) != 1:
+        raise InputError(f"{item.path} is a colour picture, not a CT slice in HU")
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        is_implicit, _ = dataset.original_encoding
+        dataset.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
+        )
+    frames = (
+        _decompress(dataset) if dataset.file_meta.TransferSyntaxUID.is_compressed else pixel_array(dataset)
+    )
+    del dataset.PixelData
+    return frames.reshape(int(dataset.get("NumberOfFrames") or 1), *item.shape)
+
+
+def _decompress(dataset: Dataset) -> NDArray[Any]:
+    """SimpleITK has the codecs, but rescales all frames alike, so it is given the bare pixels."""
+    import SimpleITK as sitk
+
+    bare = Dataset()
+    bare.file_meta = FileMetaDataset()
+    bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
+    bare.SOPClassUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
+    bare.SOPInstanceUID = uid.generate_uid()
+    bare.SamplesPerPixel = 1
+    bare.PhotometricInterpretation = "MONOCHROME2"
+    bare.NumberOfFrames = dataset.get("NumberOfFrames") or 1
+    for keyword in (*_PIXEL_MODULE, "PixelData"):
+        bare[keyword] = dataset[keyword]
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "pixels.dcm"
+        bare.save_as(path, enforce_file_format=True)
+        return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))
+
+
+def _to_hounsfield(stored: NDArray[Any], item: Slice) -> NDArray[Any]:
+    if item.text("RescaleType").upper() in _OTHER_UNITS:
+        raise InputError(f"{item} is not in HU: its RescaleType is {item.text('RescaleType')}")
+    if item.get("ModalityLUTSequence"):
+        raise InputError(f"{item} maps its values through a lookup table, not a rescale to HU")
+    rescale = [item.text("RescaleSlope") or 1, item.text("RescaleIntercept") or 0]
+    slope, intercept = finite(f"the rescale in {item}", rescale).tolist()
+    if slope == 0:
+        raise InputError(f"{item} has a RescaleSlope of zero")
+    if slope == 1 and intercept.is_integer() and stored.itemsize <= 2:
+        hounsfield = stored + np.int32(intercept)
+    else:
+        hounsfield = stored * slope + intercept
+    if limits := _padding_limits(item):
+        is_padding = (stored >= min(limits)) & (stored <= max(limits))
+        if _TISSUE_HU[0] < limits[0] * slope + intercept < _TISSUE_HU[1]:
+            # Tissue has this value too. Padding is only what reaches the image's edge.
+            from_right = np.logical_and.accumulate(is_padding[:, ::-1], axis=1)[:, ::-1]
+            is_padding = np.logical_and.accumulate(is_padding, axis=1) | from_right
+        hounsfield[is_padding] = AIR_HU
+    return compact(hounsfield)
+
+
+def _padding_limits(item: Slice) -> list[int]:
+    """The stored values that bound padding. Files get their sign wrong, so it comes from the pixels'."""
+    values = [item.get("PixelPaddingValue"), item.get("PixelPaddingRangeLimit")]
+    lowest = -(2**15) if item.get("PixelRepresentation") else 0
+    return [(value - lowest) % 2**16 + lowest for value in values if value is not None]

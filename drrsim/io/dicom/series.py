@@ -1,0 +1,101 @@
+"""Slices grouped into CT series, and the user's choice among them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.errors import InputError
+from drrsim.io.dicom.phases import split_phases
+from drrsim.io.dicom.slices import Slice, heights_mm
+
+HOW_TO_CHOOSE = "choose one with series=N (--series N)"
+
+_COMPOSITE = re.compile(r"(?<![a-z])(t?mip|min-?ip|maxip|aip|avg(ip)?|ave(ip|raged?)?|mean)(?![a-z])", re.I)
+_SAME_ORIENTATION = 2e-3
+
+
+@dataclass(eq=False)
+class Series:
+    """One volume's slices, sorted along their normal. `number` counts from 1 within a folder tree."""
+
+    number: int
+    description: str
+    slices: list[Slice]
+
+    def __str__(self) -> str:
+        return f"{self.number}: {self.description!r} ({len(self.slices)} slices)"
+
+    @property
+    def uid(self) -> str:
+        return self.slices[0].text("SeriesInstanceUID")
+
+    @property
+    def frame_of_reference(self) -> str:
+        return self.slices[0].text("FrameOfReferenceUID")
+
+    @property
+    def position(self) -> str:
+        return self.slices[0].text("PatientPosition").upper()
+
+    @property
+    def origins_mm(self) -> Floats:
+        return np.array([item.origin_mm for item in self.slices])
+
+    @cached_property
+    def image_uids(self) -> set[str]:
+        return {item.text("SOPInstanceUID") for item in self.slices}
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether it is an average or an intensity projection over the phases of a 4D-CT."""
+        return bool(_COMPOSITE.search(f"{self.description} {self.slices[0].text('ImageType')}"))
+
+
+def group_series(slices: list[Slice]) -> list[Series]:
+    volumes = [volume for stack in _parallel_stacks(slices) for volume in split_phases(stack)]
+    # A lone image beside real volumes is a reference picture or a bolus-tracking scan.
+    volumes = [volume for volume in volumes if len(volume[1]) > 1] or volumes
+    volumes.sort(key=lambda volume: _natural(f"{volume[1][0].text('SeriesNumber')} {volume[0]}"))
+    return [Series(number, *volume) for number, volume in enumerate(volumes, 1)]
+
+
+def find_series(candidates: list[Series], choice: int | str) -> Series:
+    """By number, else by UID or whole description, else by a part of the description."""
+    wanted = str(choice).strip().casefold()
+    matches = [series for series in candidates if wanted == str(series.number)]
+    if not matches and not wanted.isdigit():
+        matches = [series for series in candidates if wanted in (series.uid, series.description.casefold())]
+        matches = matches or [series for series in candidates if wanted in series.description.casefold()]
+    if len(matches) != 1:
+        fault = "several series match" if matches else "no series matches"
+        raise InputError(f"{fault} {choice!r}; {HOW_TO_CHOOSE}: {listed(matches or candidates)}")
+    return matches[0]
+
+
+def listed(candidates: Iterable[Series]) -> str:
+    return ", ".join(map(str, candidates))
+
+
+def _natural(text: str) -> list[str | int]:
+    """A sort key that puts 2 before 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def _parallel_stacks(slices: list[Slice]) -> Iterator[list[Slice]]:
+    by_uid: defaultdict[str, list[list[Slice]]] = defaultdict(list)
+    for item in slices:
+        stacks = by_uid[item.text("SeriesInstanceUID")]
+        for stack in stacks:
+            if np.abs(stack[0].axes - item.axes).max() < _SAME_ORIENTATION:
+                stack.append(item)
+                break
+        else:
+            stacks.append([item])
+    for stacks in by_uid.values():
+        for stack in stacks:
+            yield [stack[index] for index in np.argsort(heights_mm(stack), kind="stable")]

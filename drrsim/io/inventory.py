@@ -1,0 +1,46 @@
+"""What `inspect` finds. Plain values only, so that `dataclasses.asdict` gives JSON."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SeriesInfo:
+    """One CT that `load(..., series=number)` can choose. `size` and `spacing_mm` are (x, y, z)."""
+
+    number: int
+    description: str
+    size: tuple[int, ...]
+    spacing_mm: tuple[float, ...] | None
+    position: str | None = None
+    uid: str | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class StructureInfo:
+    """`series` numbers the CT it was drawn on. `volume_ml` is None where the contours do not give one."""
+
+    name: str
+    series: int | None
+    volume_ml: float | None
+    contours: int
+    file: str
+
+
+@dataclass(frozen=True)
+class IsocenterInfo:
+    """A plan's isocentre in LPS. `series` numbers the CTs in its frame of reference."""
+
+    plan: str
+    position_mm: tuple[float, ...]
+    series: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """`problems` has one line for each file that could not be read."""
+
+    series: tuple[SeriesInfo, ...]
+    structures: tuple[StructureInfo, ...] = ()
+    isocenters: tuple[IsocenterInfo, ...] = ()
+    problems: tuple[str, ...] = ()
