@@ -1,0 +1,5 @@
+"""Built-in patients."""
+
+from drrsim.phantoms.chest import thorax
+
+__all__ = ["thorax"]
