@@ -33,7 +33,11 @@ def read_volume(path: Path) -> Volume:
         check_size(shape)
         if path.name.lower().endswith(NIFTI_SUFFIXES):
             _check_nifti(path, reader)
-        array = sitk.GetArrayFromImage(reader.Execute()).reshape(shape)
+        try:
+            array = sitk.GetArrayFromImage(reader.Execute()).reshape(shape)
+        except RuntimeError as error:
+            # ITK's own reason is often a stale errno.
+            raise InputError(f"the voxel data of {path} is truncated, damaged or absent") from error
     direction = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))[:3, :3]
     return Volume(array, reader.GetSpacing()[:3], reader.GetOrigin()[:3], direction)
 

@@ -55,6 +55,7 @@ class Contents:
 
 def scan(root: Path) -> Contents:
     """Read every header under `root`. A damaged file is only noted, since it may not be needed."""
+    root = root.parent if root.name == "DICOMDIR" and root.is_file() else root
     contents = Contents(root)
     with reading(root):
         paths = list(_walk(root, set())) if root.is_dir() else [root]
@@ -101,13 +102,14 @@ def _looks_like_dicom(path: Path) -> bool:
 
 
 def _modality(dataset: Dataset) -> str:
-    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-    if sop_class in _MODALITIES:
-        return _MODALITIES[sop_class]
+    sop_classes = [dataset.get("SOPClassUID"), dataset.file_meta.get("MediaStorageSOPClassUID")]
+    for sop_class in sop_classes:
+        if sop_class in _MODALITIES:
+            return _MODALITIES[sop_class]
     modality = str(dataset.get("Modality") or _UNKNOWN)
     # Dose reports and screenshots carry the scanner's modality, but have no place in the patient.
     is_picture = modality == "CT" and "ImagePositionPatient" not in dataset
-    return "other" if sop_class and (is_picture or not modality) else modality
+    return "other objects" if dataset and any(sop_classes) and (is_picture or not modality) else modality
 
 
 def _add(contents: Contents, path: Path, dataset: Dataset, modality: str) -> None:
