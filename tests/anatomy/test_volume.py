@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+from drrsim.anatomy import Volume
+from drrsim.anatomy.volume import check_size
+from drrsim.errors import InputError
+
+ROTATED = (0.8, -0.6, 0, 0.6, 0.8, 0, 0, 0, -1)
+
+
+def test_points_agree_with_simpleitk():
+    volume = Volume(np.zeros((4, 5, 6)), (1, 2, 3), (7, 8, 9), ROTATED)
+    image = sitk.GetImageFromArray(volume.array)
+    image.SetSpacing((1, 2, 3))
+    image.SetOrigin((7, 8, 9))
+    image.SetDirection(ROTATED)
+    index = (1.5, 4, 2.25)
+    point_mm = image.TransformContinuousIndexToPhysicalPoint(index)
+    np.testing.assert_allclose(volume.to_lps(index), point_mm)
+    np.testing.assert_allclose(volume.affine @ (*index, 1), (*point_mm, 1))
+    np.testing.assert_allclose(volume.to_index(point_mm), index)
+    np.testing.assert_allclose(volume.center_mm, image.TransformContinuousIndexToPhysicalPoint((2.5, 2, 1.5)))
+
+
+def test_a_skewed_voxel_is_smaller():
+    volume = Volume(np.zeros((2, 2, 2)), (1, 2, 3), direction=[[1, 0, 0], [0, 0.8, 0], [0, 0.6, 1]])
+    assert volume.voxel_mm3 == pytest.approx(6 * 0.8)
+
+
+def test_cropping_and_the_centroid_keep_their_place():
+    array = np.zeros((6, 7, 8))
+    array[1, 2, 3], array[3, 2, 7] = 0.75, 0.25
+    volume = Volume(array, (1, 2, 3), (7, 8, 9), ROTATED)
+    box = volume.cropped()
+    assert box.array.shape == (3, 1, 5)
+    assert np.shares_memory(box.array, array)
+    np.testing.assert_allclose(box.origin, volume.to_lps((3, 2, 1)))
+    np.testing.assert_allclose(volume.centroid_mm(), volume.to_lps((4, 2, 1.5)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"array": np.zeros((2, 2))}, "shape"),
+        ({"array": np.zeros((0, 2, 2))}, "shape"),
+        ({"array": np.zeros((2, 2, 2, 2))}, "shape"),
+        ({"array": np.zeros((2, 2, 2), complex)}, "real numbers"),
+        ({"spacing": (1, 0, 1)}, "spacing must be above zero"),
+        ({"origin": (0, np.nan, 0)}, "origin holds NaN"),
+        ({"direction": 2 * np.eye(3)}, "unit vectors"),
+        ({"direction": [[1, 1, 0], [0, 0, 0], [0, 0, 1]]}, "independent"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        Volume(**{"array": np.zeros((2, 2, 2)), "spacing": (1, 1, 1), **arguments})
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 16_001), (1300, 1300, 1300)])
+def test_size_limits(shape):
+    with pytest.raises(InputError, match="past the limits"):
+        check_size(shape)

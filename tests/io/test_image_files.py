@@ -1,0 +1,118 @@
+"""NIfTI, MetaImage and NRRD files, as CTs and as masks."""
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+from drrsim.io import inspect, load
+from tests.io.builders import anatomy, cut, refused, write_image
+
+
+@pytest.fixture
+def ct_path(tmp_path):
+    return write_image(tmp_path / "ct.mha", anatomy())
+
+
+@pytest.mark.parametrize("suffix", ["nii", "nii.gz", "mha", "mhd", "nrrd", "nhdr"])
+def test_values_and_geometry_are_kept(tmp_path, suffix):
+    direction = [[0.8, 0.6, 0], [0.6, -0.8, 0], [0, 0, 1]]
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy().astype(np.float32), direction=direction)
+    patient = load(path)
+    assert (patient.ct.array.dtype, patient.position) == (np.int16, "HFS")
+    np.testing.assert_array_equal(patient.ct.array, anatomy())
+    np.testing.assert_allclose(patient.ct.to_lps((5, 5, 2)), (-8 + 4 + 6, -12 + 3 - 8, 6), atol=1e-5)
+    [series] = inspect(path).series
+    assert (series.size, series.spacing_mm) == ((16, 12, 8), pytest.approx((1, 2, 3)))
+
+
+def test_options(tmp_path):
+    path = write_image(tmp_path / "ct.mha", anatomy() + 0.25)
+    patient = load(path, position="FFP", isocenter=(1, 2, 3))
+    assert (patient.ct.array.dtype, patient.position, *patient.isocenter) == (np.float32, "FFP", 1, 2, 3)
+    refused("must be a mask file", path, "GTV")
+    refused("no series 2", path, series=2)
+    refused("does not exist", path, "absent.nii")
+    refused("not ndarray", path, anatomy())
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ((anatomy() + 1000) / 1400, "normalised"),
+        (anatomy() / 500, "normalised"),
+        (anatomy() + 1000, "offset by 1000"),
+        (anatomy() + 990, "offset by 1000"),
+        (((anatomy() + 1000) // 6).astype(np.uint8), "no negative values"),
+        (anatomy().clip(-160, 240), "display window"),
+    ],
+)
+def test_a_volume_that_is_not_in_hu_is_refused(tmp_path, values, message):
+    refused(f"not in HU.*{message}", write_image(tmp_path / "ct.mha", values))
+
+
+@pytest.mark.parametrize("suffix", ["nii", "nii.gz", "mha", "nrrd"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_nan_is_refused(tmp_path, ct_path, suffix, value):
+    values = anatomy().astype(np.float32)
+    values[4, 5, 6] = value
+    path = write_image(tmp_path / f"bad.{suffix}", values)
+    refused("NaN or infinity", path)
+    refused("NaN or infinity", ct_path, path)
+
+
+@pytest.mark.parametrize("suffix", ["nii", "nii.gz", "mha", "nrrd"])
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("kept_bytes", [-200, 40, 0])
+def test_a_truncated_file_is_named(tmp_path, suffix, compress, kept_bytes):
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy(), compress=compress)
+    cut(path, kept_bytes)
+    refused(f"ct.{suffix}", path)
+
+
+def test_a_nifti_without_orientation_is_refused(tmp_path):
+    path = write_image(tmp_path / "ct.nii", anatomy())
+    data = path.read_bytes()
+    path.write_bytes(data[:252] + bytes(4) + data[256:])
+    refused("neither a qform nor a sform", path)
+
+
+def test_a_header_that_claims_a_huge_volume_is_refused(ct_path):
+    ct_path.write_bytes(ct_path.read_bytes().replace(b"DimSize = 16 12 8", b"DimSize = 9000 9000 9000"))
+    refused("past the limits", ct_path)
+
+
+def test_only_one_scalar_volume_is_a_ct(tmp_path):
+    path = tmp_path / "ct.mha"
+    refused("2-D", write_image(path, anatomy()[0]))
+    refused("4-D", write_image(path, np.stack([anatomy()] * 2)))
+    np.testing.assert_array_equal(load(write_image(path, anatomy()[None])).ct.array, anatomy())
+    sitk.WriteImage(sitk.Image((4, 4, 4), sitk.sitkVectorFloat32), str(path))
+    refused("3 values in each voxel", path)
+
+
+@pytest.mark.parametrize(("value", "share"), [(np.uint8(1), 1), (np.uint8(255), 1), (np.float64(0.75), 0.75)])
+def test_a_mask_stays_on_its_own_grid(tmp_path, ct_path, value, share):
+    values = np.zeros((5, 5, 5), value.dtype)
+    values[1, 2, 3] = value
+    path = write_image(tmp_path / "mask.nrrd", values, (0.5, 0.5, 0.5), (2, 2, 2), np.diag([-1.0, -1, 1]))
+    patient = load(ct_path, path)
+    assert patient.target.array.dtype == np.float32
+    np.testing.assert_array_equal(patient.target.array, (values > 0) * share)
+    np.testing.assert_allclose(patient.isocenter, (0.5, 1, 2.5))
+
+
+def test_several_labels_need_a_choice(tmp_path, ct_path):
+    values = np.zeros((8, 12, 16), np.uint8)
+    values[1, 2, 3], values[4, 5, 6] = 1, 7
+    path = write_image(tmp_path / "mask.nii", values)
+    refused(r"several labels \(1, 7\).*label=N", ct_path, path)
+    refused("no label 2; it has 1, 7", ct_path, path, label=2)
+    np.testing.assert_array_equal(load(ct_path, path, label=7).target.array, values == 7)
+
+
+def test_unusable_masks_are_refused(tmp_path, ct_path):
+    path = tmp_path / "mask.mha"
+    refused("is empty", ct_path, write_image(path, np.zeros((2, 2, 2))))
+    refused("outside the CT", ct_path, write_image(path, np.ones((2, 2, 2)), origin=(0, 0, 500)))
+    refused("not a mask", ct_path, ct_path)
+    refused("must be one of", ct_path, tmp_path)
