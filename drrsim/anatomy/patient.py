@@ -26,6 +26,8 @@ class Patient:
         position: str = "HFS",
     ) -> None:
         _check_scalar_volume("ct", ct)
+        if ct.array.dtype.kind == "f" and not ct.array.max() < np.inf:
+            raise InputError("the CT holds NaN or infinity")
         if target is not None:
             _check_mask(target)
         if isocenter is None:

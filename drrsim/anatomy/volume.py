@@ -1,5 +1,6 @@
 """A grid of values in patient space."""
 
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -79,14 +80,24 @@ class Volume:
         """LPS points `[..., 3]` to continuous indices (x, y, z)."""
         return (np.asarray(points_mm) - self.origin) @ np.linalg.inv(self.direction * self.spacing).T
 
-    def cropped(self, keep: NDArray[np.bool_] | None = None) -> "Volume":
-        """A view of the smallest box around the voxels in `keep`, by default those that are not zero."""
-        keep = self.array if keep is None else keep
-        in_plane = keep.any(axis=0)
-        spans = [np.flatnonzero(used) for used in (keep.any(axis=(1, 2)), in_plane.any(1), in_plane.any(0))]
+    def cropped(self, above: float = 0) -> "Volume":
+        """A view of the smallest box that holds every value above `above`."""
+        in_plane = self.array.max(axis=0)
+        profiles = self.array.max(axis=(1, 2)), in_plane.max(axis=1), in_plane.max(axis=0)
+        spans = [np.flatnonzero(profile > np.float64(above)) for profile in profiles]
         box = tuple(slice(span[0], span[-1] + 1) if span.size else slice(0, 1) for span in spans)
         origin = self.to_lps([side.start for side in reversed(box)])
         return Volume(self.array[box], self.spacing, origin, self.direction)
+
+    def upright(self) -> "Volume":
+        """A view of the same voxels, with the indices reordered and reversed to run most nearly along LPS."""
+        order = list(max(permutations(range(3)), key=lambda axes: np.abs(self.direction[:, axes]).trace()))
+        signs = np.where(self.direction[:, order].diagonal() < 0, -1, 1)
+        array = np.moveaxis(self.array, [2 - axis for axis in order], (2, 1, 0))
+        first = np.zeros(3)
+        first[order] = np.where(signs < 0, np.subtract(array.shape[2::-1], 1), 0)
+        array = array[:: signs[2], :: signs[1], :: signs[0]]
+        return Volume(array, self.spacing[order], self.to_lps(first), self.direction[:, order] * signs)
 
     def centroid_mm(self) -> Floats:
         """The mean position, weighted by value."""

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.errors import InputError
 from drrsim.geometry.transforms import X, Y, Z, rotation
-from drrsim.geometry.views import POSE, Views
+from drrsim.geometry.views import POSE, Views, image_shape
 
-MAX_PANEL_PX = 16_384
 MAX_VIEWS = 10_000_000
 # Keeps every coordinate well inside what the kernels' float32 can resolve.
 MAX_DISTANCE_MM = 1e6
@@ -33,21 +32,25 @@ class Imager:
     field_radius_px: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", _panel_shape(self.shape))
+        object.__setattr__(self, "shape", image_shape(self.shape))
         source, center, column_step, row_step = self.vectors.transpose(1, 0, 2)
         axes = np.stack([column_step, row_step, center - source], axis=1)
         if (np.abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=-1).prod(axis=-1)).any():
             raise InputError("the source lies in the detector's plane, or its rows run along its columns")
-        _check_reach("the imager", self.vectors)
+        _check_reach("the imager", self.vectors * np.array([[1], [1], [self.shape[1]], [self.shape[0]]]))
         if self.field_radius_px is not None:
-            positive("field_radius_px", self.field_radius_px, ())
+            radius_px = float(positive("field_radius_px", self.field_radius_px, ()))
+            object.__setattr__(self, "field_radius_px", radius_px)
 
     @classmethod
-    def preset(cls, name: str, tubes: Sequence[int] | None = None) -> "Imager":
+    def preset(cls, name: str, tubes: ArrayLike | None = None) -> "Imager":
         """A named system. `tubes` picks among its tubes, numbered from 1, in place of the usual ones."""
         build, usual_tubes = _PRESETS[one_of("imager", name, _PRESETS)]
         imager = build()
-        chosen = [whole("a tube", tube, 1, len(imager.tubes)) for tube in tubes or usual_tubes]
+        asked = np.ravel(usual_tubes if tubes is None else tubes).tolist()
+        chosen = [whole("a tube", tube, 1, len(imager.tubes)) for tube in asked]
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise InputError(f"tubes must name one or more different tubes, not {chosen}")
         return replace(imager, vectors=imager.vectors[np.subtract(chosen, 1)], tubes=tuple(chosen))
 
     @classmethod
@@ -165,7 +168,7 @@ class Imager:
         inverse = np.linalg.inv(projections[..., :3])
         sources = -(inverse @ projections[..., 3:])[..., 0]
         steps = inverse * depth_mm
-        rows, columns = _panel_shape(shape)
+        rows, columns = image_shape(shape)
         centers = sources + steps @ ((columns - 1) / 2, (rows - 1) / 2, 1)
         return cls.from_vectors(
             sources,
@@ -179,7 +182,7 @@ class Imager:
 
     def resized(self, shape: tuple[int, int]) -> "Imager":
         """The same panels, divided into `shape` pixels."""
-        row_scale, column_scale = np.divide(self.shape, _panel_shape(shape))
+        row_scale, column_scale = np.divide(self.shape, image_shape(shape))
         radius_px = self.field_radius_px
         if radius_px is not None:
             if row_scale != column_scale:
@@ -233,12 +236,6 @@ class Imager:
             self.shape,
             center_px,
         )
-
-
-def _panel_shape(shape: Sequence[int]) -> tuple[int, int]:
-    if np.shape(shape) != (2,):
-        raise InputError(f"shape must be (rows, columns), not {shape!r}")
-    return whole("rows", shape[0], 1, MAX_PANEL_PX), whole("columns", shape[1], 1, MAX_PANEL_PX)
 
 
 def _pixel_size(pixel_mm: ArrayLike) -> Floats:

@@ -4,7 +4,7 @@ The *table frame* is the fixed frame at couch angle, pitch, roll and shift zero,
 the patient. Views are stored in it, so they do not depend on any one patient.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +30,13 @@ class Placement(Protocol):
 
     @property
     def position(self) -> str: ...
+
+
+class Setup(NamedTuple):
+    """A placement on its own, for when no patient is at hand."""
+
+    isocenter: Floats
+    position: str = "HFS"
 
 
 def rotation(axis: int, angle_deg: ArrayLike) -> Floats:

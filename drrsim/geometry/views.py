@@ -24,6 +24,16 @@ POSE = np.dtype(
 # Rays that cross at less than this leave the depth undetermined.
 MIN_STEREO_ANGLE_DEG = 1.0
 
+MAX_PANEL_PX = 16_384
+
+
+def image_shape(shape: Any, most: tuple[int, int] = (MAX_PANEL_PX, MAX_PANEL_PX)) -> tuple[int, int]:
+    try:
+        rows, columns = shape
+    except (TypeError, ValueError):
+        raise InputError(f"shape must be (rows, columns), not {shape!r}") from None
+    return whole("rows", rows, 1, most[0]), whole("columns", columns, 1, most[1])
+
 
 @dataclass(frozen=True, eq=False)
 class Views:
@@ -45,7 +55,7 @@ class Views:
         return len(self.vectors)
 
     def __getitem__(self, index: Any) -> "Views":
-        chosen = np.atleast_1d(np.arange(len(self))[index])
+        chosen = index if isinstance(index, slice) else np.ravel(np.arange(len(self))[index])
         return replace(self, vectors=self.vectors[chosen], poses=self.poses[chosen])
 
     def __repr__(self) -> str:
@@ -56,10 +66,9 @@ class Views:
         """A rectangle of these views. Its line integrals equal those of the whole image, bit for bit."""
         top = whole("top", top, 0, self.shape[0] - 1)
         left = whole("left", left, 0, self.shape[1] - 1)
-        rows = whole("the crop's rows", shape[0], 1, self.shape[0] - top)
-        columns = whole("the crop's columns", shape[1], 1, self.shape[1] - left)
+        shape = image_shape(shape, most=(self.shape[0] - top, self.shape[1] - left))
         center_px = (self.center_px[0] - left, self.center_px[1] - top)
-        return replace(self, shape=(rows, columns), center_px=center_px)
+        return replace(self, shape=shape, center_px=center_px)
 
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""

@@ -1,0 +1,55 @@
+// drrsim._native: builds launches for every backend, and runs them on the CPU.
+#include <pybind11/stl.h>
+
+#include "../kernels/cpu/launcher.h"
+#include "../kernels/cuda/block_shapes.h"
+#include "../kernels/tiling.h"
+#include "launch.h"
+
+namespace py = pybind11;
+
+namespace drrsim {
+namespace {
+
+struct CudaEntry {
+  const char* name;
+  cuda::BlockShape shape;
+};
+
+const CudaEntry& cuda_entry(const Launch& launch) {
+#define DRRSIM_ENTRY(name, Arguments) {"drrsim_" #name, cuda::name##_shape},
+  static constexpr CudaEntry entries[] = {DRRSIM_KERNELS(DRRSIM_ENTRY)};
+  return entries[int(launch.kernel)];
+}
+
+int count_blocks(const Launch& launch) {
+  const int tile_px = cuda_entry(launch).shape.tile_px;
+  return count_tiles(launch.panel, tile_px, tile_px);
+}
+
+void run_on_cpu(const Launch& launch, const std::string& instruction_set, int threads) {
+  if (!(launch.device == kHost) || launch.reads_texture) {
+    throw py::value_error("the cpu backend cannot read a GPU's memory");
+  }
+  const py::gil_scoped_release unlocked;
+  cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads);
+}
+
+}  // namespace
+}  // namespace drrsim
+
+PYBIND11_MODULE(_native, module) {
+  using namespace drrsim;
+  py::class_<Field>(module, "Field").def(py::init<std::array<double, 2>, std::optional<double>>());
+  py::class_<Launch>(module, "Launch")
+      .def_property_readonly("kernel", [](const Launch& launch) { return int(launch.kernel); })
+      .def_property_readonly("entry_point", [](const Launch& launch) { return cuda_entry(launch).name; })
+      .def_property_readonly("arguments", [](const Launch& launch) { return py::bytes(launch.arguments); })
+      .def_property_readonly("blocks", &count_blocks)
+      .def_property_readonly("threads",
+                             [](const Launch& launch) { return cuda_entry(launch).shape.threads; });
+  bind_projection(module);
+  bind_imaging(module);
+  module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("run_on_cpu", &run_on_cpu);
+}

@@ -1,0 +1,96 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Arrays cross as DLPack capsules, and fixed-size tables as any nested sequence.
+_Capsule = object
+_Table = Sequence[Any] | NDArray[Any]
+
+BORDER_BEFORE: int
+BORDER_AFTER: int
+TAIL_VOXELS: int
+MAX_ELEMENT_PX: int
+DIFFUSION_RADIUS: int
+MIST_RADIUS: int
+
+class Field:
+    def __init__(self, center_px: tuple[float, float], radius_px: float | None, /) -> None: ...
+
+class Launch:
+    kernel: int
+    entry_point: str
+    arguments: bytes
+    blocks: int
+    threads: int
+
+class Grid:
+    def __init__(
+        self,
+        size: _Table,
+        mm_per_index: _Table,
+        hull: _Table,
+        roughness: _Table,
+        value_per_count: float,
+        voxels: _Capsule | None,
+        texture: int,
+    ) -> None: ...
+    def reduce_views(
+        self,
+        vectors: NDArray[np.float64],
+        index_from_table: NDArray[np.float64],
+        parallel: bool,
+        center_px: tuple[float, float],
+        /,
+    ) -> NDArray[np.float32]: ...
+    def trilinear(self, views: _Capsule, field: Field, integral: _Capsule, /) -> Launch: ...
+    def siddon(self, views: _Capsule, field: Field, integral: _Capsule, /) -> Launch: ...
+    def target(
+        self,
+        views: _Capsule,
+        field: Field,
+        thickness: _Capsule,
+        label: _Capsule,
+        threshold_mm: float | None,
+        /,
+    ) -> Launch: ...
+
+class NoiseMap:
+    def __init__(self, by_grey: _Table, base: tuple[float, float], maximum: float, /) -> None: ...
+
+class NoiseModel:
+    def __init__(
+        self,
+        probability: NoiseMap,
+        amplitude: NoiseMap,
+        beam_offset_sd_px: float,
+        flat_radius_px: tuple[float, float],
+        diffuse_mean: float,
+        sharp_mean: float,
+        sharp_sd: float,
+        mist_share: float,
+        diffusion_weights: _Table,
+        mist_weights: _Table,
+    ) -> None: ...
+    def degrade(
+        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, first_index: int, /
+    ) -> Launch: ...
+    def noise_maps(
+        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, first_index: int, /
+    ) -> Launch: ...
+
+def morphology(
+    source: _Capsule, field: Field, result: _Capsule, opens: bool, element_rows: _Table, /
+) -> Launch: ...
+def tone(
+    integral: _Capsule,
+    field: Field,
+    image: _Capsule,
+    windows: _Capsule,
+    window: _Table,
+    is_quantiles: bool,
+    /,
+) -> Launch: ...
+def instruction_sets() -> list[str]: ...
+def run_on_cpu(launch: Launch, instruction_set: str, threads: int, /) -> None: ...

@@ -1,0 +1,60 @@
+"""Choosing a backend, by name or by where an array lives."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+
+from drrsim import _native
+from drrsim.arguments import one_of
+from drrsim.engine.backends.base import Array, Backend
+from drrsim.engine.backends.cpu import CpuBackend
+from drrsim.engine.backends.cuda import CudaBackend
+from drrsim.engine.backends.cupy import CupyBackend
+from drrsim.errors import BackendError, InputError
+
+__all__ = ["Array", "Backend", "CpuBackend", "CudaBackend", "CupyBackend"]
+
+# Fastest first.
+GPU_BACKENDS: dict[str, type[CudaBackend | CupyBackend]] = {"cuda": CudaBackend, "cupy": CupyBackend}
+
+
+def select_backend(backend: str | Backend, device: object = None, threads: int | None = None) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    name = one_of("backend", backend, ("auto", "cpu", *GPU_BACKENDS))
+    if name in GPU_BACKENDS:
+        return GPU_BACKENDS[name](device)
+    if name == "auto" and str(device) != "cpu":
+        try:
+            return _fastest_gpu(device)
+        except BackendError:
+            if device is not None:
+                raise
+    if device is not None and str(device) != "cpu":
+        raise InputError(f"the cpu backend cannot use device {device!r}; pass backend='auto'")
+    return CpuBackend(threads)
+
+
+def backends_present() -> Iterator[Backend]:
+    """Every instruction set and every GPU backend and sampler that runs on this machine."""
+    for instruction_set in _native.instruction_sets():
+        yield CpuBackend(instruction_set=instruction_set)
+    for gpu_backend in GPU_BACKENDS.values():
+        with suppress(BackendError):
+            yield from (gpu_backend(sampler=sampler) for sampler in ("texture", "loads"))
+
+
+@cache
+def backend_on_gpu(index: int, library: str) -> Backend:
+    """The backend for arrays of `torch` or `cupy` that are already on a GPU."""
+    return CupyBackend(index) if library == "cupy" else _fastest_gpu(index)
+
+
+def _fastest_gpu(device: object) -> Backend:
+    reasons = []
+    for gpu_backend in GPU_BACKENDS.values():
+        try:
+            return gpu_backend(device)
+        except BackendError as error:
+            reasons.append(str(error))
+    raise BackendError("; ".join(reasons))

@@ -1,0 +1,126 @@
+"""What the engine needs from a device: its arrays, and a way to run a launch."""
+
+import ctypes
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim import _native
+from drrsim.arguments import one_of
+from drrsim.errors import BackendError, InputError
+
+if TYPE_CHECKING:
+    import torch
+
+# A NumPy array, a torch tensor or a CuPy array, according to the backend.
+Array = Any
+
+
+@dataclass(frozen=True, eq=False)
+class StoredVoxels:
+    """A grid's voxels on a device, for as long as this object lives."""
+
+    array: Array | None = None
+    texture: int = 0
+
+
+class Backend(ABC):
+    name: str
+    memory_bytes: int
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The name, with the hardware and settings behind it."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Array:
+        """Queue a copy to the device, without waiting for it."""
+
+    @abstractmethod
+    def contiguous(self, array: Array) -> Array:
+        """One of this backend's arrays, in a layout that kernels take."""
+
+    @abstractmethod
+    def capsule(self, array: Array) -> object:
+        """The array as DLPack, for `_native` to check."""
+
+    @abstractmethod
+    def run(self, launch: _native.Launch) -> None:
+        """Queue a launch on the current stream."""
+
+    @abstractmethod
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...]) -> StoredVoxels:
+        """Keep a flat array that begins with a grid of `shape`. It is ready for any stream on return."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]: ...
+
+    def to_torch(self, array: Array) -> "torch.Tensor":
+        import torch
+
+        return torch.utils.dlpack.from_dlpack(array)
+
+    def on_torch_stream(self) -> AbstractContextManager[object]:
+        """Inside this context, launches queue in order with torch's work."""
+        return nullcontext()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all queued work. A backend that queues none has nothing to do."""
+
+
+class GpuBackend(Backend):
+    """`sampler` is `texture` or `loads`, and defaults to $DRRSIM_GPU_SAMPLER or else `texture`."""
+
+    def __init__(self, sampler: str | None) -> None:
+        sampler = sampler or os.environ.get("DRRSIM_GPU_SAMPLER", "texture")
+        self.sampler = one_of("GPU sampler", sampler, ("texture", "loads"))
+
+    @abstractmethod
+    def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
+        """A texture's handle, and the function that frees it."""
+
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...]) -> StoredVoxels:
+        if self.sampler == "texture":
+            texture, free = self._create_texture(voxels[: np.prod(shape)].reshape(shape))
+            stored = StoredVoxels(texture=texture)
+        else:
+            # The finaliser holds the array, so the allocator cannot reuse it before the release.
+            holder = [self.upload(voxels)]
+            stored, free = StoredVoxels(array=holder[0]), holder.clear
+        self.synchronize()
+        weakref.finalize(stored, self._release, free, os.getpid()).atexit = False  # type: ignore[misc]
+        return stored
+
+    def _release(self, free: Callable[[], object], owner_pid: int) -> None:
+        # A forked child must not touch CUDA. The owner waits, as launches may be queued on any stream.
+        if os.getpid() == owner_pid:
+            self.synchronize()
+            free()
+
+
+def require_driver(backend: str) -> None:
+    """Much quicker than importing torch or CuPy to ask, and it does not initialise CUDA."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise BackendError(f"the {backend} backend needs an NVIDIA driver, and none is installed") from None
+
+
+def gpu_index(device: object) -> int | None:
+    """The index in `1`, `"cuda:1"`, a torch device or a CuPy device. None stands for the current GPU."""
+    text = str(getattr(device, "id", device))
+    if device is None or text == "cuda":
+        return None
+    if not text.removeprefix("cuda:").isdecimal():
+        raise InputError(f"device must name a GPU, such as 0 or 'cuda:0', not {device!r}")
+    return int(text.removeprefix("cuda:"))

@@ -1,0 +1,86 @@
+"""Torch tensors, and the kernels that nvcc compiled at install."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim import _native
+from drrsim.engine.backends.base import GpuBackend, gpu_index, require_driver
+from drrsim.errors import BackendError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class CudaBackend(GpuBackend):
+    name = "cuda"
+
+    def __init__(self, device: object = None, sampler: str | None = None) -> None:
+        super().__init__(sampler)
+        index = gpu_index(device)
+        self._torch, self._extension = self._import_modules()
+        cuda = self._torch.cuda
+        if not cuda.is_available():
+            raise BackendError(
+                "the cuda backend needs a GPU and a CUDA build of torch, and torch finds no GPU"
+            )
+        self._index = cuda.current_device() if index is None else index
+        try:
+            self._extension.check_device(self._index)
+        except RuntimeError as error:
+            raise BackendError(f"the cuda backend cannot use GPU {self._index}: {error}") from None
+        self._device = self._torch.device("cuda", self._index)
+        self.memory_bytes = cuda.get_device_properties(self._index).total_memory
+
+    def _import_modules(self) -> tuple[Any, ModuleType]:
+        try:
+            extension = import_module("drrsim._cuda")
+        except ModuleNotFoundError:
+            raise BackendError("the cuda backend was not built, as nvcc was not found at install") from None
+        require_driver(self.name)
+        try:
+            return import_module("torch"), extension
+        except ModuleNotFoundError:
+            raise BackendError("the cuda backend needs torch, which is not installed") from None
+
+    def describe(self) -> str:
+        return f"cuda ({self._torch.cuda.get_device_name(self._index)}, {self.sampler})"
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> "Tensor":
+        return self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def upload(self, array: NDArray[Any]) -> "Tensor":
+        # Torch keeps the pinned block out of use until the copy has run.
+        pinned = self._torch.empty(array.shape, dtype=getattr(self._torch, array.dtype.name), pin_memory=True)
+        pinned.numpy()[...] = array
+        return pinned.to(self._device, non_blocking=True)
+
+    def contiguous(self, array: "Tensor") -> "Tensor":
+        return array.contiguous()
+
+    def capsule(self, array: "Tensor") -> object:
+        return self._torch.utils.dlpack.to_dlpack(array)
+
+    def run(self, launch: _native.Launch) -> None:
+        stream = self._torch.cuda.current_stream(self._index).cuda_stream
+        self._extension.launch(
+            launch.kernel, launch.arguments, launch.blocks, launch.threads, self._index, stream
+        )
+
+    def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
+        texture, array = self._extension.create_texture(voxels, self._index)
+        return texture, partial(self._extension.destroy_texture, texture, array, self._index)
+
+    def to_numpy(self, array: "Tensor") -> NDArray[Any]:
+        return array.cpu().numpy()
+
+    def to_torch(self, array: "Tensor") -> "Tensor":
+        return array
+
+    def synchronize(self) -> None:
+        self._torch.cuda.synchronize(self._index)

@@ -1,0 +1,109 @@
+"""CuPy arrays, and the kernels compiled by NVRTC on first use."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim import _native
+from drrsim.engine.backends.base import Array, GpuBackend, gpu_index, require_driver
+from drrsim.errors import BackendError
+
+# Installed beside the extension, so that both agree on the layout of the arguments.
+HEADERS = Path(_native.__file__).parent / "kernels"
+NVRTC_OPTIONS = ("--std=c++17", f"-I{HEADERS}")
+
+
+def kernel_source() -> str:
+    """CuPy's cache ignores included files, so their hash goes into the source."""
+    headers = b"".join(path.read_bytes() for path in sorted(HEADERS.rglob("*.*h")))
+    return f'#define DRRSIM_HEADERS_{hashlib.sha256(headers).hexdigest()}\n#include "cuda/entry_points.cuh"\n'
+
+
+class CupyBackend(GpuBackend):
+    name = "cupy"
+
+    def __init__(self, device: object = None, sampler: str | None = None) -> None:
+        super().__init__(sampler)
+        index = gpu_index(device)
+        self._cupy = self._import_cupy()
+        try:
+            self._index = self._cupy.cuda.Device(index).id
+            self._properties = self._cupy.cuda.runtime.getDeviceProperties(self._index)
+        except self._cupy.cuda.runtime.CUDARuntimeError as error:
+            raise BackendError(f"the cupy backend cannot use the GPU: {error}") from None
+        self.memory_bytes = self._properties["totalGlobalMem"]
+        self._module = self._cupy.RawModule(code=kernel_source(), options=NVRTC_OPTIONS)
+        self._kernels: dict[str, Any] = {}
+
+    def _import_cupy(self) -> Any:
+        try:
+            require_driver(self.name)
+            return import_module("cupy")
+        except ImportError:
+            raise BackendError("the cupy backend needs CuPy, which is not installed") from None
+
+    def _on_device(self) -> Any:
+        return self._cupy.cuda.Device(self._index)
+
+    def describe(self) -> str:
+        return f"cupy ({self._properties['name'].decode()}, {self.sampler})"
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+        with self._on_device():
+            return self._cupy.empty(shape, dtype)
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        # CuPy stages the data in pinned memory, which it keeps until the copy has run.
+        with self._on_device():
+            return self._cupy.array(array, order="C")
+
+    def contiguous(self, array: Array) -> Array:
+        with self._on_device():
+            return self._cupy.ascontiguousarray(self._cupy.asarray(array))
+
+    def capsule(self, array: Array) -> object:
+        # −1 asks for no synchronisation, since the launch follows on the same stream.
+        with self._on_device():
+            return array.__dlpack__(stream=-1)
+
+    def run(self, launch: _native.Launch) -> None:
+        packed = launch.arguments
+        # CuPy passes a one-element array by value.
+        arguments = np.frombuffer(packed, [("bytes", np.uint8, len(packed))])
+        with self._on_device():
+            name = launch.entry_point
+            if name not in self._kernels:
+                self._kernels[name] = self._module.get_function(name)
+            self._kernels[name]((launch.blocks,), (launch.threads,), (arguments,))
+
+    def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
+        runtime, textures = self._cupy.cuda.runtime, self._cupy.cuda.texture
+        with self._on_device():
+            channel = textures.ChannelFormatDescriptor(16, 0, 0, 0, runtime.cudaChannelFormatKindUnsigned)
+            array = textures.CUDAarray(channel, *voxels.shape[::-1])
+            array.copy_from(voxels)
+            resource = textures.ResourceDescriptor(runtime.cudaResourceTypeArray, cuArr=array)
+            sampling = textures.TextureDescriptor(
+                (runtime.cudaAddressModeBorder,) * 3,
+                runtime.cudaFilterModeLinear,
+                runtime.cudaReadModeNormalizedFloat,
+            )
+            holder = [array, textures.TextureObject(resource, sampling)]
+        return holder[1].ptr, holder.clear
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return array.get()
+
+    def on_torch_stream(self) -> AbstractContextManager[object]:
+        import torch
+
+        return self._cupy.cuda.Stream.from_external(torch.cuda.current_stream(self._index))
+
+    def synchronize(self) -> None:
+        self._on_device().synchronize()

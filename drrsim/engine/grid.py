@@ -1,0 +1,88 @@
+"""A volume as the kernels read it: 16-bit counts, bordered by zeros, with the patient's long axis fastest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim import _native
+from drrsim.anatomy import Volume
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.geometry import Placement, Views
+from drrsim.geometry.transforms import lps_from_table
+
+# Roughness is estimated from about this many lines of voxels a side.
+_LINES_PER_SIDE = 64
+
+
+class PreparedGrid:
+    """`volume` is upright and cropped. `to_counts` converts it a plane at a time, so no full copy is made."""
+
+    def __init__(
+        self,
+        volume: Volume,
+        to_counts: Callable[[NDArray[Any]], NDArray[np.uint16]],
+        value_per_count: float,
+        placement: Placement,
+        backend: Backend,
+    ) -> None:
+        border = _native.BORDER_BEFORE
+        nz, ny, nx = (side + border + _native.BORDER_AFTER for side in volume.array.shape)
+        voxel_count = nx * ny * nz + _native.TAIL_VOXELS
+        if voxel_count >= 2**31:
+            raise InputError(f"{volume} has more than 2³¹ voxels once its border is added")
+        flat = np.zeros(voxel_count, np.uint16)
+        inside = (slice(border, -_native.BORDER_AFTER),) * 3
+        bordered = flat[: nx * ny * nz].reshape(ny, nx, nz)
+        voxels = bordered[inside]
+        occupied = np.empty(voxels.shape[:2], bool)
+        for y in range(len(voxels)):
+            counts = to_counts(volume.array[:, y])
+            voxels[y] = counts.T
+            occupied[y] = counts.max(axis=0)
+
+        lps_from_index = volume.affine
+        lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
+        self.size_bytes = flat.nbytes
+        self._backend = backend
+        self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
+        self._stored = backend.store(flat, (ny, nx, nz))
+        self.kernels = _native.Grid(
+            size=(nx, ny, nz),
+            mm_per_index=lps_from_index[:3, :3],
+            hull=_hull(occupied, voxels.shape[2]),
+            roughness=_roughness(bordered),
+            value_per_count=value_per_count,
+            voxels=None if self._stored.array is None else backend.capsule(self._stored.array),
+            texture=self._stored.texture,
+        )
+
+    def upload_views(self, views: Views) -> object:
+        reduced = self.kernels.reduce_views(
+            views.vectors, self._index_from_table, views.parallel, views.center_px
+        )
+        return self._backend.capsule(self._backend.upload(reduced))
+
+
+def _hull(occupied: NDArray[np.bool_], slices: int) -> NDArray[np.float64]:
+    """Bounds on x, y, z, x + y and x − y, beyond which the interpolated volume is zero."""
+    y, x = np.add(np.nonzero(occupied), _native.BORDER_BEFORE)
+    if not x.size:
+        return np.zeros((5, 2))
+    z = np.array([0, slices - 1]) + _native.BORDER_BEFORE
+    reaches = ((x, 1), (y, 1), (z, 1), (x + y, 2), (x - y, 2))
+    return np.array([(values.min() - reach, values.max() + reach) for values, reach in reaches], np.float64)
+
+
+def _roughness(bordered: NDArray[np.uint16]) -> NDArray[np.float64]:
+    """The two rows of `Roughness` in bindings/tap_choice.h, which decide how finely rays are sampled."""
+    powers = np.empty((2, 3))
+    for axis, stored_axis in enumerate((1, 0, 2)):
+        lines = np.moveaxis(bordered, stored_axis, -1)
+        first, second = (-(-side // _LINES_PER_SIDE) for side in lines.shape[:2])
+        lines = lines[first // 2 :: first, second // 2 :: second].astype(np.float32)
+        for power, terms in enumerate((np.diff(lines, 2, prepend=np.float32(0)), lines.sum(axis=-1))):
+            powers[power, axis] = np.square(terms).sum(dtype=np.float64) * first * second
+    return powers

@@ -1,0 +1,124 @@
+"""From a patient and views to radiographs and labels."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim import _native
+from drrsim.anatomy import Patient
+from drrsim.arguments import finite, one_of
+from drrsim.engine.attenuation import AIR_HU, DEFAULT_ENERGY_KEV, Attenuation
+from drrsim.engine.backends import Array, Backend, select_backend
+from drrsim.engine.cut_ends import CutEnds
+from drrsim.engine.frames import Frames
+from drrsim.engine.grid import PreparedGrid
+from drrsim.engine.target import TargetRenderer
+from drrsim.errors import InputError
+from drrsim.geometry import Setup, Views
+
+METHODS = ("trilinear", "siddon")
+WINDOW_QUANTILES = (0.005, 0.995)
+# Line integral and thickness, image, and the label before and after smoothing.
+_RENDER_BYTES_PER_PIXEL = 11
+
+
+class Renderer:
+    """Holds a patient's prepared volumes on one device. Later changes to the patient do not reach it.
+
+    `backend` is `cpu` (NumPy), `cuda` (torch), `cupy`, or `auto` for the fastest present. `device` picks a
+    GPU, and `threads` limits the CPU. `energy_kev` is the photon energy of the attenuation.
+    """
+
+    def __init__(
+        self,
+        patient: Patient,
+        method: str = "trilinear",
+        backend: str | Backend = "cpu",
+        device: object = None,
+        *,
+        threads: int | None = None,
+        energy_kev: float = DEFAULT_ENERGY_KEV,
+    ) -> None:
+        if not isinstance(patient, Patient):
+            raise InputError(f"a Renderer takes a drrsim.Patient, not {type(patient).__name__}")
+        self.method = one_of("method", method, METHODS)
+        self.attenuation = Attenuation(energy_kev)
+        self.backend = select_backend(backend, device, threads)
+        self._placement = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
+        ct = patient.ct.upright()
+        self._grid = PreparedGrid(
+            ct.cropped(above=AIR_HU),
+            self.attenuation.counts,
+            self.attenuation.per_mm_per_count,
+            self._placement,
+            self.backend,
+        )
+        self._cut_ends = CutEnds(ct, self._placement)
+        self._target = patient.target and TargetRenderer(patient.target, self._placement, self.backend)
+
+    @property
+    def volume_bytes(self) -> int:
+        """The memory that the prepared CT takes."""
+        return self._grid.size_bytes
+
+    def project(self, views: Views) -> Array:
+        """Line integrals of attenuation, float32 `[N, H, W]`, inside the field and outside it."""
+        self._check_views(views, np.dtype(np.float32).itemsize)
+        integral = self.backend.empty((len(views), *views.shape), "float32")
+        kernel = self._grid.kernels.siddon if self.method == "siddon" else self._grid.kernels.trilinear
+        field = _native.Field(views.center_px, None)
+        self.backend.run(kernel(self._grid.upload_views(views), field, self.backend.capsule(integral)))
+        return integral
+
+    def render(
+        self,
+        views: Views,
+        *,
+        label_threshold_mm: float | None = None,
+        label_opening_px: int = 0,
+        label_closing_px: int = 0,
+        window: ArrayLike | None = None,
+    ) -> Frames:
+        """Radiographs, with the target's thickness, label and position.
+
+        The label is where the interpolated mask reaches 0.5 on the ray, or else where the thickness reaches
+        `label_threshold_mm`. It is then opened and closed with discs of the given widths. `window` is the
+        line integrals to show as white and black; by default each image's 0.5th and 99.5th percentiles.
+        """
+        self._check_views(views, _RENDER_BYTES_PER_PIXEL)
+        limits = WINDOW_QUANTILES if window is None else _check_window(window)
+        backend, target = self.backend, {}
+        if self._target is not None:
+            centroid_mm = self._target.centroid_mm
+            target["thickness"], target["label"] = self._target.render(
+                views, label_threshold_mm, label_opening_px, label_closing_px
+            )
+            target["target_px"] = backend.upload(views.project(centroid_mm, self._placement))
+            target["target_mm"] = backend.upload(centroid_mm[None].repeat(len(views), axis=0))
+        elif label_threshold_mm is not None or label_opening_px or label_closing_px:
+            raise InputError("the label options need a patient with a target")
+
+        integral = self.project(views)
+        image, windows = backend.empty(integral.shape, "uint8"), backend.empty((len(views), 2), "float32")
+        field = _native.Field(views.center_px, views.field_radius_px)
+        outputs = backend.capsule(image), backend.capsule(windows)
+        backend.run(_native.tone(backend.capsule(integral), field, *outputs, limits, window is None))
+        return Frames(views, self._cut_ends, integral, image, windows, **target)
+
+    def _check_views(self, views: Views, bytes_per_pixel: int) -> None:
+        if not isinstance(views, Views):
+            raise InputError(f"views must come from imager.views(...), not be {type(views).__name__}")
+        if not len(views):
+            raise InputError("there are no views to render")
+        size_bytes = len(views) * views.shape[0] * views.shape[1] * bytes_per_pixel
+        if size_bytes > self.backend.memory_bytes:
+            raise InputError(
+                f"{views} would take {size_bytes / 2**30:,.1f} GiB, but the {self.backend.name} backend has "
+                f"{self.backend.memory_bytes / 2**30:,.1f} GiB; render slices such as views[:100]"
+            )
+
+
+def _check_window(window: ArrayLike) -> tuple[float, float]:
+    white, black = finite("window", window, (2,))
+    if not np.float32(white) < np.float32(black):
+        raise InputError(f"window must be two rising line integrals, not ({white:g}, {black:g})")
+    return white, black

@@ -1,0 +1,179 @@
+"""Paper A's model of fluoroscopic noise and blur."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from drrsim import _native
+from drrsim.arguments import Floats, finite, one_of, positive, whole
+from drrsim.engine.backends import Array, Backend
+from drrsim.engine.backends.arrays import apply_where_stored
+from drrsim.errors import InputError
+from drrsim.fluoro import synctrax
+from drrsim.geometry.views import image_shape
+
+# The beam's offset, the flat radius and the field are in pixels of an image with this shorter side.
+REFERENCE_PX = 256
+MAX_SEED = 2**64 - 1
+# Blurs are cut at this many standard deviations, as SciPy's are.
+_TRUNCATE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseMap:
+    """A noise level for each pixel. It rises from a base, drawn for each image from the range `base`, to
+    `maximum` at the peak of `by_grey` (256 values) in the corner farthest from the beam.
+    """
+
+    base: tuple[float, float]
+    maximum: float
+    by_grey: Floats = field(default_factory=lambda: np.ones(256), repr=False)
+
+    def __post_init__(self) -> None:
+        curve = finite("by_grey", self.by_grey, (256,))
+        if curve.min() < 0 or curve.max() == 0:
+            raise InputError("by_grey must not be negative, or zero throughout")
+        low, high = finite("base", self.base, (2,))
+        if not 0 <= low <= high <= finite("maximum", self.maximum, ()):
+            raise InputError(f"a noise map needs 0 ≤ base ≤ maximum, not {self.base} and {self.maximum}")
+
+    def to_native(self) -> _native.NoiseMap:
+        return _native.NoiseMap(self.by_grey / np.max(self.by_grey), self.base, self.maximum)
+
+
+@dataclass(frozen=True, eq=False)
+class Degradation:
+    """Two layers of noise on one random mask, then a mist of scatter. Levels are in greys of 0 … 255.
+
+    Start from `preset`, and change fields with `dataclasses.replace`.
+    """
+
+    probability: NoiseMap
+    """That a pixel is in the mask."""
+    amplitude: NoiseMap
+    """The standard deviation of the diffuse layer, before its blur."""
+    diffuse_mean: float
+    sharp_mean: float
+    sharp_sd: float
+    diffusion_sigma_px: float = 2.0
+    mist_sigma_px: float = 1.47
+    mist_share: float = 0.5
+    beam_offset_sd_px: float = math.sqrt(30)
+    flat_radius_px: tuple[float, float] = (103.0, 113.0)
+    field_radius_px: float | None = 124.0
+
+    def __post_init__(self) -> None:
+        for name in ("diffuse_mean", "sharp_mean", "sharp_sd", "beam_offset_sd_px", "mist_share"):
+            finite(name, getattr(self, name), ())
+        positive("flat_radius_px", self.flat_radius_px, (2,))
+        if self.field_radius_px is not None:
+            positive("field_radius_px", self.field_radius_px, ())
+        if self.probability.maximum > 1 or not 0 <= self.mist_share <= 1:
+            raise InputError("the noise's probability and mist_share must lie in 0 … 1")
+        _ = self._model  # Checks the blurs now, not at the first image.
+
+    @classmethod
+    def preset(cls, name: str) -> "Degradation":
+        """`synctrax` is paper A's model, and `gaussian` the uniform noise that it is compared with."""
+        return cls(**_PRESETS[one_of("degradation", name, _PRESETS)])
+
+    def __call__(
+        self, images: Array, seed: int = 0, first_index: int = 0, *, backend: Backend | None = None
+    ) -> Array:
+        """Degrade uint8 `[N, H, W]`, on the device that holds it, into an array of the same kind.
+
+        The noise of image i depends only on `seed` and `first_index + i`.
+        """
+        return self._apply(self._model.degrade, "uint8", (), images, seed, first_index, backend)
+
+    def noise_maps(
+        self, images: Array, seed: int = 0, first_index: int = 0, *, backend: Backend | None = None
+    ) -> Array:
+        """The probability and amplitude that the same call would use, float32 `[N, 2, H, W]`."""
+        return self._apply(self._model.noise_maps, "float32", (2,), images, seed, first_index, backend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_model"}
+
+    @cached_property
+    def _model(self) -> _native.NoiseModel:
+        return _native.NoiseModel(
+            probability=self.probability.to_native(),
+            amplitude=self.amplitude.to_native(),
+            beam_offset_sd_px=self.beam_offset_sd_px,
+            flat_radius_px=self.flat_radius_px,
+            diffuse_mean=self.diffuse_mean,
+            sharp_mean=self.sharp_mean,
+            sharp_sd=self.sharp_sd,
+            mist_share=self.mist_share,
+            diffusion_weights=_gaussian(
+                "diffusion_sigma_px", self.diffusion_sigma_px, _native.DIFFUSION_RADIUS
+            ),
+            mist_weights=_gaussian("mist_sigma_px", self.mist_sigma_px, _native.MIST_RADIUS),
+        )
+
+    def _apply(
+        self,
+        kernel: Callable[..., _native.Launch],
+        dtype: str,
+        channels: tuple[int, ...],
+        images: Array,
+        seed: int,
+        first_index: int,
+        backend: Backend | None,
+    ) -> Array:
+        count, rows, columns = _batch_shape(images)
+        seed = whole("seed", seed, 0, MAX_SEED)
+        first_index = whole("first_index", first_index, 0, MAX_SEED - count)
+        scale = min(rows, columns) / REFERENCE_PX
+        radius_px = None if self.field_radius_px is None else self.field_radius_px * scale
+        circle = _native.Field(((columns - 1) / 2, (rows - 1) / 2), radius_px)
+
+        def run(backend: Backend, clean: Array) -> Array:
+            result = backend.empty((count, *channels, rows, columns), dtype)
+            backend.run(
+                kernel(backend.capsule(clean), circle, backend.capsule(result), scale, seed, first_index)
+            )
+            return result
+
+        return apply_where_stored(run, images, backend)
+
+
+def _batch_shape(images: Array) -> tuple[int, int, int]:
+    shape, dtype = tuple(getattr(images, "shape", ())), getattr(images, "dtype", type(images).__name__)
+    if len(shape) != 3 or not all(shape) or str(dtype).removeprefix("torch.") != "uint8":
+        raise InputError(f"images must be a uint8 array [N, H, W], not {dtype} of shape {shape}")
+    return (shape[0], *image_shape(shape[1:]))
+
+
+def _gaussian(name: str, sigma_px: float, most_radius: int) -> Floats:
+    """A normalised filter's weights, from its centre outwards."""
+    sigma = float(positive(name, sigma_px, ()))
+    radius = int(_TRUNCATE * sigma + 0.5)
+    if radius > most_radius:
+        raise InputError(f"{name} must be below {(most_radius + 0.5) / _TRUNCATE:g}, not {sigma:g}")
+    weights = np.exp(-0.5 * (np.arange(most_radius + 1) / sigma) ** 2)
+    weights[radius + 1 :] = 0
+    return weights / (2 * weights.sum() - weights[0])
+
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "synctrax": {
+        "probability": NoiseMap((0.35, 0.37), 0.92, synctrax.PROBABILITY_BY_GREY),
+        "amplitude": NoiseMap((1.8, 2.0), 16.0, synctrax.AMPLITUDE_BY_GREY),
+        "diffuse_mean": 7.0,
+        "sharp_mean": 6.0,
+        "sharp_sd": 8.0,
+    },
+    "gaussian": {
+        "probability": NoiseMap((1.0, 1.0), 1.0),
+        "amplitude": NoiseMap((0.0, 0.0), 0.0),
+        "diffuse_mean": 0.0,
+        "sharp_mean": 8.9,
+        "sharp_sd": 2.98,
+    },
+}

@@ -1,0 +1,25 @@
+// How each kernel's work is cut into CUDA blocks. Shared by the entry points and by those who launch them.
+#pragma once
+
+namespace drrsim::cuda {
+
+struct BlockShape {
+  int tile_px;  // The side of a block's square of pixels; 0 for a whole image.
+  int threads;
+};
+
+// Each ray is split among this many threads, so that even one small view fills a large GPU. It is split in
+// every launch, or its sum would round differently in a larger batch.
+constexpr int kRayParts = 4;
+
+constexpr int kProjectTilePx = 8;
+
+constexpr BlockShape trilinear_shape{kProjectTilePx, kProjectTilePx * kProjectTilePx * kRayParts};
+constexpr BlockShape siddon_shape = trilinear_shape;
+constexpr BlockShape target_shape = trilinear_shape;
+constexpr BlockShape morphology_shape{32, 256};
+constexpr BlockShape tone_shape{0, 1024};
+constexpr BlockShape degrade_shape{32, 256};
+constexpr BlockShape noise_maps_shape{32, 256};
+
+}  // namespace drrsim::cuda

@@ -1,0 +1,43 @@
+// The __global__ functions, compiled by nvcc, by NVRTC and by the tests' emulator.
+#pragma once
+
+#define DRRSIM_CUDA
+#include "../degrade.h"
+#include "../morphology.h"
+#include "../tone.h"
+#include "project.cuh"
+
+namespace drrsim::cuda {
+
+// __grid_constant__ lets kernels refer to their arguments without a copy in local memory.
+#define DRRSIM_ENTRY_POINT(name, Arguments)                          \
+  extern "C" __global__ void __launch_bounds__(name##_shape.threads) \
+      drrsim_##name(const __grid_constant__ Arguments arguments)
+
+DRRSIM_ENTRY_POINT(trilinear, ProjectArguments) { project_tile<Rule::trilinear>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(siddon, ProjectArguments) { project_tile<Rule::siddon>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(target, ProjectArguments) { project_tile<Rule::target>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(morphology, MorphologyArguments) {
+  __shared__ MorphologyScratch<morphology_shape.tile_px> scratch;
+  morph_tile(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(tone, ToneArguments) {
+  __shared__ ToneScratch scratch;
+  tone_image(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(degrade, DegradeArguments) {
+  __shared__ DegradeScratch<degrade_shape.tile_px> scratch;
+  degrade_tile(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(noise_maps, DegradeArguments) {
+  __shared__ GreyTables tables;
+  map_tile_noise<noise_maps_shape.tile_px>(arguments, blockIdx.x, tables);
+}
+
+}  // namespace drrsim::cuda

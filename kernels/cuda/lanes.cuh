@@ -1,0 +1,72 @@
+// Lanes on a GPU: one thread holds one lane, and a block of threads is the team that shares a tile.
+#pragma once
+
+#define DRRSIM_TARGET cuda
+#define DRRSIM_INLINE __device__ __forceinline__
+#define DRRSIM_UNROLL _Pragma("unroll")
+// Keeps four fetches in flight.
+#define DRRSIM_UNROLL_MARCH _Pragma("unroll 4")
+
+namespace drrsim::cuda {
+
+using Float = float;
+using Int = int;
+using UInt = uint32;
+using Mask = bool;
+using Bytes = uint8;
+constexpr int kLanes = 1;
+constexpr int kByteLanes = 1;
+
+DRRSIM_INLINE Float splat(float value) { return value; }
+DRRSIM_INLINE Int splat(int value) { return value; }
+DRRSIM_INLINE UInt splat(uint32 value) { return value; }
+DRRSIM_INLINE Int lane_index() { return 0; }
+DRRSIM_INLINE bool any(Mask mask) { return mask; }
+
+DRRSIM_INLINE Float min(Float a, Float b) { return fminf(a, b); }
+DRRSIM_INLINE Float max(Float a, Float b) { return fmaxf(a, b); }
+DRRSIM_INLINE Int min(Int a, Int b) { return a < b ? a : b; }
+DRRSIM_INLINE Int max(Int a, Int b) { return a > b ? a : b; }
+DRRSIM_INLINE Float abs(Float value) { return fabsf(value); }
+DRRSIM_INLINE Float sqrt(Float value) { return sqrtf(value); }
+DRRSIM_INLINE Float fma(Float a, Float b, Float c) { return fmaf(a, b, c); }
+DRRSIM_INLINE Float fraction(Float positive) { return positive - floorf(positive); }
+
+DRRSIM_INLINE Int truncate(Float value) { return Int(value); }
+DRRSIM_INLINE Float to_float(Int value) { return Float(value); }
+DRRSIM_INLINE Int to_bits(Float value) { return __float_as_int(value); }
+DRRSIM_INLINE Float from_bits(Int bits) { return __int_as_float(bits); }
+
+DRRSIM_INLINE void multiply_wide(UInt value, uint32 factor, UInt& high, UInt& low) {
+  high = __umulhi(value, factor);
+  low = value * factor;
+}
+
+DRRSIM_INLINE Float load(const float* source, int = 1) { return *source; }
+DRRSIM_INLINE void store(float* destination, Float value, int = 1) { *destination = value; }
+DRRSIM_INLINE Int load(const uint8* source, int = 1) { return *source; }
+DRRSIM_INLINE void store(uint8* destination, Int value, int = 1) { *destination = uint8(value); }
+DRRSIM_INLINE Bytes load_bytes(const uint8* source) { return *source; }
+DRRSIM_INLINE void store_bytes(uint8* destination, Bytes value) { *destination = value; }
+DRRSIM_INLINE Float gather(const float* table, Int index) { return table[index]; }
+DRRSIM_INLINE Int gather(const uint8* table, Int index) { return table[index]; }
+
+DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int& second) {
+  first = __ldg(voxels + index);
+  second = __ldg(voxels + index + 1);
+}
+
+DRRSIM_INLINE void tally(uint32* histogram, Int bin, Mask counts) {
+  if (counts) atomicAdd(histogram + bin, 1u);
+}
+
+// The team calls body(row, column) once for each run of `step` pixels, then waits for all its members.
+template <int step = kLanes, class Body>
+DRRSIM_INLINE void for_each_run(int rows, int columns, Body body) {
+  for (int index = threadIdx.x; index < rows * columns; index += blockDim.x) {
+    body(index / columns, index % columns);
+  }
+  __syncthreads();
+}
+
+}  // namespace drrsim::cuda

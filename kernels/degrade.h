@@ -1,0 +1,188 @@
+// Paper A's degradation (equations 1 to 6, Algorithm 1, Table 2) in one pass. One team handles one tile.
+// Noise is a function of the pixel, so each tile redraws its halo and needs nothing from its neighbours.
+#pragma once
+
+#include "random.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+enum RandomStream : uint32 { kPixelStream, kBeamStream, kBaseStream };
+
+// What is drawn afresh for each image.
+struct Exposure {
+  Float beam_row, beam_column;
+  Float falloff;  // 1 / (2 σ_d²)
+  Float probability_base, probability_gain;
+  Float amplitude_base, amplitude_gain;
+};
+
+// Equation 6.
+DRRSIM_INLINE Float radial_rise(Float falloff, Float down, Float right) {
+  return 1.0f - decay(fma(down, down, right * right) * falloff);
+}
+
+DRRSIM_INLINE Exposure draw_exposure(const DegradeArguments& arguments, int image) {
+  const Panel& panel = arguments.panel;
+  const uint64 index = arguments.first_index + image;
+  const RandomWords beam = philox(arguments.seed, index, kBeamStream, splat(0u));
+  const RandomWords base = philox(arguments.seed, index, kBaseStream, splat(0u));
+  Float right, down;
+  normal_pair(beam.word[0], beam.word[1], right, down);
+  right *= arguments.beam_offset_sd_px;
+  down *= arguments.beam_offset_sd_px;
+  const Float flat_radius = uniform(beam.word[2], arguments.flat_radius_px);
+
+  Exposure exposure;
+  exposure.beam_row = panel.center_row + down;
+  exposure.beam_column = panel.center_column + right;
+  exposure.falloff = 0.5f / (flat_radius * flat_radius);
+  exposure.probability_base = uniform(base.word[0], arguments.probability.base);
+  exposure.amplitude_base = uniform(base.word[1], arguments.amplitude.base);
+  // A map reaches its maximum at the noisiest grey level in the corner farthest from the beam.
+  const Float corner =
+      radial_rise(exposure.falloff, panel.center_row + abs(down), panel.center_column + abs(right));
+  const auto gain = [&](const NoiseMap& map, Float least) {
+    return (map.maximum - least) / max(least + corner, splat(1e-12f));
+  };
+  exposure.probability_gain = gain(arguments.probability, exposure.probability_base);
+  exposure.amplitude_gain = gain(arguments.amplitude, exposure.amplitude_base);
+  return exposure;
+}
+
+// Threads of a warp look up different grey levels, which shared memory serves faster than the arguments.
+struct GreyTables {
+  float probability[kGreyLevels];
+  float amplitude[kGreyLevels];
+};
+
+DRRSIM_INLINE void copy_tables(const DegradeArguments& arguments, GreyTables& tables) {
+  for_each_run(1, kGreyLevels, [&](int, int grey) {
+    store(tables.probability + grey, load(arguments.probability.by_grey + grey));
+    store(tables.amplitude + grey, load(arguments.amplitude.by_grey + grey));
+  });
+}
+
+struct NoiseLevel {
+  Float probability, amplitude;
+};
+
+// Equations 1, 2 and 5.
+DRRSIM_INLINE NoiseLevel noise_level(const Exposure& exposure, const GreyTables& tables, Int grey, int row,
+                                     Int column) {
+  const Float rise =
+      radial_rise(exposure.falloff, float(row) - exposure.beam_row, to_float(column) - exposure.beam_column);
+  const auto level = [&](const float* by_grey, Float base, Float gain) {
+    return fma(gather(by_grey, grey) * (base + rise), gain, base);
+  };
+  return {level(tables.probability, exposure.probability_base, exposure.probability_gain),
+          level(tables.amplitude, exposure.amplitude_base, exposure.amplitude_gain)};
+}
+
+template <int tile_px>
+DRRSIM_INLINE void map_tile_noise(const DegradeArguments& arguments, int index, GreyTables& tables) {
+  const Panel& panel = arguments.panel;
+  const Tile tile = tile_at(panel, tile_px, tile_px, index);
+  const Exposure exposure = draw_exposure(arguments, tile.image);
+  copy_tables(arguments, tables);
+  for_each_run(tile.rows, tile.columns, [&](int row, int column) {
+    const int count = tile.columns - column;
+    row += tile.top, column += tile.left;
+    const Int grey = load(arguments.clean + pixel_offset(panel, tile.image, row, column), count);
+    const NoiseLevel level = noise_level(exposure, tables, grey, row, column + lane_index());
+    store(arguments.maps + pixel_offset(panel, 2 * tile.image, row, column), level.probability, count);
+    store(arguments.maps + pixel_offset(panel, 2 * tile.image + 1, row, column), level.amplitude, count);
+  });
+}
+
+constexpr int kNoiseHalo = kDiffusionRadius + kMistRadius;
+
+template <int tile_px>
+struct DegradeScratch {
+  static constexpr int kSide = tile_px + 2 * kNoiseHalo;
+  // Whole runs, and room for the last one to read past the pixels that matter.
+  static constexpr int kPitch = (kSide + 2 * kLanes - 2) / kLanes * kLanes;
+  float diffuse[kSide][kPitch];
+  float noisy[kSide][kPitch];
+  float blurred_down[tile_px + 2 * kMistRadius][kPitch];
+  GreyTables tables;
+};
+
+// Mirrors an index about the image's edges (c b a | a b c), as SciPy's filters do.
+template <class Index>
+DRRSIM_INLINE Index reflect(Index index, int size) {
+  // An image narrower than the halo mirrors more than once.
+  for (int reach = 0; reach < kNoiseHalo + kLanes; reach += size) {
+    index = index < 0 ? ~index : index;
+    index = index >= size ? 2 * size - 1 - index : index;
+  }
+  return index < 0 ? ~index : index;
+}
+
+template <int count>
+DRRSIM_INLINE Float blur(const float* center, int stride, const float (&weights)[count]) {
+  Float sum = load(center) * weights[0];
+  DRRSIM_UNROLL
+  for (int step = 1; step < count; ++step) {
+    sum = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]), sum);
+  }
+  return sum;
+}
+
+template <int tile_px>
+DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
+                                DegradeScratch<tile_px>& scratch) {
+  constexpr int pitch = DegradeScratch<tile_px>::kPitch;
+  const Panel& panel = arguments.panel;
+  const Tile tile = tile_at(panel, tile_px, tile_px, index);
+  const Exposure exposure = draw_exposure(arguments, tile.image);
+  copy_tables(arguments, scratch.tables);
+
+  for_each_run(tile.rows + 2 * kNoiseHalo, tile.columns + 2 * kNoiseHalo, [&](int row, int column) {
+    const int image_row = reflect(tile.top - kNoiseHalo + row, panel.rows);
+    const int start = tile.left - kNoiseHalo + column;
+    const Int image_column = reflect(start + lane_index(), panel.columns);
+    const uint8* line = arguments.clean + pixel_offset(panel, tile.image, image_row, 0);
+    const bool is_inside = start >= 0 && start + kLanes <= panel.columns;
+    const Int grey = is_inside ? load(line + start) : gather(line, image_column);
+
+    const NoiseLevel level = noise_level(exposure, scratch.tables, grey, image_row, image_column);
+    const RandomWords random = philox(arguments.seed, arguments.first_index + tile.image, kPixelStream,
+                                      UInt(image_row * panel.columns + image_column));
+    Float diffuse, sharp;
+    normal_pair(random.word[0], random.word[1], diffuse, sharp);
+    diffuse = fma(diffuse, level.amplitude, splat(arguments.diffuse_mean));
+    sharp = fma(sharp, splat(arguments.sharp_sd), splat(arguments.sharp_mean));
+    const Mask is_noisy = uniform(random.word[2]) < level.probability;
+    store(&scratch.diffuse[row][column], is_noisy ? diffuse : splat(0.0f));
+    store(&scratch.noisy[row][column], to_float(grey) + (is_noisy ? sharp : splat(0.0f)));
+  });
+
+  const int mist_rows = tile.rows + 2 * kMistRadius, mist_columns = tile.columns + 2 * kMistRadius;
+  for_each_run(mist_rows, tile.columns + 2 * kNoiseHalo, [&](int row, int column) {
+    store(&scratch.blurred_down[row][column],
+          blur(&scratch.diffuse[row + kDiffusionRadius][column], pitch, arguments.diffusion_weights));
+  });
+  // The diffuse layer is spent, so its buffer takes the image with both layers.
+  auto& blended = scratch.diffuse;
+  for_each_run(mist_rows, mist_columns, [&](int row, int column) {
+    store(&blended[row][column],
+          load(&scratch.noisy[row + kDiffusionRadius][column + kDiffusionRadius]) +
+              blur(&scratch.blurred_down[row][column + kDiffusionRadius], 1, arguments.diffusion_weights));
+  });
+
+  for_each_run(tile.rows, mist_columns, [&](int row, int column) {
+    store(&scratch.blurred_down[row][column],
+          blur(&blended[row + kMistRadius][column], pitch, arguments.mist_weights));
+  });
+  for_each_run(tile.rows, tile.columns, [&](int row, int column) {
+    const Float mist = blur(&scratch.blurred_down[row][column + kMistRadius], 1, arguments.mist_weights);
+    const Float value =
+        lerp(load(&blended[row + kMistRadius][column + kMistRadius]), mist, splat(arguments.mist_share));
+    const Int grey = truncate(clamp(value, splat(0.0f), splat(255.0f)) + 0.5f);
+    const Mask inside = run_in_field(panel, tile.top + row, tile.left + column);
+    store(arguments.degraded + pixel_offset(panel, tile.image, tile.top + row, tile.left + column),
+          inside ? grey : splat(0), tile.columns - column);
+  });
+}
+
+}  // namespace drrsim::DRRSIM_TARGET

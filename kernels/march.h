@@ -1,0 +1,109 @@
+// Line integrals. Both methods step from voxel plane to voxel plane and read four voxels on each.
+#pragma once
+
+#include "sampler.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+// Rays are summed in slabs of this many planes, counted from plane 0. A ray's rounding thus never depends
+// on which other rays, or how many, are cast with it.
+constexpr int kSlabPlanes = 16;
+
+// The target is integrated as `trilinear` is, and its peak along the ray is kept too.
+enum class Rule { trilinear, siddon, target };
+
+struct Sums {
+  Float integral;  // In counts × planes.
+  Float peak;      // In counts; with Rule::target only.
+};
+
+// The interpolated volume is a sum over planes of (a tent in depth) × (the plane, interpolated). Each term
+// is integrated by Gauss's rule for the tent; with one tap that is Joseph's method.
+struct Tap {
+  float offset, weight;
+};
+
+DRRSIM_INLINE Tap tent_tap(int taps, int index) {
+  if (taps > 4) {
+    const float step = 2.0f / taps, offset = (index + 0.5f) * step - 1.0f;
+    return {offset, (1.0f - max(offset, -offset)) * step};
+  }
+  const float side = 2 * index < taps ? -1.0f : 1.0f;
+  const bool outer = index == 0 || index == taps - 1;
+  if (taps == 2) return {side * 0.40824829f, 0.5f};
+  if (taps == 3) return outer ? Tap{side * 0.63245553f, 5.0f / 24} : Tap{0.0f, 14.0f / 24};
+  if (taps == 4) return outer ? Tap{side * 0.75092514f, 0.0988663f} : Tap{side * 0.26222984f, 0.4011337f};
+  return {0.0f, 1.0f};
+}
+
+// The area of the unit tent left of `offset`.
+DRRSIM_INLINE Float tent_area(Float offset) {
+  offset = clamp(offset, splat(-1.0f), splat(1.0f));
+  return 0.5f + offset * (1.0f - 0.5f * abs(offset));
+}
+
+template <Rule rule>
+DRRSIM_INLINE int tap_count(const View& view) {
+  // A peak must be a value on the ray itself, which only the central tap gives.
+  return rule == Rule::trilinear ? clamp(view.taps, 1, kMaxTaps) : 1;
+}
+
+// Siddon's exact mean over one layer of constant voxels. No slope exceeds 1, so the ray stays in its cell
+// and crosses each of the cell's two inner faces once at most. `per_a` is 1 / (the distance travelled in a).
+DRRSIM_INLINE Float siddon_mean(const Cell& cell, Float per_a, Float per_b, Mask slopes_agree) {
+  const Float in_high_a = saturate(fma(cell.a_share - 0.5f, per_a, splat(0.5f)));
+  const Float in_high_b = saturate(fma(cell.b_share - 0.5f, per_b, splat(0.5f)));
+  const Float in_both =
+      slopes_agree ? min(in_high_a, in_high_b) : max(in_high_a + in_high_b - 1.0f, splat(0.0f));
+  const Float a_rise = cell.high_low - cell.low_low, b_rise = cell.low_high - cell.low_low;
+  const Float twist = cell.high_high - cell.low_high - a_rise;
+  return fma(in_both, twist, fma(in_high_b, b_rise, fma(in_high_a, a_rise, cell.low_low)));
+}
+
+// Adds one tap of the planes first … last, which lie in one slab. `trimmed` also honours the ray's ends;
+// away from them it gives the same bits.
+template <Rule rule, bool trimmed, class Sampler>
+DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int first, int last, Sums& sums) {
+  const Float per_a = 1.0f / max(abs(ray.a_slope), splat(1e-12f));
+  const Float per_b = 1.0f / max(abs(ray.b_slope), splat(1e-12f));
+  const Mask slopes_agree = ray.a_slope * ray.b_slope >= 0.0f;
+  Float sum = splat(0.0f), peak = sums.peak, plane_depth = splat(float(first));
+  DRRSIM_UNROLL_MARCH
+  for (int plane = first; plane <= last; ++plane, plane_depth += 1.0f) {
+    Float depth = rule == Rule::trilinear ? plane_depth + tap.offset : plane_depth, share = splat(1.0f);
+    if constexpr (trimmed && rule == Rule::siddon) {
+      const Float from = max(ray.low_end, depth - 0.5f), to = min(ray.high_end, depth + 0.5f);
+      share = max(to - from, splat(0.0f));
+      depth = 0.5f * (from + to);
+    } else if constexpr (trimmed) {
+      share = tent_area(ray.high_end - plane_depth) - tent_area(ray.low_end - plane_depth);
+      depth = clamp(depth, ray.low_end, ray.high_end);
+    }
+    const Float a = fma(depth, ray.a_slope, ray.a_at_zero), b = fma(depth, ray.b_slope, ray.b_at_zero);
+    Float value;
+    if constexpr (rule == Rule::siddon) {
+      const Float stretch = trimmed ? 1.0f / max(share, splat(1e-12f)) : splat(1.0f);
+      value = siddon_mean(sampler.cell(plane, a, b), per_a * stretch, per_b * stretch, slopes_agree);
+    } else {
+      value = bilinear(sampler, plane, a, b);
+    }
+    sum += trimmed ? value * share : value;
+    if constexpr (rule == Rule::target) peak = max(trimmed ? (share >= 0.5f ? value : peak) : value, peak);
+  }
+  sums = {fma(sum, splat(tap.weight), sums.integral), peak};
+}
+
+DRRSIM_INLINE Float integral_of(const Grid& grid, const Ray& ray, const Sums& sums) {
+  // Rounding can leave Siddon's sum a hair below zero.
+  const Float integral = max(sums.integral * ray.mm_per_plane * grid.value_per_count, splat(0.0f));
+  return ray.axis == kMissed ? splat(0.0f) : integral;
+}
+
+DRRSIM_INLINE Int label_of(const ProjectArguments& arguments, Float thickness_mm, Float peak, Int row,
+                           Int column) {
+  const Mask is_target = arguments.label_threshold_mm < 0.0f ? peak * arguments.grid.value_per_count >= 0.5f
+                                                             : thickness_mm >= arguments.label_threshold_mm;
+  return is_target & (thickness_mm > 0.0f) & in_field(arguments.panel, row, column) ? splat(1) : splat(0);
+}
+
+}  // namespace drrsim::DRRSIM_TARGET

@@ -1,0 +1,101 @@
+// Ray set-up: from a pixel to the voxel planes that its ray crosses.
+#pragma once
+
+#include "lanes.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+constexpr int kMissed = -1;
+
+// A ray, followed along the grid axis on which it moves fastest. `depth` is the coordinate on that axis, so
+// voxel planes lie at whole depths. `a` and `b` are the two other coordinates, in the order x, y, z.
+struct Ray {
+  Int axis;  // kMissed if the ray meets nothing.
+  Float a_at_zero, a_slope;
+  Float b_at_zero, b_slope;
+  Float low_end, high_end;  // The depths of the source and the detector, sorted.
+  Int first_plane, last_plane;
+  Float mm_per_plane;
+};
+
+template <int axis>
+constexpr int kAxisA = axis == kX ? kY : kX;
+template <int axis>
+constexpr int kAxisB = axis == kZ ? kY : kZ;
+
+DRRSIM_INLINE Float component_at(const PanelVector& vector, int axis, Float row, Float column) {
+  return fma(row, splat(vector.per_row[axis]),
+             fma(column, splat(vector.per_column[axis]), splat(vector.center[axis])));
+}
+
+DRRSIM_INLINE bool may_meet_grid(const View& view, int top, int left, int rows, int columns) {
+  return top <= view.last_row && top + rows > view.first_row && left <= view.last_column &&
+         left + columns > view.first_column;
+}
+
+DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column) {
+  const Float down = to_float(row) - panel.center_row, right = to_float(column) - panel.center_column;
+  Float point[kHullSlabs], direction[kHullSlabs];
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    point[axis] = component_at(view.point, axis, down, right);
+    direction[axis] = component_at(view.direction, axis, down, right);
+  }
+  point[3] = point[kX] + point[kY], direction[3] = direction[kX] + direction[kY];
+  point[4] = point[kX] - point[kY], direction[4] = direction[kX] - direction[kY];
+
+  Float enter_t = splat(view.source_t), leave_t = splat(view.detector_t);
+  DRRSIM_UNROLL
+  for (int slab = 0; slab < kHullSlabs; ++slab) {
+    // A ray along a slab would give 0 × infinity on its face.
+    const Float per_index = 1.0f / (abs(direction[slab]) < 1e-20f ? splat(1e-20f) : direction[slab]);
+    const Float low_t = (grid.hull_low[slab] - point[slab]) * per_index;
+    const Float high_t = (grid.hull_high[slab] - point[slab]) * per_index;
+    enter_t = max(min(low_t, high_t), enter_t);
+    leave_t = min(max(low_t, high_t), leave_t);
+  }
+
+  Float length_squared = splat(0.0f);
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    const float* mm = grid.mm_per_index[axis];
+    const Float part = direction[kX] * mm[kX] + direction[kY] * mm[kY] + direction[kZ] * mm[kZ];
+    length_squared = fma(part, part, length_squared);
+  }
+
+  const Mask along_z = abs(direction[kZ]) > max(abs(direction[kX]), abs(direction[kY]));
+  const Mask along_x = (!along_z) & (abs(direction[kX]) > abs(direction[kY]));
+  const auto on_axis = [&](auto x, auto y, auto z) { return along_z ? z : along_x ? x : y; };
+  const Float depth = on_axis(point[kX], point[kY], point[kZ]);
+  const Float speed = on_axis(direction[kX], direction[kY], direction[kZ]);
+
+  Ray ray;
+  ray.a_slope = (along_x ? direction[kY] : direction[kX]) / speed;
+  ray.b_slope = (along_z ? direction[kY] : direction[kZ]) / speed;
+  ray.a_at_zero = fma(-depth, ray.a_slope, along_x ? point[kY] : point[kX]);
+  ray.b_at_zero = fma(-depth, ray.b_slope, along_z ? point[kY] : point[kZ]);
+  ray.mm_per_plane = sqrt(length_squared) / abs(speed);
+
+  const Float source = fma(splat(view.source_t), speed, depth);
+  const Float detector = fma(splat(view.detector_t), speed, depth);
+  ray.low_end = min(source, detector);
+  ray.high_end = max(source, detector);
+
+  const Int size = on_axis(splat(grid.size[kX]), splat(grid.size[kY]), splat(grid.size[kZ]));
+  const Float first = splat(float(kBorderBefore)), last = to_float(size - 1 - kBorderAfter);
+  const Float entry = fma(enter_t, speed, depth), exit = fma(leave_t, speed, depth);
+  ray.first_plane = truncate(clamp(min(entry, exit), first, last));
+  ray.last_plane = truncate(clamp(max(entry, exit) + 1.0f, first, last));
+  // NaN and infinity fail these comparisons, so no such ray is marched.
+  const Mask hits =
+      (enter_t < leave_t) & (abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f);
+  ray.axis = hits ? on_axis(splat(int(kX)), splat(int(kY)), splat(int(kZ))) : splat(kMissed);
+  return ray;
+}
+
+// Whether the source or the detector cuts into the ray's planes.
+DRRSIM_INLINE Mask ends_inside(const Ray& ray) {
+  return (ray.low_end > to_float(ray.first_plane - 1)) | (ray.high_end < to_float(ray.last_plane + 1));
+}
+
+}  // namespace drrsim::DRRSIM_TARGET

@@ -1,0 +1,58 @@
+// What the marcher asks of a sampler, and the one that runs everywhere: plain loads.
+//
+// sampler.cell(plane, a, b) returns the 2×2 voxels around (a, b) on one voxel plane, zero outside the grid.
+// A sampler that can interpolate faster than through its cell overloads `bilinear`.
+#pragma once
+
+#include "ray.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+struct Cell {
+  Float low_low, low_high, high_low, high_high;  // Named by side in a, then in b.
+  Float a_share, b_share;                        // The point's place in the cell, 0 … 1.
+};
+
+template <class Sampler>
+DRRSIM_INLINE Float bilinear(const Sampler& sampler, int plane, Float a, Float b) {
+  const Cell cell = sampler.cell(plane, a, b);
+  return lerp(lerp(cell.low_low, cell.high_low, cell.a_share),
+              lerp(cell.low_high, cell.high_high, cell.a_share), cell.b_share);
+}
+
+// Moves a coordinate outside the grid onto its border of zeros.
+DRRSIM_INLINE Float into_grid(Float coordinate, int size) {
+  return clamp(coordinate, splat(0.0f), splat(float(size - kBorderAfter)));
+}
+
+template <int axis>
+struct LoadSampler {
+  const Grid& grid;
+
+  DRRSIM_INLINE Cell cell(int plane, Float a, Float b) const {
+    a = into_grid(a, grid.size[kAxisA<axis>]);
+    b = into_grid(b, grid.size[kAxisB<axis>]);
+    const int a_stride = grid.stride[kAxisA<axis>], b_stride = axis == kZ ? grid.stride[kY] : 1;
+    const uint16* voxels = grid.voxels + plane * grid.stride[axis];
+    const Int index = truncate(a) * a_stride + truncate(b) * b_stride;
+    Int corners[2][2];
+    DRRSIM_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if constexpr (axis == kZ) {
+        Int next_plane;
+        gather_pairs(voxels + side * a_stride, index, corners[side][0], next_plane);
+        gather_pairs(voxels + side * a_stride + b_stride, index, corners[side][1], next_plane);
+      } else {
+        gather_pairs(voxels + side * a_stride, index, corners[side][0], corners[side][1]);
+      }
+    }
+    return {to_float(corners[0][0]),
+            to_float(corners[0][1]),
+            to_float(corners[1][0]),
+            to_float(corners[1][1]),
+            fraction(a),
+            fraction(b)};
+  }
+};
+
+}  // namespace drrsim::DRRSIM_TARGET
