@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "../kernels/arguments.h"
+#include "../kernels/tiling.h"
 #include "buffer.h"
 
 namespace drrsim {
@@ -50,8 +50,6 @@ struct Field {
   std::optional<double> radius_px;
 };
 
-constexpr int kMaxSide = 16384;
-
 // Starts a launch whose batch has the shape of `images`.
 inline Launch start_launch(Kernel kernel, const char* name, const pybind11::capsule& images, ElementType type,
                            const Field& field) {
@@ -63,6 +61,10 @@ inline Launch start_launch(Kernel kernel, const char* name, const pybind11::caps
   const double radius_px = field.radius_px.value_or(1e18);
   launch.panel = {int(batch.size(0)),        int(batch.size(1)),        int(batch.size(2)),
                   float(field.center_px[1]), float(field.center_px[0]), float(radius_px * radius_px)};
+  // No kernel has more tiles than these, and they are counted in 32 bits.
+  if (batch.size(0) * tiles_per_image(launch.panel, 8, 8) > INT32_MAX) {
+    throw pybind11::value_error(std::string(name) + " has too many pixels for one launch");
+  }
   return launch;
 }
 

@@ -24,7 +24,7 @@ const CudaEntry& cuda_entry(const Launch& launch) {
 
 int count_blocks(const Launch& launch) {
   const int tile_px = cuda_entry(launch).shape.tile_px;
-  return count_tiles(launch.panel, tile_px, tile_px);
+  return launch.panel.count * tiles_per_image(launch.panel, tile_px, tile_px);
 }
 
 void run_on_cpu(const Launch& launch, const std::string& instruction_set, int threads) {

@@ -31,12 +31,12 @@ inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::
     per_plane = std::fmax(per_plane, slope / grid.size[axis]);
   }
   const double error = kErrorPerRoughness * std::sqrt(bends * per_power);
-  // One tap also under-blurs the image, which outweighs the rest on a small, smooth volume.
-  const double one_tap_share = 1 / per_plane < 100 ? 3 : 1;
+  // On a short path the lowest orders also blur edges wrongly, which outweighs the rest.
+  const double planes = 1 / per_plane;
   const struct {
     int taps;
     double error_share;
-  } choices[] = {{1, one_tap_share}, {2, 0.45}, {3, 0.22}, {4, 0.17}, {6, 0.09}, {8, 0.055}, {12, 0.03}};
+  } choices[] = {{1, planes < 100 ? 3.0 : 1.0}, {2, planes < 50 ? 0.8 : 0.45}, {3, 0.22}, {4, 0.17}, {6, 0.09}, {8, 0.055}, {12, 0.03}};
   for (const auto [taps, error_share] : choices) {
     if (error * error_share <= kAllowedError) return taps;
   }

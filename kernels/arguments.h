@@ -16,7 +16,7 @@ enum Axis : int { kX, kY, kZ };
 constexpr int kBorderBefore = 1;
 constexpr int kBorderAfter = 2;
 // Spare voxels after the last row, which a SIMD load may run into.
-constexpr int kTailVoxels = 32;
+constexpr int kTailVoxels = 64;
 // The hull is a prism on an octagon: bounds on x, y, z, x + y and x − y.
 constexpr int kHullSlabs = 5;
 constexpr int kMaxTaps = 16;
@@ -51,6 +51,8 @@ struct View {
   // No ray outside these pixels meets the grid.
   int first_row, last_row, first_column, last_column;
 };
+
+constexpr int kMaxSide = 16384;
 
 // A batch of images [count][rows][columns], and the circle outside which they are black.
 struct Panel {

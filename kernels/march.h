@@ -18,7 +18,7 @@ struct Sums {
 };
 
 // The interpolated volume is a sum over planes of (a tent in depth) × (the plane, interpolated). Each term
-// is integrated by Gauss's rule for the tent; with one tap that is Joseph's method.
+// is integrated by Gauss's rule for the tent, or beyond four taps by the midpoint rule. One tap is Joseph's method.
 struct Tap {
   float offset, weight;
 };
@@ -67,19 +67,21 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
   const Float per_a = 1.0f / max(abs(ray.a_slope), splat(1e-12f));
   const Float per_b = 1.0f / max(abs(ray.b_slope), splat(1e-12f));
   const Mask slopes_agree = ray.a_slope * ray.b_slope >= 0.0f;
+  const Float a_at_zero = fma(splat(tap.offset), ray.a_slope, ray.a_at_zero);
+  const Float b_at_zero = fma(splat(tap.offset), ray.b_slope, ray.b_at_zero);
   Float sum = splat(0.0f), peak = sums.peak, plane_depth = splat(float(first));
   DRRSIM_UNROLL_MARCH
   for (int plane = first; plane <= last; ++plane, plane_depth += 1.0f) {
-    Float depth = rule == Rule::trilinear ? plane_depth + tap.offset : plane_depth, share = splat(1.0f);
+    Float depth = plane_depth, share = splat(1.0f);
     if constexpr (trimmed && rule == Rule::siddon) {
       const Float from = max(ray.low_end, depth - 0.5f), to = min(ray.high_end, depth + 0.5f);
       share = max(to - from, splat(0.0f));
       depth = 0.5f * (from + to);
     } else if constexpr (trimmed) {
-      share = tent_area(ray.high_end - plane_depth) - tent_area(ray.low_end - plane_depth);
-      depth = clamp(depth, ray.low_end, ray.high_end);
+      share = tent_area(ray.high_end - depth) - tent_area(ray.low_end - depth);
+      depth = clamp(depth, ray.low_end - tap.offset, ray.high_end - tap.offset);
     }
-    const Float a = fma(depth, ray.a_slope, ray.a_at_zero), b = fma(depth, ray.b_slope, ray.b_at_zero);
+    const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);
     Float value;
     if constexpr (rule == Rule::siddon) {
       const Float stretch = trimmed ? 1.0f / max(share, splat(1e-12f)) : splat(1.0f);

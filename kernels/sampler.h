@@ -13,6 +13,11 @@ struct Cell {
   Float a_share, b_share;                        // The point's place in the cell, 0 … 1.
 };
 
+DRRSIM_INLINE Cell make_cell(const Int (&corners)[2][2], Float a, Float b) {
+  return {to_float(corners[0][0]), to_float(corners[0][1]), to_float(corners[1][0]),
+          to_float(corners[1][1]), fraction(a),             fraction(b)};
+}
+
 template <class Sampler>
 DRRSIM_INLINE Float bilinear(const Sampler& sampler, int plane, Float a, Float b) {
   const Cell cell = sampler.cell(plane, a, b);
@@ -46,12 +51,7 @@ struct LoadSampler {
         gather_pairs(voxels + side * a_stride, index, corners[side][0], corners[side][1]);
       }
     }
-    return {to_float(corners[0][0]),
-            to_float(corners[0][1]),
-            to_float(corners[1][0]),
-            to_float(corners[1][1]),
-            fraction(a),
-            fraction(b)};
+    return make_cell(corners, a, b);
   }
 };
 

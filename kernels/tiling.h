@@ -1,19 +1,19 @@
-// Host code: how many tiles, and so tasks or blocks, a batch makes.
+// How many tiles, and so CPU tasks or CUDA blocks, an image makes.
 #pragma once
-
-#include <limits>
-#include <stdexcept>
 
 #include "arguments.h"
 
+#if defined(__CUDACC__)
+#define DRRSIM_ANYWHERE __host__ __device__
+#else
+#define DRRSIM_ANYWHERE
+#endif
+
 namespace drrsim {
 
-// A side of 0 stands for the whole image.
-inline int count_tiles(const Panel& panel, int rows, int columns) {
-  const auto along = [](int size, int side) { return side ? (size + side - 1) / side : 1; };
-  const int64 tiles = int64(panel.count) * along(panel.rows, rows) * along(panel.columns, columns);
-  if (tiles > std::numeric_limits<int>::max()) throw std::length_error("too many pixels for one launch");
-  return int(tiles);
+// Static, so that the linker shares no copy between instruction sets.
+DRRSIM_ANYWHERE static inline int tiles_per_image(const Panel& panel, int rows, int columns) {
+  return ((panel.rows + rows - 1) / rows) * ((panel.columns + columns - 1) / columns);
 }
 
 }  // namespace drrsim

@@ -12,28 +12,29 @@ namespace {
 // Large enough that redrawing the halo is cheap, small enough for the level 2 cache.
 constexpr int kImageTilePx = 128;
 
+int image_tiles(const Panel& panel) { return tiles_per_image(panel, kImageTilePx, kImageTilePx); }
+int whole_image(const Panel&) { return 1; }
+
 template <auto task, class Arguments, class Scratch>
-constexpr cpu::Entry make_entry(void (*)(const Arguments&, int, Scratch&), int tile_rows, int tile_columns) {
+constexpr auto erase_types(void (*)(const Arguments&, int, Scratch&)) {
   static_assert(sizeof(Scratch) <= cpu::kScratchBytes);
-  return {tile_rows, tile_columns, [](const void* arguments, int index, void* scratch) {
-            // A private copy tells the compiler that no store can change the arguments.
-            const Arguments own = *static_cast<const Arguments*>(arguments);
-            task(own, index, *static_cast<Scratch*>(scratch));
-          }};
+  return [](const void* arguments, int index, void* scratch) {
+    // A private copy tells the compiler that no store can change the arguments.
+    const Arguments own = *static_cast<const Arguments*>(arguments);
+    task(own, index, *static_cast<Scratch*>(scratch));
+  };
 }
 
-template <auto task>
-constexpr cpu::Entry entry(int tile_rows, int tile_columns) {
-  return make_entry<task>(task, tile_rows, tile_columns);
-}
+template <auto tasks_per_image, auto task>
+constexpr cpu::Entry kEntry{tasks_per_image, erase_types<task>(task)};
 
-constexpr auto trilinear_entry = entry<project_tile<Rule::trilinear>>(kTileRows, kTileColumns);
-constexpr auto siddon_entry = entry<project_tile<Rule::siddon>>(kTileRows, kTileColumns);
-constexpr auto target_entry = entry<project_tile<Rule::target>>(kTileRows, kTileColumns);
-constexpr auto morphology_entry = entry<morph_tile<kImageTilePx>>(kImageTilePx, kImageTilePx);
-constexpr auto tone_entry = entry<tone_image>(0, 0);
-constexpr auto degrade_entry = entry<degrade_tile<kImageTilePx>>(kImageTilePx, kImageTilePx);
-constexpr auto noise_maps_entry = entry<map_tile_noise<kImageTilePx>>(kImageTilePx, kImageTilePx);
+constexpr auto trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear>>;
+constexpr auto siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon>>;
+constexpr auto target_entry = kEntry<tasks_per_view, project_tile<Rule::target>>;
+constexpr auto morphology_entry = kEntry<image_tiles, morph_tile<kImageTilePx>>;
+constexpr auto tone_entry = kEntry<whole_image, tone_image>;
+constexpr auto degrade_entry = kEntry<image_tiles, degrade_tile<kImageTilePx>>;
+constexpr auto noise_maps_entry = kEntry<image_tiles, map_tile_noise<kImageTilePx>>;
 
 }  // namespace
 

@@ -6,10 +6,10 @@
 namespace drrsim::cpu {
 
 // Each thread lends its tasks this much memory, aligned to a cache line.
-constexpr int kScratchBytes = 1 << 20;
+constexpr int kScratchBytes = 4 << 20;
 
 struct Entry {
-  int tile_rows, tile_columns;  // One task's share of an image; 0 for all of it.
+  int (*tasks_per_image)(const Panel& panel);
   void (*run_task)(const void* arguments, int task, void* scratch);
 };
 

@@ -1,8 +1,8 @@
 #include "launcher.h"
 
 #include <memory>
+#include <stdexcept>
 
-#include "../tiling.h"
 #include "kernel_table.h"
 #include "thread_pool.h"
 
@@ -58,7 +58,7 @@ std::vector<std::string> instruction_sets() {
 void launch(Kernel kernel, const void* arguments, const Panel& panel, const std::string& instruction_set,
             int threads) {
   const Entry& entry = kernels_of(instruction_set).entries[int(kernel)];
-  run_tasks(count_tiles(panel, entry.tile_rows, entry.tile_columns), threads,
+  run_tasks(panel.count * entry.tasks_per_image(panel), threads,
             [&](int task) { entry.run_task(arguments, task, thread_scratch()); });
 }
 

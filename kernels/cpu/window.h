@@ -2,105 +2,174 @@
 // picks each lane's voxels with permutes, which is several times faster than loading them lane by lane.
 #pragma once
 
-#include "../sampler.h"
+#include "packet.h"
+#include "permutes.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
-struct WindowShape {
-  int rows, width;  // Voxels in a and in b.
+constexpr int kWindowCount = sizeof kWindows / sizeof *kWindows;
+
+// The cheapest window that holds the footprint, or kWindowCount.
+DRRSIM_INLINE int window_for(const Footprint& footprint, int a_size) {
+  int window = footprint.is_trimmed ? kWindowCount : 0;
+  for (; window < kWindowCount; ++window) {
+    const WindowShape shape = kWindows[window];
+    if (footprint.a.voxels <= shape.rows && footprint.b.voxels <= shape.width && shape.rows <= a_size) break;
+  }
+  return window;
+}
+
+// Voxel planes with b contiguous: voxel (plane, a, b) is voxels[origin + plane · plane_stride + a · row_stride + b].
+struct Planes {
+  const uint16* voxels;
+  int origin, plane_stride, row_stride;
+  int a_size, b_size;  // Those of the whole grid.
 };
 
-// pick_pairs<rows, width>(corner, row_stride, place, low, high): `place` is row × width + column. Each lane
-// of `low` gets the voxel there and the next in b; `high` gets the same from the next row.
-#if DRRSIM_LANES == 16
+// Where one packet's window lies on each plane of a slab, from `first`.
+struct Placement {
+  alignas(64) int offsets[kSlabPlanes];  // Of the window's corner in memory.
+  int places[kSlabPlanes];               // The corner's a × width + b.
+  float a_shares[kSlabPlanes];           // For rays that coincide in a.
+  Packet* packet;
+  Tap tap;
+  int first, last;
+  int window;
+  bool touches_border;
+};
 
-// Cheapest first.
-constexpr WindowShape kWindows[] = {{2, 32}, {4, 16}, {8, 8}, {4, 32}, {8, 16}, {16, 8}};
-
-template <int width>
-DRRSIM_INLINE __m512i load_rows(const uint16* first, int64 stride) {
-  const auto row = [&](int index) { return first + index * stride; };
-  if constexpr (width == 32) {
-    return _mm512_loadu_si512(first);
-  } else if constexpr (width == 16) {
-    const auto half = [&](int index) {
-      return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(row(index)));
+DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint, Placement& placement) {
+  const WindowShape shape = kWindows[placement.window];
+  Mask outside = splat(0);
+  DRRSIM_UNROLL
+  for (int step = 0; step < kSlabPlanes; step += kLanes) {
+    const Int plane = min(placement.first + step + lane_index(), splat(placement.last));
+    // Rounds exactly as `march` does.
+    const auto low_edge = [&](const Band& band, int size) {
+      const Float at_zero = fma(splat(placement.tap.offset), splat(band.slope), splat(band.at_zero));
+      const Float edge = fma(to_float(plane), splat(band.slope), at_zero);
+      outside |= (edge < 0.0f) | (edge > float(size - band.voxels - 1));
+      return into_grid(edge, size);
     };
-    return _mm512_inserti64x4(_mm512_castsi256_si512(half(0)), half(1), 1);
-  } else {
-    const auto quarter = [&](int index) {
-      return _mm_loadu_si128(reinterpret_cast<const __m128i*>(row(index)));
-    };
-    __m512i rows = _mm512_castsi128_si512(quarter(0));
-    rows = _mm512_mask_broadcast_i32x4(rows, 0x00f0, quarter(1));
-    rows = _mm512_mask_broadcast_i32x4(rows, 0x0f00, quarter(2));
-    return _mm512_mask_broadcast_i32x4(rows, 0xf000, quarter(3));
+    const Float a = low_edge(footprint.a, planes.a_size);
+    const Int row = min(truncate(a), splat(planes.a_size - shape.rows));
+    const Int column = truncate(low_edge(footprint.b, planes.b_size));
+    const Int offset = planes.origin + plane * planes.plane_stride + row * planes.row_stride + column;
+    store_lanes(placement.offsets + step, offset, kLanes);
+    store_lanes(placement.places + step, row * (shape.rows > 2 ? shape.width : 0) + column, kLanes);
+    store(placement.a_shares + step, fraction(a));
   }
+  placement.touches_border = any(outside);
 }
 
-template <int rows, int width>
-DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
-  constexpr int registers = rows * width / 32;
-  __m512i table[registers];
-  DRRSIM_UNROLL
-  for (int index = 0; index < registers; ++index) {
-    table[index] = load_rows<width>(corner + index * (32 / width) * row_stride, row_stride);
+template <int rows, int width, bool touches_border>
+struct WindowSampler {
+  const Planes planes;
+  const Placement& placement;
+  const Placement& upcoming;
+  const int first = placement.first;
+
+  DRRSIM_INLINE Float inside(Float coordinate, int size) const {
+    return touches_border ? into_grid(coordinate, size) : coordinate;
   }
-  const auto pick = [&](UInt words) {
-    const __m512i first = _mm512_permutex2var_epi16(table[0], Wide(words), table[1]);
-    if constexpr (registers == 2) {
-      return Int(first);
-    } else {
-      const __m512i second = _mm512_permutex2var_epi16(table[2], Wide(words), table[3]);
-      return Int(
-          _mm512_mask_blend_epi16(_mm512_test_epi16_mask(Wide(words), _mm512_set1_epi16(64)), first, second));
-    }
-  };
-  const UInt twice =
-      UInt(_mm512_shuffle_epi8(Wide(place), Wide((lane_index() & 3) * 0x04040404 + 0x01000100)));
-  low = pick(twice + 0x10000);
-  high = pick(twice + (0x10000 + width * 0x10001));
-}
 
-#elif DRRSIM_LANES == 8
-
-constexpr WindowShape kWindows[] = {{2, 8}, {2, 16}, {4, 8}, {6, 8}};
-
-template <int rows, int width>
-DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
-  // A byte shuffle reaches 8 voxels, and gives zero where its control byte has the top bit set.
-  const Int first_byte = place + place;
-  const Wide spread = Wide((lane_index() & 3) * 0x04040404);
-  const Bytes bytes = Bytes(_mm256_shuffle_epi8(Wide(first_byte), spread)) + Bytes(splat(0x03020100));
-  low = high = splat(0);
-  DRRSIM_UNROLL
-  for (int row = 0; row + 1 < rows; ++row) {
+  // Also starts to fetch a later packet's window, since most of the time would go in waiting for memory.
+  DRRSIM_INLINE const uint16* corner(int step) const {
+    const uint16* later = planes.voxels + upcoming.offsets[step];
     DRRSIM_UNROLL
-    for (int column = 0; column < width; column += 8) {
-      Wide control = Wide(bytes - uint8(2 * (row * width + column)));
-      if constexpr (rows * width > 16) control = _mm256_adds_epu8(control, _mm256_set1_epi8(0x70));
-      const auto pick = [&](int side) {
-        const auto* piece = reinterpret_cast<const __m128i*>(corner + (row + side) * row_stride + column);
-        return Int(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(piece)), control));
-      };
-      low |= pick(0);
-      high |= pick(1);
+    for (int row = 0; row < rows; ++row, later += planes.row_stride) {
+      if constexpr (rows > 2) {
+        __builtin_prefetch(later + min(width, 16) - 1);
+      } else {
+        for (int column = 0; column < width + 31; column += 32) __builtin_prefetch(later + min(column, width - 1));
+      }
     }
+    return planes.voxels + placement.offsets[step];
   }
+
+  DRRSIM_INLINE Cell cell(int plane, Float a, Float b) const {
+    const int step = plane - first;
+    a = inside(a, planes.a_size);
+    b = inside(b, planes.b_size);
+    Int place = truncate(b) - placement.places[step];
+    if constexpr (rows > 2) place += truncate(a) * width;
+    Int low, high, corners[2][2];
+    if constexpr (rows * width <= kPermutedVoxels) {
+      pick_pairs<rows, width>(corner(step), planes.row_stride, place, low, high);
+    } else {
+      gather_window<rows, width>(corner(step), planes.row_stride, place, low, high);
+    }
+    split_pairs(low, corners[0][0], corners[0][1]);
+    split_pairs(high, corners[1][0], corners[1][1]);
+    Cell cell = make_cell(corners, a, b);
+    if constexpr (rows == 2) cell.a_share = splat(placement.a_shares[step]);
+    return cell;
+  }
+};
+
+// Rays that coincide in a can blend their two rows first, and then pick two values in place of four.
+#if DRRSIM_LANES > 4
+template <int width, bool touches_border, int vectors = width / kLanes, bool (*)[vectors <= 2] = nullptr>
+DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& sampler, int plane, Float, Float b) {
+  const int step = plane - sampler.first;
+  const uint16* low = sampler.corner(step);
+  Float blended[vectors];
+  DRRSIM_UNROLL
+  for (int index = 0; index < vectors; ++index, low += kLanes) {
+    blended[index] = lerp(widen(low), widen(low + sampler.planes.row_stride), splat(sampler.placement.a_shares[step]));
+  }
+  b = sampler.inside(b, sampler.planes.b_size);
+  const Int place = truncate(b) - sampler.placement.places[step];
+  return lerp(pick(blended, place), pick(blended, place + 1), fraction(b));
 }
-
-#else
-
-constexpr WindowShape kWindows[] = {{2, 8}};
-
-template <int rows, int width>
-DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
-  low = gather_words(corner, place & 7);
-  high = gather_words(corner + row_stride, place & 7);
-}
-
 #endif
 
-constexpr int kWindowCount = sizeof kWindows / sizeof *kWindows;
+template <Rule rule, int window, bool touches_border>
+void march_window(int axis, const Planes& planes, const Placement& placement, const Placement& upcoming) {
+  using Sampler = WindowSampler<kWindows[window].rows, kWindows[window].width, touches_border>;
+  march_packet<rule, false>(*placement.packet, axis, Sampler{planes, placement, upcoming}, placement.tap,
+                            placement.first, placement.last);
+}
+
+// Holds packets back for a few turns, so that their windows can be fetched while earlier ones are marched.
+template <Rule rule>
+class WindowQueue {
+ public:
+  // Flush before `planes` changes.
+  DRRSIM_INLINE WindowQueue(int axis, const Planes& planes) : axis_(axis), planes_(planes) {}
+
+  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap, int first, int last) {
+    Placement& placement = ring_[pushed_++ % kLength];
+    placement.packet = &packet, placement.tap = tap, placement.window = window;
+    placement.first = first, placement.last = last;
+    place_window(planes_, footprint, placement);
+    // Narrow windows are quick, so they need more turns to cover the latency of memory.
+    while (pushed_ - marched_ > (kWindows[window].rows == 2 ? 16 : 8)) march_oldest();
+  }
+
+  DRRSIM_INLINE void flush() {
+    while (marched_ != pushed_) march_oldest();
+  }
+
+ private:
+  static constexpr uint32 kLength = 32;
+
+  template <int window = 0>
+  DRRSIM_INLINE void march_oldest() {
+    const Placement& oldest = ring_[marched_ % kLength];
+    if (oldest.window == window) {
+      ++marched_;
+      (oldest.touches_border ? march_window<rule, window, true> : march_window<rule, window, false>)(
+          axis_, planes_, oldest, ring_[(pushed_ - 1) % kLength]);
+    } else if constexpr (window + 1 < kWindowCount) {
+      march_oldest<window + 1>();
+    }
+  }
+
+  Placement ring_[kLength];
+  uint32 pushed_ = 0, marched_ = 0;
+  const int axis_;
+  const Planes& planes_;
+};
 
 }  // namespace drrsim::DRRSIM_TARGET

@@ -1,10 +1,12 @@
 // How each kernel's work is cut into CUDA blocks. Shared by the entry points and by those who launch them.
 #pragma once
 
+#include "../arguments.h"
+
 namespace drrsim::cuda {
 
 struct BlockShape {
-  int tile_px;  // The side of a block's square of pixels; 0 for a whole image.
+  int tile_px;  // The side of a block's square of pixels.
   int threads;
 };
 
@@ -18,7 +20,7 @@ constexpr BlockShape trilinear_shape{kProjectTilePx, kProjectTilePx * kProjectTi
 constexpr BlockShape siddon_shape = trilinear_shape;
 constexpr BlockShape target_shape = trilinear_shape;
 constexpr BlockShape morphology_shape{32, 256};
-constexpr BlockShape tone_shape{0, 1024};
+constexpr BlockShape tone_shape{kMaxSide, 1024};
 constexpr BlockShape degrade_shape{32, 256};
 constexpr BlockShape noise_maps_shape{32, 256};
 

@@ -1,0 +1,74 @@
+// A packet is kLanes neighbouring rays. Its footprint says which voxels they can touch on each plane.
+#pragma once
+
+#include "../march.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+struct Packet {
+  Ray ray;
+  Sums sums;
+};
+
+template <class Combine>
+DRRSIM_INLINE float reduce(Float value, Combine combine) {
+  DRRSIM_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, by_lane<Float>([&](int lane) { return value[lane ^ distance]; }));
+  }
+  return value[0];
+}
+
+DRRSIM_INLINE float least(Float value, Mask active) {
+  return reduce(active ? value : splat(1e30f), [](Float a, Float b) { return min(a, b); });
+}
+DRRSIM_INLINE float most(Float value, Mask active) { return -least(-value, active); }
+
+// On the plane at any depth, the rays read `voxels` voxels, from floor(at_zero + slope · depth) upwards.
+struct Band {
+  float at_zero, slope;
+  int voxels;
+};
+
+DRRSIM_INLINE Band band_of(Float at_zero, Float slope, Mask active, float from, float to) {
+  // In a gantry view, the rays of one detector column coincide in a. The band is then that very line.
+  const int lane = __builtin_ctz(lane_bits(active));
+  if (!any(active & ((at_zero != at_zero[lane]) | (slope != slope[lane])))) return {at_zero[lane], slope[lane], 2};
+  // Between two depths, straight rays stay within the chords that join their extremes there.
+  constexpr float rounding = 0.02f;
+  const Float start = fma(splat(from), slope, at_zero), end = fma(splat(to), slope, at_zero);
+  const float low_start = least(start, active), low_end = least(end, active);
+  const float extent = most(max(start - low_start, end - low_end), active);
+  const float low_slope = (low_end - low_start) / (to - from);
+  return {low_start - rounding - from * low_slope, low_slope, int(min(extent + 2 * rounding, 1e6f)) + 3};
+}
+
+// Of those rays in a packet that follow one axis.
+struct Footprint {
+  int first_plane = 1, last_plane = 0;
+  Band a, b;
+  bool is_trimmed;
+
+  DRRSIM_INLINE bool is_empty() const { return first_plane > last_plane; }
+};
+
+DRRSIM_INLINE Footprint footprint_of(const Ray& ray, int axis) {
+  const Mask active = ray.axis == axis;
+  if (!any(active)) return {};
+  const float first = least(to_float(ray.first_plane), active), last = most(to_float(ray.last_plane), active);
+  // Taps reach up to one plane further.
+  return {int(first), int(last), band_of(ray.a_at_zero, ray.a_slope, active, first - 1, last + 1),
+          band_of(ray.b_at_zero, ray.b_slope, active, first - 1, last + 1), any(active & ends_inside(ray))};
+}
+
+// Marches the packet's rays that follow `axis`, and leaves the others as they are.
+template <Rule rule, bool trimmed, class Sampler>
+DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler, Tap tap, int first, int last) {
+  Sums sums = packet.sums;
+  march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums);
+  const Mask active = packet.ray.axis == axis;
+  packet.sums.integral = active ? sums.integral : packet.sums.integral;
+  if constexpr (rule == Rule::target) packet.sums.peak = active ? sums.peak : packet.sums.peak;
+}
+
+}  // namespace drrsim::DRRSIM_TARGET
