@@ -95,6 +95,7 @@ DRRSIM_INLINE void map_tile_noise(const DegradeArguments& arguments, int index, 
 }
 
 constexpr int kNoiseHalo = kDiffusionRadius + kMistRadius;
+constexpr int kRunsTogether = kLanes > 1 ? 40 : 1;
 
 template <int tile_px>
 struct DegradeScratch {
@@ -120,12 +121,13 @@ DRRSIM_INLINE Index reflect(Index index, int size) {
 
 template <int count>
 DRRSIM_INLINE Float blur(const float* center, int stride, const float (&weights)[count]) {
-  Float sum = load(center) * weights[0];
+  // Two sums halve the chain of dependent additions.
+  Float sums[] = {load(center) * weights[0], splat(0.0f)};
   DRRSIM_UNROLL
   for (int step = 1; step < count; ++step) {
-    sum = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]), sum);
+    sums[step % 2] = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]), sums[step % 2]);
   }
-  return sum;
+  return sums[0] + sums[1];
 }
 
 template <int tile_px>
@@ -137,28 +139,45 @@ DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
   const Exposure exposure = draw_exposure(arguments, tile.image);
   copy_tables(arguments, scratch.tables);
 
-  for_each_run(tile.rows + 2 * kNoiseHalo, tile.columns + 2 * kNoiseHalo, [&](int row, int column) {
+  const int noise_columns = tile.columns + 2 * kNoiseHalo;
+  for_each_run<kLanes * kRunsTogether>(tile.rows + 2 * kNoiseHalo, noise_columns, [&](int row, int first) {
+    // One pixel's noise is a long chain of dependent steps. Taking several runs through each stage in turn
+    // lets a CPU overlap them.
+    const int runs = min(kRunsTogether, (noise_columns - first + kLanes - 1) / kLanes);
+    const auto for_runs = [&](auto stage) {
+      for (int run = 0; run < kRunsTogether && run < runs; ++run) stage(run, first + run * kLanes);
+    };
     const int image_row = reflect(tile.top - kNoiseHalo + row, panel.rows);
-    const int start = tile.left - kNoiseHalo + column;
-    const Int image_column = reflect(start + lane_index(), panel.columns);
     const uint8* line = arguments.clean + pixel_offset(panel, tile.image, image_row, 0);
-    const bool is_inside = start >= 0 && start + kLanes <= panel.columns;
-    const Int grey = is_inside ? load(line + start) : gather(line, image_column);
-
-    const NoiseLevel level = noise_level(exposure, scratch.tables, grey, image_row, image_column);
-    const RandomWords random = philox(arguments.seed, arguments.first_index + tile.image, kPixelStream,
-                                      UInt(image_row * panel.columns + image_column));
-    Float diffuse, sharp;
-    normal_pair(random.word[0], random.word[1], diffuse, sharp);
-    diffuse = fma(diffuse, level.amplitude, splat(arguments.diffuse_mean));
-    sharp = fma(sharp, splat(arguments.sharp_sd), splat(arguments.sharp_mean));
-    const Mask is_noisy = uniform(random.word[2]) < level.probability;
-    store(&scratch.diffuse[row][column], is_noisy ? diffuse : splat(0.0f));
-    store(&scratch.noisy[row][column], to_float(grey) + (is_noisy ? sharp : splat(0.0f)));
+    Int image_column[kRunsTogether], grey[kRunsTogether];
+    NoiseLevel level[kRunsTogether];
+    RandomWords random[kRunsTogether];
+    for_runs([&](int run, int column) {
+      const int start = tile.left - kNoiseHalo + column;
+      const bool is_inside = start >= 0 && start + kLanes <= panel.columns;
+      image_column[run] = is_inside ? start + lane_index() : reflect(start + lane_index(), panel.columns);
+      grey[run] = is_inside ? load(line + start) : gather(line, image_column[run]);
+    });
+    for_runs([&](int run, int) {
+      random[run] = philox(arguments.seed, arguments.first_index + tile.image, kPixelStream,
+                           UInt(image_row * panel.columns + image_column[run]));
+    });
+    for_runs([&](int run, int) {
+      level[run] = noise_level(exposure, scratch.tables, grey[run], image_row, image_column[run]);
+    });
+    for_runs([&](int run, int column) {
+      Float diffuse, sharp;
+      normal_pair(random[run].word[0], random[run].word[1], diffuse, sharp);
+      diffuse = fma(diffuse, level[run].amplitude, splat(arguments.diffuse_mean));
+      sharp = fma(sharp, splat(arguments.sharp_sd), splat(arguments.sharp_mean));
+      const Mask is_noisy = uniform(random[run].word[2]) < level[run].probability;
+      store(&scratch.diffuse[row][column], is_noisy ? diffuse : splat(0.0f));
+      store(&scratch.noisy[row][column], to_float(grey[run]) + (is_noisy ? sharp : splat(0.0f)));
+    });
   });
 
   const int mist_rows = tile.rows + 2 * kMistRadius, mist_columns = tile.columns + 2 * kMistRadius;
-  for_each_run(mist_rows, tile.columns + 2 * kNoiseHalo, [&](int row, int column) {
+  for_each_run(mist_rows, noise_columns, [&](int row, int column) {
     store(&scratch.blurred_down[row][column],
           blur(&scratch.diffuse[row + kDiffusionRadius][column], pitch, arguments.diffusion_weights));
   });

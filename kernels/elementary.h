@@ -5,13 +5,16 @@
 
 namespace drrsim::DRRSIM_TARGET {
 
-// Coefficients run from the constant upwards.
+// Coefficients run from the constant upwards. They are paired, which halves the chain of dependent steps.
 template <class... Rest>
-DRRSIM_INLINE Float polynomial(Float x, float constant, Rest... rest) {
+DRRSIM_INLINE Float polynomial(Float x, float constant, float linear, Rest... rest) {
+  const Float pair = fma(splat(linear), x, splat(constant));
   if constexpr (sizeof...(rest) == 0) {
-    return splat(constant);
+    return pair;
+  } else if constexpr (sizeof...(rest) == 1) {
+    return fma(splat(rest...), x * x, pair);
   } else {
-    return fma(polynomial(x, rest...), x, splat(constant));
+    return fma(polynomial(x, rest...), x * x, pair);
   }
 }
 

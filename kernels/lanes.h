@@ -29,7 +29,8 @@ struct Tile {
 
 // Tiles are numbered row by row within an image, and image by image.
 DRRSIM_INLINE Tile tile_at(const Panel& panel, int rows, int columns, int index) {
-  const int across = (panel.columns + columns - 1) / columns, per_image = tiles_per_image(panel, rows, columns);
+  const int across = (panel.columns + columns - 1) / columns,
+            per_image = tiles_per_image(panel, rows, columns);
   const int top = index % per_image / across * rows, left = index % across * columns;
   return {index / per_image, top, left, min(rows, panel.rows - top), min(columns, panel.columns - left)};
 }

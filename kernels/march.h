@@ -18,7 +18,8 @@ struct Sums {
 };
 
 // The interpolated volume is a sum over planes of (a tent in depth) × (the plane, interpolated). Each term
-// is integrated by Gauss's rule for the tent, or beyond four taps by the midpoint rule. One tap is Joseph's method.
+// is integrated by Gauss's rule for the tent, or beyond four taps by the midpoint rule. One tap is Joseph's
+// method.
 struct Tap {
   float offset, weight;
 };

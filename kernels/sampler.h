@@ -14,8 +14,12 @@ struct Cell {
 };
 
 DRRSIM_INLINE Cell make_cell(const Int (&corners)[2][2], Float a, Float b) {
-  return {to_float(corners[0][0]), to_float(corners[0][1]), to_float(corners[1][0]),
-          to_float(corners[1][1]), fraction(a),             fraction(b)};
+  return {to_float(corners[0][0]),
+          to_float(corners[0][1]),
+          to_float(corners[1][0]),
+          to_float(corners[1][1]),
+          fraction(a),
+          fraction(b)};
 }
 
 template <class Sampler>

@@ -148,7 +148,9 @@ DRRSIM_INLINE void store(float* destination, Float value, int count = kLanes) {
 
 DRRSIM_INLINE Int load(const uint8* source, int count = kLanes) {
 #if DRRSIM_LANES == 16
-  return Int(_mm512_cvtepu8_epi32(__m128i(load_lanes<LaneBytes>(source, count))));
+  return Int(_mm512_cvtepu8_epi32(load_lanes<__m128i>(source, count)));
+#elif DRRSIM_LANES == 8
+  return Int(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_lanes<int64>(source, count))));
 #else
   return __builtin_convertvector(load_lanes<LaneBytes>(source, count), Int);
 #endif
@@ -157,6 +159,9 @@ DRRSIM_INLINE Int load(const uint8* source, int count = kLanes) {
 DRRSIM_INLINE void store(uint8* destination, Int value, int count = kLanes) {
 #if DRRSIM_LANES == 16
   store_lanes(destination, _mm512_cvtepi32_epi8(Wide(value)), count);
+#elif DRRSIM_LANES == 8
+  const __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(Wide(value)), _mm256_extracti128_si256(Wide(value), 1));
+  store_lanes(destination, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)), count);
 #else
   store_lanes(destination, __builtin_convertvector(value, LaneBytes), count);
 #endif
