@@ -35,6 +35,21 @@ void run_on_cpu(const Launch& launch, const std::string& instruction_set, int th
   cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads);
 }
 
+// Sizes, and each last field's offset, for a test that NVRTC lays the structs out as this compiler does.
+py::dict layout() {
+  py::dict facts;
+#define DRRSIM_LAYOUT(Struct, last_field)          \
+  facts["sizeof(" #Struct ")"] = sizeof(Struct); \
+  facts["offsetof(" #Struct ", " #last_field ")"] = offsetof(Struct, last_field);
+  DRRSIM_LAYOUT(Grid, value_per_count)
+  DRRSIM_LAYOUT(View, last_column)
+  DRRSIM_LAYOUT(ProjectArguments, label_threshold_mm)
+  DRRSIM_LAYOUT(MorphologyArguments, last)
+  DRRSIM_LAYOUT(ToneArguments, window)
+  DRRSIM_LAYOUT(DegradeArguments, mist_weights)
+  return facts;
+}
+
 }  // namespace
 }  // namespace drrsim
 
@@ -48,6 +63,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("blocks", &count_blocks)
       .def_property_readonly("threads",
                              [](const Launch& launch) { return cuda_entry(launch).shape.threads; });
+  module.attr("LAYOUT") = layout();
   bind_projection(module);
   bind_imaging(module);
   module.def("instruction_sets", &cpu::instruction_sets);

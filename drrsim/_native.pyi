@@ -10,6 +10,7 @@ _Table = Sequence[Any] | NDArray[Any]
 
 BORDER_BEFORE: int
 BORDER_AFTER: int
+LAYOUT: dict[str, int]
 TAIL_VOXELS: int
 MAX_ELEMENT_PX: int
 DIFFUSION_RADIUS: int

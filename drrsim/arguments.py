@@ -30,7 +30,7 @@ def positive(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) 
     """As `finite`, and above zero."""
     array = finite(name, value, shape)
     if (array <= 0).any():
-        raise InputError(f"{name} must be above zero, not {value}")
+        raise InputError(f"{name} must be above zero, not {array.tolist()}")
     return array
 
 

@@ -1,8 +1,20 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+import drrsim
+from tests.emulation.build import ROOT, SANITIZED_BUILD
+
+if SANITIZED_BUILD:
+    drrsim.__path__.insert(0, SANITIZED_BUILD)
+
+from drrsim import _native
+from drrsim.engine.backends import GPU_BACKENDS, GPU_SAMPLERS, CpuBackend
+from drrsim.errors import BackendError
+from tests.emulation.backends import EmulatedCuda, EmulatedCupy
+
+SHARED_DATA = Path(ROOT).parent / "shared" / "data"
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +22,35 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real data in ../shared/data is absent")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def lung_patient(shared_data):
+    return drrsim.load(shared_data / "4d-lung-113", target="Tumor_c40")
+
+
+@pytest.fixture(scope="session")
+def small_thorax():
+    return drrsim.phantoms.thorax(0, spacing_mm=4)
+
+
+def _backend_choices():
+    for name in _native.instruction_sets():
+        yield pytest.param(partial(CpuBackend, instruction_set=name), id=name)
+    emulated = [(EmulatedCuda, "texture"), (EmulatedCuda, "loads"), (EmulatedCupy, "texture")]
+    for kind, sampler in emulated:
+        name = f"emulated-{kind.name}-{sampler}"
+        yield pytest.param(partial(kind, sampler=sampler), id=name, marks=pytest.mark.emulated)
+    for name, kind in GPU_BACKENDS.items():
+        try:
+            kind()
+        except BackendError:
+            continue
+        for sampler in GPU_SAMPLERS:
+            yield pytest.param(partial(kind, sampler=sampler), id=f"{name}-{sampler}", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", params=list(_backend_choices()))
+def backend(request):
+    """Every instruction set, the emulated GPU backends, and the real ones where there is a GPU."""
+    return request.param()

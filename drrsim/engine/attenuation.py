@@ -9,7 +9,8 @@ from drrsim.anatomy import Volume
 from drrsim.arguments import finite
 from drrsim.errors import InputError
 
-DEFAULT_ENERGY_KEV = 60.0
+# About the mean energy of a 100 kVp imaging beam.
+DEFAULT_ENERGY_KEV = 50.0
 AIR_HU = -1000
 WATER_COUNTS = 1000
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numba
 import numpy as np
@@ -30,9 +30,7 @@ _Result = TypeVar("_Result")
 _GAUSS_OFFSET = 0.5 / math.sqrt(3)
 
 
-def line_integrals(
-    volume: Volume, views: Views, patient: Placement, method: Literal["trilinear", "siddon"]
-) -> Floats:
+def line_integrals(volume: Volume, views: Views, patient: Placement, method: str) -> Floats:
     """The integral of the volume's values along each ray, in value × mm, `[N, H, W]`.
 
     `trilinear` interpolates between voxel centres, fading to zero one voxel outside the array. `siddon` holds

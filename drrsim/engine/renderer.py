@@ -53,7 +53,9 @@ class Renderer:
             self.backend,
         )
         self._cut_ends = CutEnds(ct, self._placement)
-        self._target = patient.target and TargetRenderer(patient.target, self._placement, self.backend)
+        self._target = (
+            None if patient.target is None else TargetRenderer(patient.target, self._placement, self.backend)
+        )
 
     @property
     def volume_bytes(self) -> int:

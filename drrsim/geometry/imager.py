@@ -81,9 +81,13 @@ class Imager:
         source = (*center[:2], sad) if parallel else (0, 0, sad)
         upright = np.array([source, center, tilt[:, X] * column_mm, -tilt[:, Y] * row_mm])
         turns = rotation(Y, finite("tube_angles_deg", tube_angles_deg).ravel())
+        sources, centers, column_steps, row_steps = (upright @ turns.transpose(0, 2, 1)).transpose(1, 0, 2)
         return cls.from_vectors(
-            *(upright @ turns.transpose(0, 2, 1)).transpose(1, 0, 2),
-            shape=shape,
+            sources,
+            centers,
+            column_steps,
+            row_steps,
+            shape,
             on_gantry=True,
             parallel=parallel,
             field_radius_px=field_radius_px,

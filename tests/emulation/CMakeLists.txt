@@ -7,4 +7,3 @@ target_compile_definitions(_emulated_cuda PRIVATE DRRSIM_MODULE=_emulated_cuda)
 # A fortified longjmp refuses to jump between the fibres' stacks.
 target_compile_options(_emulated_cuda PRIVATE -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
 target_include_directories(_emulated_cuda PRIVATE .)
-install(TARGETS _emulated_cuda DESTINATION tests/emulation)

@@ -1,18 +1,16 @@
 """Choosing a backend, by name or by where an array lives."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 
 from drrsim import _native
 from drrsim.arguments import one_of
-from drrsim.engine.backends.base import Array, Backend
+from drrsim.engine.backends.base import GPU_SAMPLERS, Array, Backend
 from drrsim.engine.backends.cpu import CpuBackend
 from drrsim.engine.backends.cuda import CudaBackend
 from drrsim.engine.backends.cupy import CupyBackend
 from drrsim.errors import BackendError, InputError
 
-__all__ = ["Array", "Backend", "CpuBackend", "CudaBackend", "CupyBackend"]
+__all__ = ["GPU_SAMPLERS", "Array", "Backend", "CpuBackend", "CudaBackend", "CupyBackend"]
 
 # Fastest first.
 GPU_BACKENDS: dict[str, type[CudaBackend | CupyBackend]] = {"cuda": CudaBackend, "cupy": CupyBackend}
@@ -35,13 +33,16 @@ def select_backend(backend: str | Backend, device: object = None, threads: int |
     return CpuBackend(threads)
 
 
-def backends_present() -> Iterator[Backend]:
-    """Every instruction set and every GPU backend and sampler that runs on this machine."""
-    for instruction_set in _native.instruction_sets():
-        yield CpuBackend(instruction_set=instruction_set)
+def survey_backends() -> tuple[list[Backend], list[str]]:
+    """Every instruction set, GPU backend and sampler that runs on this machine, and why the others do not."""
+    present: list[Backend] = [CpuBackend(instruction_set=name) for name in _native.instruction_sets()]
+    reasons = []
     for gpu_backend in GPU_BACKENDS.values():
-        with suppress(BackendError):
-            yield from (gpu_backend(sampler=sampler) for sampler in ("texture", "loads"))
+        try:
+            present += [gpu_backend(sampler=sampler) for sampler in GPU_SAMPLERS]
+        except BackendError as error:
+            reasons.append(str(error))
+    return present, reasons
 
 
 @cache

@@ -4,8 +4,8 @@ import ctypes
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # A NumPy array, a torch tensor or a CuPy array, according to the backend.
 Array = Any
+
+GPU_SAMPLERS = ("texture", "loads")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +72,10 @@ class Backend(ABC):
 
         return torch.utils.dlpack.from_dlpack(array)
 
-    def on_torch_stream(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def on_torch_stream(self) -> Iterator[None]:
         """Inside this context, launches queue in order with torch's work."""
-        return nullcontext()
+        yield
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work. A backend that queues none has nothing to do."""
@@ -83,7 +86,7 @@ class GpuBackend(Backend):
 
     def __init__(self, sampler: str | None) -> None:
         sampler = sampler or os.environ.get("DRRSIM_GPU_SAMPLER", "texture")
-        self.sampler = one_of("GPU sampler", sampler, ("texture", "loads"))
+        self.sampler = one_of("GPU sampler", sampler, GPU_SAMPLERS)
 
     @abstractmethod
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
@@ -98,7 +101,7 @@ class GpuBackend(Backend):
             holder = [self.upload(voxels)]
             stored, free = StoredVoxels(array=holder[0]), holder.clear
         self.synchronize()
-        weakref.finalize(stored, self._release, free, os.getpid()).atexit = False  # type: ignore[misc]
+        weakref.finalize(stored, self._release, free, os.getpid()).atexit = False
         return stored
 
     def _release(self, free: Callable[[], object], owner_pid: int) -> None:

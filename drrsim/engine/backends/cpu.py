@@ -39,7 +39,7 @@ class CpuBackend(Backend):
 
     def contiguous(self, array: NDArray[Any]) -> NDArray[Any]:
         # NumPy exports only writable arrays as DLPack.
-        return np.require(array, requirements="CW")
+        return np.require(array, requirements=("C", "W"))
 
     def capsule(self, array: NDArray[Any]) -> object:
         return array.__dlpack__()

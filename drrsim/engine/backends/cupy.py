@@ -1,10 +1,11 @@
 """CuPy arrays, and the kernels compiled by NVRTC on first use."""
 
 import hashlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -100,10 +101,15 @@ class CupyBackend(GpuBackend):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return array.get()
 
-    def on_torch_stream(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def on_torch_stream(self) -> Iterator[None]:
         import torch
 
-        return self._cupy.cuda.Stream.from_external(torch.cuda.current_stream(self._index))
+        # Older torch streams lack the protocol that CuPy asks for.
+        handle = torch.cuda.current_stream(self._index).cuda_stream
+        stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+        with self._on_device(), self._cupy.cuda.Stream.from_external(stream):
+            yield
 
     def synchronize(self) -> None:
         self._on_device().synchronize()

@@ -1,0 +1,5 @@
+import sys
+
+from drrsim.cli import main
+
+sys.exit(main())

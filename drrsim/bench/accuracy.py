@@ -1,0 +1,83 @@
+"""Holds a backend against the float64 reference and the NumPy degradation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim import phantoms
+from drrsim.anatomy import Volume
+from drrsim.bench.peers import numpy_degradation
+from drrsim.engine import METHODS, Renderer, reference
+from drrsim.engine.attenuation import Attenuation
+from drrsim.engine.backends import Backend
+from drrsim.fluoro import Degradation
+from drrsim.geometry import Imager
+
+ERROR_BOUNDS = {"trilinear": 1e-3, "siddon": 1e-4}
+_NOISE_FRAMES = 16
+
+
+def relative_rms(images: NDArray[Any], truth: NDArray[Any]) -> float:
+    """That of the worst image in `[N, H, W]`."""
+    return float((np.linalg.norm(images - truth, axis=(1, 2)) / np.linalg.norm(truth, axis=(1, 2))).max())
+
+
+@dataclass(frozen=True)
+class Finding:
+    backend: str
+    quantity: str
+    error: float
+    bound: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.bound
+
+
+class Examination:
+    """The thorax phantom from a gantry, an oblique and a head-on direction. The truth is found once."""
+
+    def __init__(self) -> None:
+        self._patient = patient = phantoms.thorax(0, spacing_mm=(3, 3, 4), tumor_diameter_mm=50)
+        imager = Imager.linac(shape=(64, 72), pixel_mm=3, field_radius_px=35)
+        self._views = views = imager.views(gantry=(20, 50, 90), couch=(0, 35, 80))
+        attenuation = Attenuation().per_mm(patient.ct)
+        self._integrals = {
+            name: reference.line_integrals(attenuation, views, patient, name) for name in METHODS
+        }
+        assert isinstance(patient.target, Volume)
+        self._thickness = reference.line_integrals(patient.target.cropped(), views, patient, "trilinear")
+        self._label = reference.peaks(patient.target.cropped(), views, patient) >= 0.5
+
+        inside, integrals = views.field_mask(), self._integrals["trilinear"]
+        white, black = np.percentile(integrals[:, inside], (0.5, 99.5), axis=1)[..., None, None]
+        self._image = 255 * ((black - integrals) / (black - white)).clip(0, 1) * inside
+        self._clean = np.tile(np.arange(128, dtype=np.uint8) * 2, (_NOISE_FRAMES, 128, 1))
+        rng = np.random.default_rng(0)
+        self._noise = self._noise_moments(
+            np.stack([numpy_degradation.degrade(one, rng) for one in self._clean])
+        )
+
+    def run(self, backend: Backend) -> Iterator[Finding]:
+        for quantity, error, bound in self._errors(backend):
+            yield Finding(backend.describe(), quantity, float(error), bound)
+
+    def _errors(self, backend: Backend) -> Iterator[tuple[str, float, float]]:
+        renderers = {method: Renderer(self._patient, method, backend) for method in METHODS}
+        for method, renderer in renderers.items():
+            integrals = backend.to_numpy(renderer.project(self._views))
+            yield method, relative_rms(integrals, self._integrals[method]), ERROR_BOUNDS[method]
+        frames = renderers["trilinear"].render(self._views)
+        yield "thickness", relative_rms(backend.to_numpy(frames.thickness), self._thickness), 5e-3
+        yield "label", (backend.to_numpy(frames.label) != self._label).sum() / self._label.sum(), 1e-2
+        yield "image", relative_rms(backend.to_numpy(frames.image), self._image), 5e-3
+        degraded = Degradation.preset("synctrax")(backend.upload(self._clean), backend=backend)
+        yield "noise", np.abs(self._noise_moments(backend.to_numpy(degraded)) / self._noise - 1).max(), 2e-2
+
+    def _noise_moments(self, degraded: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Mean and spread of the added noise, well inside the field."""
+        noise = (degraded.astype(np.float64) - self._clean)[:, 24:-24, 24:-24]
+        return np.array([noise.mean(), noise.std()])

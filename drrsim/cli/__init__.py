@@ -1,0 +1,42 @@
+"""The `drrsim` command. Each command imports the engine only when it runs, which keeps `--help` quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import drrsim
+from drrsim.cli import diagnostics, inspection, rendering
+from drrsim.cli.display import printable
+from drrsim.errors import DrrsimError
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (rendering.demo, inspection.inspect, rendering.render, diagnostics.check, diagnostics.bench):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Radiographs, tumour labels and fluoroscopy from a CT.
+
+    Example: drrsim render ct-folder/ --target GTV --gantry 0:360:10 -o out/
+    """
+    if version or context.invoked_subcommand is None:
+        print(f"drrsim {drrsim.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. Whatever the user can mend is reported in one line."""
+    try:
+        return app(arguments, prog_name="drrsim", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        cause, status = error.format_message(), error.exit_code
+    except (DrrsimError, OSError, MemoryError) as error:
+        cause, status = str(error) or "out of memory", 1
+    print(f"error: {printable(cause)}", file=sys.stderr)
+    return status

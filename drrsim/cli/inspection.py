@@ -1,0 +1,56 @@
+"""`drrsim inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from drrsim.cli.display import print_json, print_table, printable
+from drrsim.cli.options import AsJson
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A DICOM folder or file, or a NIfTI, MHA or NRRD file.")],
+    as_json: AsJson = False,
+) -> None:
+    """List the CT series, structures and isocentres at PATH.
+
+    Example: drrsim inspect ct-folder/
+    """
+    from drrsim import io
+
+    found = io.inspect(path)
+    if as_json:
+        print_json(asdict(found))
+        return
+    tables: dict[tuple[str, ...], list[Sequence[object]]] = {
+        ("CT series", "--series", "Description", "Voxels", "Spacing, mm", "Position"): [
+            (
+                one.number,
+                one.description,
+                _joined(one.size, "×"),
+                _joined(one.spacing_mm, "×", ".3g"),
+                one.position,
+            )
+            for one in found.series
+        ],
+        ("Structures", "--target", "Series", "Volume, mL", "Contours"): [
+            (one.name, one.series, one.volume_ml and f"{one.volume_ml:.1f}", one.contours)
+            for one in found.structures
+        ],
+        ("Plans", "Plan", "--isocenter, mm LPS", "Series"): [
+            (one.plan, _joined(one.position_mm, ",", ".2f"), _joined(one.series, ", "))
+            for one in found.isocenters
+        ],
+    }
+    for (title, *headings), rows in tables.items():
+        if rows:
+            print_table(title, headings, rows)
+    series_problems = (f"series {one.number}: {one.problem}" for one in found.series if one.problem)
+    for problem in (*series_problems, *found.problems):
+        print(f"problem: {printable(problem)}")
+
+
+def _joined(numbers: Sequence[float] | None, separator: str, form: str = "") -> str:
+    return separator.join(format(number, form) for number in numbers or ())

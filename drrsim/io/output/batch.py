@@ -1,0 +1,48 @@
+"""Rendered views on the host, as the writers take them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from drrsim.engine import Frames
+from drrsim.engine.backends import Array, Backend
+from drrsim.geometry import Placement
+
+LAYERS = ("image", "degraded", "label", "thickness", "line_integral")
+_PER_VIEW = ("target_px", "target_mm", "window")
+
+
+@dataclass(frozen=True)
+class Batch:
+    layers: dict[str, NDArray[Any]]
+    """Those of LAYERS that exist, each `[N, H, W]`."""
+    facts: dict[str, NDArray[Any]]
+    """Geometry, target and window, each `[N, ...]`."""
+
+    @classmethod
+    def from_frames(
+        cls, frames: Frames, degraded: Array | None, patient: Placement, backend: Backend
+    ) -> "Batch":
+        def on_host(names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+            arrays = {name: degraded if name == "degraded" else getattr(frames, name) for name in names}
+            return {name: backend.to_numpy(array) for name, array in arrays.items() if array is not None}
+
+        views = frames.views
+        vectors = views.vectors_lps(patient).transpose(1, 0, 2)
+        facts = {
+            **{name: views.poses[name] for name in views.poses.dtype.names or ()},
+            **on_host(_PER_VIEW),
+            "truncated_share": frames.truncated_share,
+            **dict(zip(("source_mm", "detector_mm", "column_step_mm", "row_step_mm"), vectors, strict=True)),
+            "matrix": views.matrices(patient),
+        }
+        return cls(on_host(LAYERS), facts)
+
+    def __len__(self) -> int:
+        return len(self.layers["image"])
+
+    @property
+    def picture_layer(self) -> str:
+        """The layer that looks like what the imager would record."""
+        return "degraded" if "degraded" in self.layers else "image"

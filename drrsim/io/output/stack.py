@@ -1,0 +1,112 @@
+"""All views in one file: NPZ with every array, or TIFF, MetaImage or NIfTI with one layer."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim.arguments import one_of
+from drrsim.engine.backends import CpuBackend
+from drrsim.errors import InputError
+from drrsim.geometry import Views
+from drrsim.io.output.batch import LAYERS, Batch
+
+_SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz")
+# Such a name surely means a file, so it must not quietly become a folder.
+_OTHER_FILE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".gif",
+    ".dcm",
+    ".mhd",
+    ".nrrd",
+    ".npy",
+    ".csv",
+    ".gz",
+)
+# Every layer at once for NPZ; for the others one float32 layer and SimpleITK's copy of it.
+_BYTES_PER_PIXEL = 11
+_NIFTI_MAX_SIDE = 32_767
+
+
+def stack_suffix(path: Path) -> str | None:
+    return next((suffix for suffix in _SUFFIXES if path.name.lower().endswith(suffix)), None)
+
+
+def check_stack(path: Path, views: Views, layer: str | None) -> None:
+    suffix = stack_suffix(path)
+    if layer is not None:
+        one_of("layer", layer, LAYERS)
+        if suffix in (None, ".npz"):
+            raise InputError(
+                "--layer picks what goes into a TIFF, MHA or NIfTI file, and the output is not one"
+            )
+    if suffix is None:
+        if path.suffix.lower() in _OTHER_FILE_SUFFIXES and not path.is_dir():
+            raise InputError(
+                f"cannot write {path.suffix}; name a folder for PNG, or a {', '.join(_SUFFIXES)} file"
+            )
+        return
+    size_bytes = len(views) * views.shape[0] * views.shape[1] * _BYTES_PER_PIXEL
+    if size_bytes > CpuBackend().memory_bytes:
+        raise InputError(f"{views} need {size_bytes / 2**30:,.0f} GiB as one file; write them to a folder")
+    if suffix.startswith(".nii") and len(views) > _NIFTI_MAX_SIDE:
+        raise InputError(f"a NIfTI file holds at most {_NIFTI_MAX_SIDE:,} views, not {len(views):,}")
+
+
+def write_stack(batches: Iterable[Batch], views: Views, path: Path, layer: str | None) -> None:
+    suffix = stack_suffix(path)
+    if suffix == ".npz":
+        arrays: dict[str, Any] = _join(({**batch.layers, **batch.facts} for batch in batches), len(views))
+        with path.open("wb") as file:
+            np.savez(file, **arrays)
+        return
+    stack = _join(({"layer": _layer_of(batch, layer)} for batch in batches), len(views))["layer"]
+    stack = stack.view(np.uint8) if stack.dtype == bool else stack
+    pixel_mm = np.linalg.norm(views.vectors[0, 2:], axis=1)
+    if suffix in (".tif", ".tiff"):
+        import tifffile
+
+        per_cm = (10 / pixel_mm[0], 10 / pixel_mm[1])
+        tifffile.imwrite(
+            path, stack, photometric="minisblack", resolution=per_cm, resolutionunit="CENTIMETER"
+        )
+    else:
+        import SimpleITK as sitk
+
+        image = sitk.GetImageFromArray(stack, isVector=False)
+        image.SetSpacing([*pixel_mm, 1])
+        image.SetOrigin([*(-pixel_mm * views.center_px), 0])
+        # ITK knows only lower-case suffixes.
+        plain = path.with_name(f"stack{suffix}")
+        try:
+            sitk.WriteImage(image, plain)
+        except RuntimeError as error:
+            raise OSError(f"cannot write {path.name}: {str(error).strip().splitlines()[-1]}") from error
+        plain.rename(path)
+
+
+def _layer_of(batch: Batch, layer: str | None) -> NDArray[Any]:
+    name = batch.picture_layer if layer is None else one_of("layer", layer, LAYERS)
+    if name not in batch.layers:
+        raise InputError(
+            f"there is no {name} layer without {'--degrade' if name == 'degraded' else '--target'}"
+        )
+    return batch.layers[name]
+
+
+def _join(parts: Iterable[dict[str, NDArray[Any]]], count: int) -> dict[str, NDArray[Any]]:
+    """Concatenates as the parts arrive, so that each array is held only once."""
+    joined: dict[str, NDArray[Any]] = {}
+    first = 0
+    for part in parts:
+        for name, values in part.items():
+            if name not in joined:
+                joined[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            joined[name][first : first + len(values)] = values
+        first += len(values)
+    return joined

@@ -1,0 +1,75 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from drrsim.bench import accuracy
+from drrsim.cli.display import print_table
+from tests.emulation.build import ROOT
+
+
+@pytest.mark.parametrize("command", [[], ["demo"], ["inspect"], ["render"], ["check"], ["bench"]])
+def test_help_has_an_example(run, command):
+    status, text, _ = run(*command, "--help")
+    assert status == 0 and "Example: drrsim" in text
+
+
+def test_help_does_not_load_the_engine():
+    program = "import sys, drrsim.cli; drrsim.cli.main(['--help']); sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
+
+
+def test_demo(run):
+    assert run("demo")[0] == 0
+    assert len(list(Path("drrsim-demo").glob("degraded_*.png"))) == 144
+
+
+def test_inspect(run, shared_data):
+    _, text, _ = run("inspect", shared_data / "4d-lung-113")
+    assert re.search(r"512×512×99 +0.977×0.977×3 +HFS", text) and re.search(r"Tumor_c40 +1 +67.6", text)
+    found = json.loads(run("inspect", shared_data / "4d-lung-113", "--json")[1])
+    assert found["series"][0]["size"] == [512, 512, 99]
+
+
+def test_text_from_files_stays_text(capsys):
+    print_table("Structures", ["Name"], [["[bold]GTV[/x] :smile: \x1b[2J"]])
+    assert "[bold]GTV[/x] :smile:  [2J" in capsys.readouterr().out
+
+
+def test_check_passes_and_can_fail(run, monkeypatch):
+    status, report, _ = run("check", "--json")
+    assert status == 0 and json.loads(report)["passed"]
+    monkeypatch.setitem(accuracy.ERROR_BOUNDS, "trilinear", 1e-9)
+    status, text, _ = run("check")
+    assert status == 1 and "FAILS" in text
+
+
+def test_every_backend_passes_the_check(backend, examination):
+    assert [finding for finding in examination.run(backend) if not finding.passed] == []
+
+
+@pytest.fixture(scope="module")
+def examination():
+    return accuracy.Examination()
+
+
+def test_bench_reports_errors_beside_times(run, files):
+    status, report, _ = run("bench", *files, "--size", 16, "--rounds", 1, "--backend", "cpu", "--json")
+    results = {result["work"]: result for result in json.loads(report)["results"]}
+    assert status == 0 and results["siddon, gantry"]["error"] < 1e-4
+    degradation = results["degradation"]
+    assert degradation["ratio"] == pytest.approx(
+        degradation["peer_ms_per_image"] / degradation["ms_per_image"]
+    )
+
+
+def test_the_readme_program_runs():
+    (program,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL
+    )
+    names = {}
+    exec(program, names)
+    assert names["noisy"].shape == (144, 256, 256) and names["batch"]["label"].any()

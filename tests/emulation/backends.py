@@ -1,0 +1,117 @@
+"""The real GPU backends over stand-ins for torch.cuda and CuPy, which keep their arrays on the host."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from drrsim.engine.backends import CudaBackend, CupyBackend
+from tests.emulation.build import emulated_extension
+
+MEMORY_BYTES = 8 << 30
+# New arrays are filled with this, so that a pixel that no thread writes shows.
+RUBBISH = 77
+ENTRY_POINTS = ("trilinear", "siddon", "target", "morphology", "tone", "degrade", "noise_maps")
+
+
+class EmulatedCuda(CudaBackend):
+    def _import_modules(self):
+        import torch
+
+        cuda = SimpleNamespace(
+            is_available=lambda: True,
+            current_device=lambda: 0,
+            current_stream=lambda index: SimpleNamespace(cuda_stream=0),
+            get_device_name=lambda index: "emulated",
+            get_device_properties=lambda index: SimpleNamespace(total_memory=MEMORY_BYTES),
+            synchronize=lambda index: None,
+        )
+
+        def empty(shape, dtype, device=None, pin_memory=False):
+            return torch.full(shape, RUBBISH, dtype=dtype)
+
+        overrides = {"cuda": cuda, "empty": empty, "device": lambda kind, index: torch.device("cpu")}
+        return SimpleNamespace(**vars(torch) | overrides), emulated_extension()
+
+
+class HostArray(np.ndarray):
+    def __dlpack__(self, *, stream=None, **options):
+        return super().__dlpack__(**options)
+
+    def get(self):
+        return np.array(self)
+
+
+class Device(nullcontext):
+    def __init__(self, index=None):
+        super().__init__()
+        self.id = index or 0
+
+    def synchronize(self):
+        pass
+
+
+class RawModule:
+    def __init__(self, code, options):
+        pass
+
+    def get_function(self, name):
+        kernel = ENTRY_POINTS.index(name.removeprefix("drrsim_"))
+
+        def launch(grid, block, arguments):
+            (packed,) = arguments
+            assert isinstance(packed, np.ndarray) and packed.size == 1, "CuPy passes only this by value"
+            emulated_extension().launch(kernel, packed.tobytes(), *grid, *block, 0, 0)
+
+        return launch
+
+
+class CudaArray:
+    def __init__(self, channel, width, height, depth):
+        assert channel == (16, 0, 0, 0, "unsigned")
+        self.shape = (depth, height, width)
+
+    def copy_from(self, voxels):
+        assert voxels.shape == self.shape and voxels.dtype == np.uint16 and voxels.flags.c_contiguous
+        self.voxels = voxels
+
+
+class TextureObject:
+    def __init__(self, array, sampling):
+        assert sampling == (("border",) * 3, "linear", "normalized")
+        self._extension = emulated_extension()
+        self.ptr, self._array = self._extension.create_texture(array.voxels, 0)
+
+    def __del__(self):
+        self._extension.destroy_texture(self.ptr, self._array, 0)
+
+
+class EmulatedCupy(CupyBackend):
+    def _import_cupy(self):
+        runtime = SimpleNamespace(
+            CUDARuntimeError=RuntimeError,
+            getDeviceProperties=lambda index: {"name": b"emulated", "totalGlobalMem": MEMORY_BYTES},
+            cudaChannelFormatKindUnsigned="unsigned",
+            cudaResourceTypeArray="array",
+            cudaAddressModeBorder="border",
+            cudaFilterModeLinear="linear",
+            cudaReadModeNormalizedFloat="normalized",
+        )
+        texture = SimpleNamespace(
+            ChannelFormatDescriptor=lambda *fields: fields,
+            CUDAarray=CudaArray,
+            ResourceDescriptor=lambda kind, cuArr: cuArr,
+            TextureDescriptor=lambda *fields: fields,
+            TextureObject=TextureObject,
+        )
+        return SimpleNamespace(
+            cuda=SimpleNamespace(Device=Device, runtime=runtime, texture=texture),
+            RawModule=RawModule,
+            empty=lambda shape, dtype: np.full(shape, RUBBISH, dtype).view(HostArray),
+            array=lambda array, order: np.array(array, order=order).view(HostArray),
+            asarray=lambda array: np.asarray(array).view(HostArray),
+            ascontiguousarray=lambda array: np.ascontiguousarray(array).view(HostArray),
+        )
+
+    def on_torch_stream(self):
+        return nullcontext()

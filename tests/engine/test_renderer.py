@@ -1,0 +1,150 @@
+"""What surrounds the kernels: attenuation, limits, threads, forks and missing hardware."""
+
+import multiprocessing
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from drrsim import BackendError, Imager, InputError, Patient, Renderer, Volume
+from drrsim.engine.attenuation import Attenuation
+from drrsim.engine.backends import CpuBackend, select_backend, survey_backends
+from tests.engine.scenes import AIR, at_origin, lumpy
+
+VIEWS = Imager.linac(shape=(150, 150), pixel_mm=0.4).views(gantry=(0, 33, 90), couch=(0, 20, 80))
+
+
+def test_attenuation_is_linear_to_water_and_then_steeper():
+    attenuation = Attenuation()
+    counts = attenuation.counts(np.array([-3024, -1000, -999, -500, 0, 1000, 1e9, -np.inf]))
+    assert counts[[0, 1, 2, 3, 4, 6, 7]].tolist() == [0, 0, 1, 500, 1000, 65535, 0]
+    assert 2500 < counts[5] < 2700
+    assert attenuation.water_per_mm == pytest.approx(0.02269)
+
+
+def test_bone_has_its_tabulated_attenuation_at_another_energy():
+    # Cortical bone is about 1,600 HU in the scan; NIST gives 0.6655 cm²/g at 40 keV.
+    bone = Attenuation(40).per_mm(Volume(np.full((1, 1, 1), 1600), (1, 1, 1)))
+    assert bone.array.item() == pytest.approx(0.6655 * 1.92 / 10, rel=0.02)
+
+
+def test_share_of_rays_through_the_cut_ends():
+    hu = np.full((20, 100, 100), AIR)
+    hu[:, 30:70, 30:70] = 0
+    hu[:, 40:60, 40:60] = -850
+    views = Imager.linac(shape=(100, 100), pixel_mm=1, parallel=True).views(gantry=90, couch=(0, 90, 45))
+    frames = Renderer(at_origin(hu)).render(views)
+    # Head on, the 40 mm square with its lung. At 45°, the shadows of both ends, which overlap by half.
+    assert_allclose(frames.truncated_share, [0, 0.16, 0.4 * 0.6 / np.sqrt(2)], atol=0.004)
+    assert frames.line_integral[1:, 50, 50].all()
+    hu[[0, -1]] = AIR
+    assert not Renderer(at_origin(hu)).render(views).truncated_share.any()
+
+
+@pytest.mark.parametrize("method", ["trilinear", "siddon"])
+def test_threads_do_not_change_the_bytes(method):
+    one, *others = (Renderer(at_origin(lumpy()), method, threads=count).render(VIEWS) for count in (1, 2, 7))
+    for other in others:
+        assert_array_equal(other.line_integral, one.line_integral)
+        assert_array_equal(other.image, one.image)
+
+
+def test_one_renderer_serves_several_python_threads():
+    renderer = Renderer(at_origin(lumpy()), threads=3)
+    with ThreadPoolExecutor(4) as callers:
+        images = list(callers.map(lambda index: renderer.project(VIEWS[index % 3]), range(24)))
+    assert_array_equal(np.concatenate(images), np.tile(renderer.project(VIEWS), (8, 1, 1)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_rendering_goes_on_after_a_fork():
+    renderer = Renderer(at_origin(lumpy()), threads=3)
+    before = renderer.project(VIEWS)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_array_equal(renderer.project(VIEWS), before), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_later_changes_to_the_patient_do_not_reach_the_renderer():
+    patient = at_origin(lumpy())
+    renderer = Renderer(patient)
+    before = renderer.render(VIEWS)
+    patient.ct.array[...] = AIR
+    patient.isocenter += 10
+    after = renderer.render(VIEWS)
+    assert_array_equal(after.image, before.image)
+    assert_array_equal(after.truncated_share, before.truncated_share)
+
+
+def test_memory_is_the_volume_and_the_output():
+    patient = at_origin(np.zeros((60, 256, 256), np.int16))
+    tracemalloc.start()
+    renderer = Renderer(patient)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.reset_peak()
+    images = renderer.project(VIEWS)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert renderer.volume_bytes <= held <= 2.5 * patient.ct.array.size
+    assert peak - held < 1.1 * images.nbytes
+
+
+def test_oversized_jobs_are_refused_before_allocating():
+    with pytest.raises(InputError, match="past the limits"):
+        Volume(np.broadcast_to(np.int16(0), (1300, 1300, 1300)), (1, 1, 1))
+    with pytest.raises(InputError, match=r"would take .* GiB"):
+        Renderer(at_origin(lumpy())).project(
+            Imager.linac(shape=(16_000, 16_000)).views(gantry=np.arange(9000))
+        )
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda patient: Renderer(patient.ct), "takes a drrsim.Patient"),
+        (lambda patient: Renderer(patient, "joseph"), "trilinear, siddon"),
+        (lambda patient: Renderer(patient, backend="metal"), "auto, cpu, cuda, cupy"),
+        (lambda patient: Renderer(patient, device="cuda:0"), "backend='auto'"),
+        (lambda patient: Renderer(patient, backend="cuda", device="gpu"), "must name a GPU"),
+        (lambda patient: Renderer(patient, threads=0), "threads"),
+        (lambda patient: Renderer(patient, energy_kev=6000), "from 30 to 150"),
+        (lambda patient: Renderer(patient).project(Imager.linac()), r"imager\.views"),
+        (lambda patient: Renderer(patient).render(VIEWS[:0]), "no views"),
+        (lambda patient: Patient(Volume(np.full((2, 2, 2), np.nan), (1, 1, 1))), "NaN"),
+    ],
+)
+def test_bad_arguments_are_named(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call(at_origin(lumpy()))
+
+
+def test_environment_sets_threads_and_instruction_set(monkeypatch):
+    monkeypatch.setenv("DRRSIM_THREADS", "3")
+    monkeypatch.setenv("DRRSIM_INSTRUCTION_SET", "baseline")
+    assert CpuBackend().describe() == "cpu (baseline, 3 threads)"
+
+
+def test_without_a_gpu_auto_is_the_cpu_and_asking_names_what_is_missing():
+    if len(survey_backends()[1]) < 2:
+        pytest.skip("this machine has a GPU")
+    assert select_backend("auto").name == "cpu"
+    for backend, device in (("cuda", None), ("cupy", None), ("auto", "cuda:0")):
+        with pytest.raises(BackendError, match=r"nvcc|driver|torch|CuPy"):
+            select_backend(backend, device)
+
+
+def test_rendering_on_the_cpu_needs_only_numpy():
+    program = """
+import sys, drrsim
+frames = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=8)).render(drrsim.Imager.preset("synctrax").views())
+drrsim.Degradation.preset("synctrax")(frames.image), frames.truncated_share
+print(*{"torch", "cupy", "scipy", "numba", "SimpleITK", "pydicom", "PIL", "drrsim._cuda"} & set(sys.modules), end="")
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b""
