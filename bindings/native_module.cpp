@@ -38,7 +38,7 @@ void run_on_cpu(const Launch& launch, const std::string& instruction_set, int th
 // Sizes, and each last field's offset, for a test that NVRTC lays the structs out as this compiler does.
 py::dict layout() {
   py::dict facts;
-#define DRRSIM_LAYOUT(Struct, last_field)          \
+#define DRRSIM_LAYOUT(Struct, last_field)        \
   facts["sizeof(" #Struct ")"] = sizeof(Struct); \
   facts["offsetof(" #Struct ", " #last_field ")"] = offsetof(Struct, last_field);
   DRRSIM_LAYOUT(Grid, value_per_count)

@@ -102,8 +102,8 @@ void bind_projection(py::module_& module) {
   module.attr("BORDER_AFTER") = kBorderAfter;
   module.attr("TAIL_VOXELS") = kTailVoxels;
   py::class_<BoundGrid>(module, "Grid")
-      .def(py::init<const std::array<int, 3>&, const Matrix<3, 3>&, const Matrix<kHullSlabs, 2>&, const Matrix<2, 3>&, double,
-                    const std::optional<py::capsule>&, uint64>(),
+      .def(py::init<const std::array<int, 3>&, const Matrix<3, 3>&, const Matrix<kHullSlabs, 2>&,
+                    const Matrix<2, 3>&, double, const std::optional<py::capsule>&, uint64>(),
            "size"_a, "mm_per_index"_a, "hull"_a, "roughness"_a, "value_per_count"_a, "voxels"_a, "texture"_a)
       .def("reduce_views", &BoundGrid::reduce_views)
       .def(

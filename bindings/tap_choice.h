@@ -1,7 +1,7 @@
 // Chooses how many samples each voxel plane gets, so that a view's error stays below 1e-3 on any volume.
 //
-// One sample a plane is exact for a ray along an axis. Otherwise its error grows with the ray's slopes and the
-// volume's roughness, and averages out over a long path. The constants were fitted against the float64
+// One sample a plane is exact for a ray along an axis. Otherwise its error grows with the ray's slopes and
+// the volume's roughness, and averages out over a long path. The constants were fitted against the float64
 // reference on real CTs, phantoms, spheres, boxes, beads and white noise.
 #pragma once
 
@@ -19,8 +19,10 @@ struct Roughness {
   std::array<double, 3> line_power;  // Of the line's squared total.
 };
 
-// `speeds` is how far the view's typical ray moves on each axis, in voxels.
-inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::array<double, 3>& speeds) {
+// `speeds` is how far the view's typical ray moves on each axis from source to detector, in voxels.
+// A ray that ends inside the grid may have only a short path.
+inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::array<double, 3>& speeds,
+                       bool ends_inside) {
   constexpr double kErrorPerRoughness = 0.055, kAllowedError = 9e-4;
   const int fastest = int(std::max_element(speeds.begin(), speeds.end()) - speeds.begin());
   double bends = 0, per_power = 0, per_plane = 0;
@@ -30,13 +32,19 @@ inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::
     per_power += slope / roughness.line_power[axis];
     per_plane = std::fmax(per_plane, slope / grid.size[axis]);
   }
-  const double error = kErrorPerRoughness * std::sqrt(bends * per_power);
+  const double error = kErrorPerRoughness * std::sqrt(bends * per_power) * (ends_inside ? 4 : 1);
   // On a short path the lowest orders also blur edges wrongly, which outweighs the rest.
   const double planes = 1 / per_plane;
   const struct {
     int taps;
     double error_share;
-  } choices[] = {{1, planes < 100 ? 3.0 : 1.0}, {2, planes < 50 ? 0.8 : 0.45}, {3, 0.22}, {4, 0.17}, {6, 0.09}, {8, 0.055}, {12, 0.03}};
+  } choices[] = {{1, planes < 100 ? 3.0 : 1.0},
+                 {2, planes < 50 ? 0.8 : 0.45},
+                 {3, 0.22},
+                 {4, 0.17},
+                 {6, 0.09},
+                 {8, 0.055},
+                 {12, 0.03}};
   for (const auto [taps, error_share] : choices) {
     if (error * error_share <= kAllowedError) return taps;
   }

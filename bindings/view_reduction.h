@@ -44,6 +44,11 @@ inline std::array<double, 3> typical_speeds(const Grid& grid, const Beam& beam, 
   return speeds;
 }
 
+inline bool is_inside(const Grid& grid, const Vector& point) {
+  const auto within = [&](double index, int axis) { return index > 0 && index < grid.size[axis]; };
+  return within(point.x, kX) && within(point.y, kY) && within(point.z, kZ);
+}
+
 // Finds the pixels that the grid's box can shade.
 inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px,
                          View& view) {
@@ -70,7 +75,8 @@ inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<do
   view.first_row = int(std::floor(low[1])), view.last_row = int(std::ceil(high[1]));
 }
 
-inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px, const Roughness& roughness) {
+inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px,
+                        const Roughness& roughness) {
   const Vector direction = beam.center - beam.source;
   const Vector normal = beam.column_step.cross(beam.row_step);
   const Vector middle{grid.size[kX] / 2.0, grid.size[kY] / 2.0, grid.size[kZ] / 2.0};
@@ -83,7 +89,8 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<dou
   fill(view.direction, direction, beam.column_step * direction_spread, beam.row_step * direction_spread);
   view.source_t = float(-share);
   view.detector_t = float(1 - share);
-  view.taps = choose_taps(grid, roughness, typical_speeds(grid, beam, share));
+  view.taps = choose_taps(grid, roughness, typical_speeds(grid, beam, share),
+                          is_inside(grid, beam.source) || is_inside(grid, beam.center));
   bound_shadow(grid, beam, center_px, view);
   return view;
 }

@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
     """A float64 copy of `value`, which must be finite and, if given, of `shape`."""
     try:
-        array = np.array(value, dtype=np.float64)
+        array = np.asarray(value, dtype=np.float64).copy()
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numeric, not {value!r}") from None
     if shape is not None and array.shape != shape:

@@ -125,7 +125,8 @@ DRRSIM_INLINE Float blur(const float* center, int stride, const float (&weights)
   Float sums[] = {load(center) * weights[0], splat(0.0f)};
   DRRSIM_UNROLL
   for (int step = 1; step < count; ++step) {
-    sums[step % 2] = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]), sums[step % 2]);
+    sums[step % 2] = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]),
+                         sums[step % 2]);
   }
   return sums[0] + sums[1];
 }

@@ -22,19 +22,25 @@ struct Sums {
 // method.
 struct Tap {
   float offset, weight;
+  float before, after;  // The weight of the taps on either side.
 };
 
+// One of the first half of the taps; the rest mirror them.
+DRRSIM_INLINE Tap lower_tap(int taps, int index) {
+  if (taps == 1) return {0.0f, 1.0f, 0.0f, 0.0f};
+  if (taps == 2) return {-0.40824829f, 0.5f, 0.0f, 0.5f};
+  if (taps == 3 && index == 0) return {-0.63245553f, 5.0f / 24, 0.0f, 19.0f / 24};
+  if (taps == 3) return {0.0f, 14.0f / 24, 5.0f / 24, 5.0f / 24};
+  if (taps == 4 && index == 0) return {-0.75092514f, 0.0988663f, 0.0f, 0.9011337f};
+  if (taps == 4) return {-0.26222984f, 0.4011337f, 0.0988663f, 0.5f};
+  const float step = 2.0f / taps, from = index * step, to = from + step;
+  return {0.5f * (from + to) - 1.0f, 0.5f * (from + to) * step, 0.5f * from * from, 1.0f - 0.5f * to * to};
+}
+
 DRRSIM_INLINE Tap tent_tap(int taps, int index) {
-  if (taps > 4) {
-    const float step = 2.0f / taps, offset = (index + 0.5f) * step - 1.0f;
-    return {offset, (1.0f - max(offset, -offset)) * step};
-  }
-  const float side = 2 * index < taps ? -1.0f : 1.0f;
-  const bool outer = index == 0 || index == taps - 1;
-  if (taps == 2) return {side * 0.40824829f, 0.5f};
-  if (taps == 3) return outer ? Tap{side * 0.63245553f, 5.0f / 24} : Tap{0.0f, 14.0f / 24};
-  if (taps == 4) return outer ? Tap{side * 0.75092514f, 0.0988663f} : Tap{side * 0.26222984f, 0.4011337f};
-  return {0.0f, 1.0f};
+  const int mirrored = taps - 1 - index;
+  const Tap tap = lower_tap(taps, min(index, mirrored));
+  return index <= mirrored ? tap : Tap{-tap.offset, tap.weight, tap.after, tap.before};
 }
 
 // The area of the unit tent left of `offset`.
@@ -71,6 +77,8 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
   const Float a_at_zero = fma(splat(tap.offset), ray.a_slope, ray.a_at_zero);
   const Float b_at_zero = fma(splat(tap.offset), ray.b_slope, ray.b_at_zero);
   Float sum = splat(0.0f), peak = sums.peak, plane_depth = splat(float(first));
+  // A GPU hides the latency of its fetches by having four in flight.
+  [[maybe_unused]] constexpr int kUnroll = trimmed || rule == Rule::siddon || !Sampler::kFilters ? 1 : 4;
   DRRSIM_UNROLL_MARCH
   for (int plane = first; plane <= last; ++plane, plane_depth += 1.0f) {
     Float depth = plane_depth, share = splat(1.0f);
@@ -79,7 +87,10 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
       share = max(to - from, splat(0.0f));
       depth = 0.5f * (from + to);
     } else if constexpr (trimmed) {
-      share = tent_area(ray.high_end - depth) - tent_area(ray.low_end - depth);
+      // The ends cut their share of the tent's area from the outermost taps first.
+      const float per_weight = 1.0f / tap.weight;
+      share -= saturate((tent_area(ray.low_end - depth) - tap.before) * per_weight) +
+               saturate((tent_area(depth - ray.high_end) - tap.after) * per_weight);
       depth = clamp(depth, ray.low_end - tap.offset, ray.high_end - tap.offset);
     }
     const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);

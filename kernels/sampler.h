@@ -2,6 +2,7 @@
 //
 // sampler.cell(plane, a, b) returns the 2×2 voxels around (a, b) on one voxel plane, zero outside the grid.
 // A sampler that can interpolate faster than through its cell overloads `bilinear`.
+// kFilters says whether the hardware does that.
 #pragma once
 
 #include "ray.h"
@@ -36,6 +37,7 @@ DRRSIM_INLINE Float into_grid(Float coordinate, int size) {
 
 template <int axis>
 struct LoadSampler {
+  static constexpr bool kFilters = false;
   const Grid& grid;
 
   DRRSIM_INLINE Cell cell(int plane, Float a, Float b) const {

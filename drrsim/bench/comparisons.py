@@ -40,11 +40,11 @@ class Result:
 
     work: str
     ms_per_image: float
-    error: float | None
-    peer: str | None
-    peer_ms_per_image: float | None
-    peer_error: float | None
-    ratio: float | None
+    error: float | None = None
+    peer: str | None = None
+    peer_ms_per_image: float | None = None
+    peer_error: float | None = None
+    ratio: float | None = None
 
     HEADINGS = ("Work", "ms/image", "Error", "Beside", "ms/image", "Error", "Ratio")
 

@@ -56,10 +56,10 @@ class TargetRenderer:
 
 
 def ellipse_rows(size_px: int) -> list[tuple[int, int]]:
-    """The first and last column of each row of a disc about `size_px // 2`, cut to its square."""
-    radius = size_px // 2
-    reaches = (round((radius**2 - (row - radius) ** 2) ** 0.5) for row in range(size_px))
-    return [(radius - reach, min(radius + reach, size_px - 1)) for reach in reaches]
+    """The first and last column of each row of a disc. It is symmetric, so that it favours no direction."""
+    offsets = np.arange(size_px) - (size_px - 1) / 2
+    firsts = (np.hypot(offsets[:, None], offsets) <= size_px / 2).argmax(axis=1).tolist()
+    return [(first, size_px - 1 - first) for first in firsts]
 
 
 def _to_counts(mask: NDArray[Any]) -> NDArray[np.uint16]:

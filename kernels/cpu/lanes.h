@@ -160,7 +160,8 @@ DRRSIM_INLINE void store(uint8* destination, Int value, int count = kLanes) {
 #if DRRSIM_LANES == 16
   store_lanes(destination, _mm512_cvtepi32_epi8(Wide(value)), count);
 #elif DRRSIM_LANES == 8
-  const __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(Wide(value)), _mm256_extracti128_si256(Wide(value), 1));
+  const __m128i words =
+      _mm_packus_epi32(_mm256_castsi256_si128(Wide(value)), _mm256_extracti128_si256(Wide(value), 1));
   store_lanes(destination, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)), count);
 #else
   store_lanes(destination, __builtin_convertvector(value, LaneBytes), count);

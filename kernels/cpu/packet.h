@@ -33,7 +33,8 @@ struct Band {
 DRRSIM_INLINE Band band_of(Float at_zero, Float slope, Mask active, float from, float to) {
   // In a gantry view, the rays of one detector column coincide in a. The band is then that very line.
   const int lane = __builtin_ctz(lane_bits(active));
-  if (!any(active & ((at_zero != at_zero[lane]) | (slope != slope[lane])))) return {at_zero[lane], slope[lane], 2};
+  if (!any(active & ((at_zero != at_zero[lane]) | (slope != slope[lane]))))
+    return {at_zero[lane], slope[lane], 2};
   // Between two depths, straight rays stay within the chords that join their extremes there.
   constexpr float rounding = 0.02f;
   const Float start = fma(splat(from), slope, at_zero), end = fma(splat(to), slope, at_zero);
@@ -63,7 +64,8 @@ DRRSIM_INLINE Footprint footprint_of(const Ray& ray, int axis) {
 
 // Marches the packet's rays that follow `axis`, and leaves the others as they are.
 template <Rule rule, bool trimmed, class Sampler>
-DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler, Tap tap, int first, int last) {
+DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler, Tap tap, int first,
+                                int last) {
   Sums sums = packet.sums;
   march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums);
   const Mask active = packet.ray.axis == axis;

@@ -38,7 +38,8 @@ DRRSIM_INLINE Int spread_bytes(Int value, int pattern) {
 
 #if DRRSIM_LANES == 16
 
-constexpr WindowShape kWindows[] = {{2, 16}, {2, 32}, {4, 16}, {8, 8}, {2, 64}, {4, 32}, {12, 8}, {8, 16}, {16, 8}, {10, 32}, {16, 32}};
+constexpr WindowShape kWindows[] = {{2, 16}, {2, 32}, {4, 16}, {8, 8},   {2, 64}, {4, 32},
+                                    {12, 8}, {8, 16}, {16, 8}, {10, 32}, {16, 32}};
 constexpr int kPermutedVoxels = 128;
 
 // One vector of rows that are `width` voxels each.
@@ -88,15 +89,20 @@ DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place,
   }
 }
 
-DRRSIM_INLINE Float widen(const uint16* voxels) { return to_float(Int(_mm512_cvtepu16_epi32(load_16(voxels)))); }
-DRRSIM_INLINE Float pick(const Float (&table)[1], Int place) { return _mm512_permutexvar_ps(Wide(place), table[0]); }
+DRRSIM_INLINE Float widen(const uint16* voxels) {
+  return to_float(Int(_mm512_cvtepu16_epi32(load_16(voxels))));
+}
+DRRSIM_INLINE Float pick(const Float (&table)[1], Int place) {
+  return _mm512_permutexvar_ps(Wide(place), table[0]);
+}
 DRRSIM_INLINE Float pick(const Float (&table)[2], Int place) {
   return _mm512_permutex2var_ps(table[0], Wide(place), table[1]);
 }
 
 #elif DRRSIM_LANES == 8
 
-constexpr WindowShape kWindows[] = {{2, 8}, {2, 16}, {3, 8}, {4, 8}, {2, 32}, {5, 8}, {3, 16}, {6, 8}, {8, 32}, {12, 32}};
+constexpr WindowShape kWindows[] = {{2, 8}, {2, 16}, {3, 8}, {4, 8},  {2, 32},
+                                    {5, 8}, {3, 16}, {6, 8}, {8, 32}, {12, 32}};
 constexpr int kPermutedVoxels = 64;
 
 template <int width, class RowAddress>
@@ -119,8 +125,12 @@ DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place,
   }
 }
 
-DRRSIM_INLINE Float widen(const uint16* voxels) { return to_float(Int(_mm256_cvtepu16_epi32(load_8(voxels)))); }
-DRRSIM_INLINE Float pick(const Float (&table)[1], Int place) { return _mm256_permutevar8x32_ps(table[0], Wide(place)); }
+DRRSIM_INLINE Float widen(const uint16* voxels) {
+  return to_float(Int(_mm256_cvtepu16_epi32(load_8(voxels))));
+}
+DRRSIM_INLINE Float pick(const Float (&table)[1], Int place) {
+  return _mm256_permutevar8x32_ps(table[0], Wide(place));
+}
 DRRSIM_INLINE Float pick(const Float (&table)[2], Int place) {
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], Wide(place)),
                           _mm256_permutevar8x32_ps(table[1], Wide(place)), Float(UInt(place) << 28));
@@ -150,11 +160,13 @@ DRRSIM_INLINE void transpose(Wide (&blocks)[8]) {
     for (int index = 0; index < 8; ++index) {
       const Wide first = blocks[index / 2], second = blocks[index / 2 + 4];
 #ifdef DRRSIM_X86
-      mixed[index] = index % 2 ? DRRSIM_X86(unpackhi_epi16)(first, second) : DRRSIM_X86(unpacklo_epi16)(first, second);
+      mixed[index] =
+          index % 2 ? DRRSIM_X86(unpackhi_epi16)(first, second) : DRRSIM_X86(unpacklo_epi16)(first, second);
 #else
       using Words = uint16 __attribute__((vector_size(kByteLanes)));
       Words words;
-      for (int word = 0; word < 8; ++word) words[word] = Words(word % 2 ? second : first)[index % 2 * 4 + word / 2];
+      for (int word = 0; word < 8; ++word)
+        words[word] = Words(word % 2 ? second : first)[index % 2 * 4 + word / 2];
       mixed[index] = Wide(words);
 #endif
     }

@@ -39,7 +39,8 @@ inline PacketShape choose_shape(const ProjectArguments& arguments, const View& v
     for (int quarter = 1; quarter < 4; quarter += 2) {
       const int row = clamp(tile.top + quarter * tile.rows / 4, view.first_row, view.last_row);
       const int column = clamp(tile.left + quarter * tile.columns / 4, view.first_column, view.last_column);
-      const Ray ray = make_ray(arguments.grid, arguments.panel, view, row + shape.lane_row(), column + shape.lane_column());
+      const Ray ray = make_ray(arguments.grid, arguments.panel, view, row + shape.lane_row(),
+                               column + shape.lane_column());
       // Rays that miss the grid still have a footprint, which serves as well here.
       cost += kLanes * window_for(footprint_of(ray, ray.axis[0]), kLanes);
     }
@@ -71,7 +72,8 @@ void project_tile(const ProjectArguments& arguments, int task, ProjectScratch& s
   const int down = (tile.rows + shape.rows() - 1) / shape.rows();
   const int across = (tile.columns + shape.columns() - 1) / shape.columns();
   // Packets that follow each other along z share cache lines.
-  const bool runs_down = __builtin_fabsf(view.point.per_row[kZ]) >= __builtin_fabsf(view.point.per_column[kZ]);
+  const bool runs_down =
+      __builtin_fabsf(view.point.per_row[kZ]) >= __builtin_fabsf(view.point.per_column[kZ]);
   const auto for_each_packet = [&](auto body) {
     int count = 0;
     for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {

@@ -24,7 +24,8 @@ void march_by_loads(const Grid& grid, Packet& packet, Tap tap, int first, int la
 template <Rule rule, int axis>
 void march_slabs(const Grid& grid, int taps, int count, ProjectScratch& scratch) {
   constexpr int a_axis = kAxisA<axis>;
-  Planes planes{grid.voxels, 0, grid.stride[axis], grid.stride[a_axis], grid.size[a_axis], grid.size[kAxisB<axis>]};
+  Planes planes{
+      grid.voxels, 0, grid.stride[axis], grid.stride[a_axis], grid.size[a_axis], grid.size[kAxisB<axis>]};
   int first_plane = grid.size[axis], last_plane = 0;
   for (int index = 0; index < count; ++index) {
     const Footprint& footprint = scratch.footprints[index] = footprint_of(scratch.packets[index].ray, axis);

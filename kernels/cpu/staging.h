@@ -48,7 +48,8 @@ DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, uint16* bu
         transpose(blocks);
         uint16* destination = buffer + plane * plane_stride + (a - box.low_a) * row_stride + (b - box.low_b);
         DRRSIM_UNROLL
-        for (int index = 0; index < 8; ++index) store_lanes(destination + index * plane_stride, blocks[index], run);
+        for (int index = 0; index < 8; ++index)
+          store_lanes(destination + index * plane_stride, blocks[index], run);
       }
     }
   }

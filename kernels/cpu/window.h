@@ -19,7 +19,8 @@ DRRSIM_INLINE int window_for(const Footprint& footprint, int a_size) {
   return window;
 }
 
-// Voxel planes with b contiguous: voxel (plane, a, b) is voxels[origin + plane · plane_stride + a · row_stride + b].
+// Voxel planes with b contiguous: voxel (plane, a, b) is voxels[origin + plane · plane_stride + a ·
+// row_stride + b].
 struct Planes {
   const uint16* voxels;
   int origin, plane_stride, row_stride;
@@ -64,6 +65,7 @@ DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint
 
 template <int rows, int width, bool touches_border>
 struct WindowSampler {
+  static constexpr bool kFilters = false;
   const Planes planes;
   const Placement& placement;
   const Placement& upcoming;
@@ -81,7 +83,8 @@ struct WindowSampler {
       if constexpr (rows > 2) {
         __builtin_prefetch(later + min(width, 16) - 1);
       } else {
-        for (int column = 0; column < width + 31; column += 32) __builtin_prefetch(later + min(column, width - 1));
+        for (int column = 0; column < width + 31; column += 32)
+          __builtin_prefetch(later + min(column, width - 1));
       }
     }
     return planes.voxels + placement.offsets[step];
@@ -110,13 +113,15 @@ struct WindowSampler {
 // Rays that coincide in a can blend their two rows first, and then pick two values in place of four.
 #if DRRSIM_LANES > 4
 template <int width, bool touches_border, int vectors = width / kLanes, bool (*)[vectors <= 2] = nullptr>
-DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& sampler, int plane, Float, Float b) {
+DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& sampler, int plane, Float,
+                             Float b) {
   const int step = plane - sampler.first;
   const uint16* low = sampler.corner(step);
   Float blended[vectors];
   DRRSIM_UNROLL
   for (int index = 0; index < vectors; ++index, low += kLanes) {
-    blended[index] = lerp(widen(low), widen(low + sampler.planes.row_stride), splat(sampler.placement.a_shares[step]));
+    blended[index] =
+        lerp(widen(low), widen(low + sampler.planes.row_stride), splat(sampler.placement.a_shares[step]));
   }
   b = sampler.inside(b, sampler.planes.b_size);
   const Int place = truncate(b) - sampler.placement.places[step];
@@ -138,7 +143,8 @@ class WindowQueue {
   // Flush before `planes` changes.
   DRRSIM_INLINE WindowQueue(int axis, const Planes& planes) : axis_(axis), planes_(planes) {}
 
-  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap, int first, int last) {
+  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap, int first,
+                          int last) {
     Placement& placement = ring_[pushed_++ % kLength];
     placement.packet = &packet, placement.tap = tap, placement.window = window;
     placement.first = first, placement.last = last;
@@ -159,8 +165,9 @@ class WindowQueue {
     const Placement& oldest = ring_[marched_ % kLength];
     if (oldest.window == window) {
       ++marched_;
-      (oldest.touches_border ? march_window<rule, window, true> : march_window<rule, window, false>)(
-          axis_, planes_, oldest, ring_[(pushed_ - 1) % kLength]);
+      (oldest.touches_border
+           ? march_window<rule, window, true>
+           : march_window<rule, window, false>)(axis_, planes_, oldest, ring_[(pushed_ - 1) % kLength]);
     } else if constexpr (window + 1 < kWindowCount) {
       march_oldest<window + 1>();
     }

@@ -10,8 +10,9 @@
 namespace drrsim::cuda {
 
 // __grid_constant__ lets kernels refer to their arguments without a copy in local memory.
-#define DRRSIM_ENTRY_POINT(name, Arguments)                          \
-  extern "C" __global__ void __launch_bounds__(name##_shape.threads) \
+// Asking for only one resident block keeps ptxas from spilling registers to fit more.
+#define DRRSIM_ENTRY_POINT(name, Arguments)                             \
+  extern "C" __global__ void __launch_bounds__(name##_shape.threads, 1) \
       drrsim_##name(const __grid_constant__ Arguments arguments)
 
 DRRSIM_ENTRY_POINT(trilinear, ProjectArguments) { project_tile<Rule::trilinear>(arguments, blockIdx.x); }

@@ -4,8 +4,7 @@
 #define DRRSIM_TARGET cuda
 #define DRRSIM_INLINE __device__ __forceinline__
 #define DRRSIM_UNROLL _Pragma("unroll")
-// Keeps four fetches in flight.
-#define DRRSIM_UNROLL_MARCH _Pragma("unroll 4")
+#define DRRSIM_UNROLL_MARCH _Pragma("unroll kUnroll")
 
 namespace drrsim::cuda {
 

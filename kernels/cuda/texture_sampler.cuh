@@ -8,6 +8,7 @@ namespace drrsim::cuda {
 
 template <int axis>
 struct TextureSampler {
+  static constexpr bool kFilters = true;
   const Grid& grid;
 
   DRRSIM_INLINE float fetch(int plane, float a, float b) const {

@@ -31,7 +31,8 @@ def test_sphere_in_air_gives_a_disc(backend, radius_mm, pixel_mm):
     assert label[:, from_centre_mm < radius_mm - 0.25].all()
     assert not label[:, from_centre_mm > radius_mm + 0.1].any()
     assert_allclose(thickness.sum((1, 2)) * pixel_mm**2, 4 / 3 * np.pi * radius_mm**3, rtol=0.015)
-    assert_allclose(thickness.max((1, 2)), 2 * radius_mm, atol=0.25)
+    exact_mm = reference.line_integrals(sphere(radius_mm), views, at_origin(NOTHING), "trilinear")
+    assert relative_rms(thickness, exact_mm) < 5e-3
 
 
 def test_coarse_irregular_mask_against_the_reference(backend):
@@ -89,11 +90,11 @@ def test_opening_and_closing_match_scipy(backend, opening_px, closing_px):
 def test_even_element_does_not_move_the_label(backend):
     views = Imager.linac(shape=(48, 48), pixel_mm=0.5, parallel=True).views()
     _, label = render(sphere(8), views, backend, label_opening_px=10, label_closing_px=10)
-    assert_allclose(centroids_px(label), [(23.5, 23.5)], atol=0.1)
+    assert_allclose(centroids_px(label), [(23.5, 23.5)], atol=1e-9)
 
 
 def test_the_ten_pixel_ellipse():
-    assert [last - first + 1 for first, last in ellipse_rows(10)] == [1, 7, 9, 10, 10, 10, 10, 10, 9, 7]
+    assert [last - first + 1 for first, last in ellipse_rows(10)] == [4, 8, 8, 10, 10, 10, 10, 8, 8, 4]
 
 
 def test_field_cuts_the_label_but_not_the_thickness(backend):

@@ -1,0 +1,46 @@
+import pytest
+
+from benchmarks.patients import builders
+from drrsim.bench.comparisons import Result
+from drrsim.cli.display import print_table
+
+PATIENTS = builders()
+TABLES = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default="cpu", help="comma-separated: cpu, cuda, cupy, emulated")
+    parser.addoption("--side-px", type=int, default=256)
+    parser.addoption("--rounds", type=int, default=7)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend_name" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "backend_name", metafunc.config.getoption("backends").split(","), scope="session"
+        )
+
+
+@pytest.fixture(scope="session", params=PATIENTS)
+def patient(request):
+    return PATIENTS[request.param]()
+
+
+@pytest.fixture(scope="session")
+def backend(backend_name):
+    from drrsim.engine.backends import select_backend
+    from tests.emulation.backends import EmulatedCuda
+
+    return EmulatedCuda() if backend_name == "emulated" else select_backend(backend_name)
+
+
+@pytest.fixture
+def report(request, patient, backend):
+    """Adds a row to the closing table of this patient and backend."""
+    tables = request.config.stash.setdefault(TABLES, {})
+    return tables.setdefault(f"{patient.ct} on {backend.describe()}", []).append
+
+
+def pytest_terminal_summary(config):
+    for title, rows in config.stash.get(TABLES, {}).items():
+        print_table(title, [*Result.HEADINGS, "Target"], rows)

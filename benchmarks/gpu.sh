@@ -1,0 +1,67 @@
+#!/usr/bin/env bash
+# Builds with plain CMake, tests both GPU backends, prints the GPU table and runs compute-sanitizer.
+# It needs no network and no SimpleITK, and each stage has a time limit so that all fit in ten minutes.
+#
+#   benchmarks/gpu.sh prepare    with a network: put the real CT and nanodrr in build/gpu, to carry over
+#   benchmarks/gpu.sh            on the GPU machine; without build/gpu it times the phantom, with no peer
+#   benchmarks/gpu.sh rehearse   without a GPU: the same steps on the emulator, at a tiny size
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+carried=build/gpu
+results=${OUT:-build/gpu-results}
+
+if [[ ${1:-} == prepare ]]; then
+  "$python" -m pip install --quiet --upgrade --no-deps --no-compile --constraint constraints.txt \
+    --target $carried/packages nanodrr jaxtyping wadler-lindig roma platformdirs &&
+    "$python" -m benchmarks.patients $carried/4d-lung-113.npz
+  exit
+fi
+
+export PYTHONPATH=$PWD:$PWD/$carried/packages
+[[ -f $carried/4d-lung-113.npz ]] && export DRRSIM_BENCHMARK_CT=$carried/4d-lung-113.npz
+mkdir -p "$results"
+failed=()
+
+stage() {
+  local name=$1 limit_s=$2
+  shift 2
+  echo "== $name"
+  timeout "$limit_s" "$@" 2>&1 | tee "$results/$name.log" | tail -n 60 || failed+=("$name")
+}
+
+if [[ ${1:-} == rehearse ]]; then
+  architecture=90 marker=emulated timing=(--backends emulated --side-px 16 --rounds 1)
+else
+  nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || exit
+  architecture=native marker=gpu timing=(--backends cuda,cupy --rounds 20)
+  # Backends that cannot start would only be left out of the tests.
+  required='import drrsim.engine.backends as b; print(b.CudaBackend().describe(), b.CupyBackend().describe())'
+fi
+
+stage build 90 bash -c 'cmake -S . -B build/gpu-cmake "$@" && cmake --build build/gpu-cmake -j 16 -t install' - \
+  -DDRRSIM_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=$architecture -DCMAKE_INSTALL_PREFIX="$PWD" \
+  -DPython_EXECUTABLE="$(command -v "$python")"
+((${#failed[@]})) && exit 1
+[[ -v required ]] && stage backends 30 "$python" -c "$required"
+
+kernel_tests=(tests/engine tests/fluoro tests/data tests/kernels/test_extension.py)
+stage tests 130 "$python" -m pytest -q --tb=short -m $marker "${kernel_tests[@]}"
+stage table 230 "$python" -m pytest -q --tb=short benchmarks "${timing[@]}" --benchmark-quiet \
+  --benchmark-json "$results/benchmarks.json"
+
+# Some sandboxes refuse the sanitizer, which a trivial program finds out.
+sanitize=(compute-sanitizer --error-exitcode 1)
+if timeout 20 "${sanitize[@]}" "$python" -c 'import cupy; cupy.zeros(1).get()' &>"$results/probe.log"; then
+  # Torch's caching allocator would hide overruns inside its large blocks.
+  export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+  for tool in memcheck racecheck; do
+    stage $tool 45 "${sanitize[@]}" --tool $tool --kernel-name kns=drrsim_ "$python" -m pytest -q -m gpu \
+      -k 'cuda and not cupy and (wild or match_scipy or every_pixel or percentiles)' "${kernel_tests[@]}"
+  done
+else
+  echo "== compute-sanitizer does not work here"
+fi
+
+echo "== failed stages: ${failed[*]:-none}"
+((${#failed[@]} == 0))
