@@ -17,8 +17,8 @@ constexpr int kBorderBefore = 1;
 constexpr int kBorderAfter = 2;
 // Spare voxels after the last row, which a SIMD load may run into.
 constexpr int kTailVoxels = 64;
-// The hull is a prism on an octagon: bounds on x, y, z, x + y and x − y.
-constexpr int kHullSlabs = 5;
+// The hull bounds x, y, z, and then the sum and the difference of (x, y), (y, z) and (z, x).
+constexpr int kHullSlabs = 9;
 constexpr int kMaxTaps = 16;
 
 // A volume stored [y][x][z], so that the patient's long axis runs fastest. Coordinates are indices.

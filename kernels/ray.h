@@ -41,8 +41,12 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     point[axis] = component_at(view.point, axis, down, right);
     direction[axis] = component_at(view.direction, axis, down, right);
   }
-  point[3] = point[kX] + point[kY], direction[3] = direction[kX] + direction[kY];
-  point[4] = point[kX] - point[kY], direction[4] = direction[kX] - direction[kY];
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    const int next = (axis + 1) % 3, sum = 3 + 2 * axis;
+    point[sum] = point[axis] + point[next], direction[sum] = direction[axis] + direction[next];
+    point[sum + 1] = point[axis] - point[next], direction[sum + 1] = direction[axis] - direction[next];
+  }
 
   Float enter_t = splat(view.source_t), leave_t = splat(view.detector_t);
   DRRSIM_UNROLL

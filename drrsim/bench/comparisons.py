@@ -32,6 +32,7 @@ class Contest:
     peer: str | None = None
     theirs: Timer | None = None
     peer_error: float | None = None
+    rounds_factor: int = 1
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Result:
 def decide(work: str, contest: Contest, rounds: int) -> Result:
     timers = [timer for timer in (contest.ours, contest.theirs) if timer is not None]
     contest.ours()
-    seconds = [[timer() for timer in timers] for _ in range(rounds)]
+    seconds = [[timer() for timer in timers] for _ in range(rounds * contest.rounds_factor)]
     ours_ms, *peer_ms = (1e3 * statistics.median(times) for times in zip(*seconds, strict=True))
     ratio = statistics.median(theirs / ours for ours, theirs in seconds) if peer_ms else None
     return Result(
@@ -118,6 +119,9 @@ class Arena:
 
     def _projection(self, method: str, views_name: str, kind: type[Peer] | None) -> Contest:
         views, renderer = self._views[views_name], self._renderers[method]
+        if kind is Plastimatch:
+            # It starts a process and reads the CT again for every view.
+            views = views[::3]
         truth = reference.line_integrals(self._attenuation, views[:_ERROR_VIEWS], self._patient, method)
 
         def error_of(images: NDArray[Any]) -> float:
@@ -149,7 +153,8 @@ class Arena:
         render, project = (
             self._timer(partial(work, views), len(views)) for work in (renderer.render, renderer.project)
         )
-        return Contest(render, peer="project alone", theirs=project)
+        # The difference is small beside a busy machine's noise, so it takes more rounds to see.
+        return Contest(render, peer="project alone", theirs=project, rounds_factor=8)
 
     def _degradation(self) -> Contest:
         images = self._renderers["trilinear"].render(self._views["synctrax"]).image

@@ -37,11 +37,14 @@ class PreparedGrid:
         inside = (slice(border, -_native.BORDER_AFTER),) * 3
         bordered = flat[: nx * ny * nz].reshape(ny, nx, nz)
         voxels = bordered[inside]
-        occupied = np.empty(voxels.shape[:2], bool)
-        for y in range(len(voxels)):
+        depth, height, width = volume.array.shape
+        shadows = [np.zeros(shape, bool) for shape in ((width, height), (height, depth), (depth, width))]
+        for y in range(height):
             counts = to_counts(volume.array[:, y])
             voxels[y] = counts.T
-            occupied[y] = counts.max(axis=0)
+            occupied = counts > 0
+            shadows[0][:, y], shadows[1][y] = occupied.any(axis=0), occupied.any(axis=1)
+            shadows[2] |= occupied
 
         lps_from_index = volume.affine
         lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
@@ -52,7 +55,7 @@ class PreparedGrid:
         self.kernels = _native.Grid(
             size=(nx, ny, nz),
             mm_per_index=lps_from_index[:3, :3],
-            hull=_hull(occupied, voxels.shape[2]),
+            hull=_hull(shadows),
             roughness=_roughness(bordered),
             value_per_count=value_per_count,
             voxels=None if self._stored.array is None else backend.capsule(self._stored.array),
@@ -66,14 +69,19 @@ class PreparedGrid:
         return self._backend.capsule(self._backend.upload(reduced))
 
 
-def _hull(occupied: NDArray[np.bool_], slices: int) -> NDArray[np.float64]:
-    """Bounds on x, y, z, x + y and x − y, beyond which the interpolated volume is zero."""
-    y, x = np.add(np.nonzero(occupied), _native.BORDER_BEFORE)
-    if not x.size:
-        return np.zeros((5, 2))
-    z = np.array([0, slices - 1]) + _native.BORDER_BEFORE
-    reaches = ((x, 1), (y, 1), (z, 1), (x + y, 2), (x - y, 2))
-    return np.array([(values.min() - reach, values.max() + reach) for values, reach in reaches], np.float64)
+def _hull(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:
+    """The bounds of kernels/arguments.h, beyond which the interpolated volume is zero.
+
+    `shadows` marks where there is matter in the (x, y), (y, z) and (z, x) planes.
+    """
+    if not shadows[0].any():
+        return np.zeros((9, 2))
+    axes, diagonals = [], []
+    for shadow in shadows:
+        first, second = np.add(np.nonzero(shadow), _native.BORDER_BEFORE)
+        axes.append((first.min() - 1, first.max() + 1))
+        diagonals += [(values.min() - 2, values.max() + 2) for values in (first + second, first - second)]
+    return np.array(axes + diagonals, np.float64)
 
 
 def _roughness(bordered: NDArray[np.uint16]) -> NDArray[np.float64]:

@@ -63,6 +63,11 @@ DRRSIM_INLINE uint32 lane_bits(Mask mask) {
 
 DRRSIM_INLINE bool any(Mask mask) { return lane_bits(mask) != 0; }
 
+template <class Body>
+DRRSIM_INLINE void for_each_lane(Mask mask, Body body) {
+  for (uint32 lanes = lane_bits(mask); lanes; lanes &= lanes - 1) body(__builtin_ctz(lanes));
+}
+
 // Both return `b` when `a` is NaN.
 template <class T>
 DRRSIM_INLINE T min(T a, T b) {
@@ -203,13 +208,11 @@ DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int
 }
 
 DRRSIM_INLINE void tally(uint32* histogram, Int bin, Mask counts) {
-  uint32 lanes = lane_bits(counts);
-  if (!lanes) return;
+  if (!any(counts)) return;
   // Neighbouring pixels mostly share a bin, and repeated increments of one counter are slow.
-  const int usual = bin[__builtin_ctz(lanes)];
-  const uint32 same = lanes & lane_bits(bin == usual);
-  histogram[usual] += __builtin_popcount(same);
-  for (lanes ^= same; lanes; lanes &= lanes - 1) ++histogram[bin[__builtin_ctz(lanes)]];
+  const int usual = bin[__builtin_ctz(lane_bits(counts))];
+  histogram[usual] += __builtin_popcount(lane_bits(counts & (bin == usual)));
+  for_each_lane(counts & (bin != usual), [&](int lane) { ++histogram[bin[lane]]; });
 }
 
 template <int step = kLanes, class Body>

@@ -8,6 +8,7 @@ namespace drrsim::DRRSIM_TARGET {
 struct Packet {
   Ray ray;
   Sums sums;
+  int top, left;
 };
 
 template <class Combine>

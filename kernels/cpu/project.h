@@ -74,34 +74,34 @@ void project_tile(const ProjectArguments& arguments, int task, ProjectScratch& s
   // Packets that follow each other along z share cache lines.
   const bool runs_down =
       __builtin_fabsf(view.point.per_row[kZ]) >= __builtin_fabsf(view.point.per_column[kZ]);
-  const auto for_each_packet = [&](auto body) {
-    int count = 0;
-    for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {
-      const int top = tile.top + (runs_down ? inner : outer) * shape.rows();
-      const int left = tile.left + (runs_down ? outer : inner) * shape.columns();
-      if (!may_meet_grid(view, top, left, shape.rows(), shape.columns())) return;
-      body(scratch.packets[count++], top + shape.lane_row(), left + shape.lane_column());
-    });
-    return count;
-  };
+  int count = 0;
+  uint32 axes = 0;
+  for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {
+    const int top = tile.top + (runs_down ? inner : outer) * shape.rows();
+    const int left = tile.left + (runs_down ? outer : inner) * shape.columns();
+    if (!may_meet_grid(view, top, left, shape.rows(), shape.columns())) return;
+    const Ray ray = make_ray(grid, panel, view, top + shape.lane_row(), left + shape.lane_column());
+    if (!any(ray.axis != kMissed)) return;
+    scratch.packets[count++] = Packet{ray, Sums{}, top, left};
+    axes |= any(ray.axis == int(kX)) << kX | any(ray.axis == int(kY)) << kY | any(ray.axis == int(kZ)) << kZ;
+  });
 
-  const int count = for_each_packet([&](Packet& packet, Int row, Int column) {
-    packet = Packet{make_ray(grid, panel, view, row, column), Sums{}};
-  });
-  march_slabs<rule, kX>(grid, tap_count<rule>(view), count, scratch);
-  march_slabs<rule, kY>(grid, tap_count<rule>(view), count, scratch);
-  march_slabs<rule, kZ>(grid, tap_count<rule>(view), count, scratch);
-  for_each_packet([&](const Packet& packet, Int row, Int column) {
+  if (axes >> kX & 1) march_slabs<rule, kX>(grid, tap_count<rule>(view), count, scratch);
+  if (axes >> kY & 1) march_slabs<rule, kY>(grid, tap_count<rule>(view), count, scratch);
+  if (axes >> kZ & 1) march_slabs<rule, kZ>(grid, tap_count<rule>(view), count, scratch);
+
+  for (int index = 0; index < count; ++index) {
+    const Packet& packet = scratch.packets[index];
+    const Int row = packet.top + shape.lane_row(), column = packet.left + shape.lane_column();
     const Float integral = integral_of(grid, packet.ray, packet.sums);
-    const Int label = label_of(arguments, integral, packet.sums.peak, row, column);
     const Int offset = row * panel.columns + column;
-    const Mask is_written = (row < panel.rows) & (column < panel.columns) & (integral > 0.0f);
-    for (uint32 lanes = lane_bits(is_written); lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctz(lanes);
-      integrals[offset[lane]] = integral[lane];
-      if constexpr (rule == Rule::target) labels[offset[lane]] = uint8(label[lane]);
+    const Mask in_image = (row < panel.rows) & (column < panel.columns);
+    for_each_lane(in_image & (integral > 0.0f), [&](int lane) { integrals[offset[lane]] = integral[lane]; });
+    if constexpr (rule == Rule::target) {
+      const Mask is_target = label_of(arguments, integral, packet.sums.peak, row, column) != 0;
+      for_each_lane(in_image & is_target, [&](int lane) { labels[offset[lane]] = 1; });
     }
-  });
+  }
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

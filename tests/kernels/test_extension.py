@@ -26,7 +26,7 @@ def test_arrays_are_checked(image, cause):
 
 
 def test_grid_must_fit_its_voxels_and_the_cpu_refuses_a_texture():
-    geometry = ((4, 4, 4), np.eye(3), np.zeros((5, 2)), np.ones((2, 3)), 1.0)
+    geometry = ((4, 4, 4), np.eye(3), np.zeros((9, 2)), np.ones((2, 3)), 1.0)
     with pytest.raises(ValueError, match="shape"):
         _native.Grid(*geometry, np.zeros(63, np.uint16).__dlpack__(), 0)
     grid = _native.Grid(*geometry, None, 1234)
