@@ -143,8 +143,10 @@ def test_without_a_gpu_auto_is_the_cpu_and_asking_names_what_is_missing():
 def test_rendering_on_the_cpu_needs_only_numpy():
     program = """
 import sys, drrsim
-frames = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=8)).render(drrsim.Imager.preset("synctrax").views())
+renderer = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=8))
+frames = renderer.render(drrsim.Imager.preset("synctrax").views())
 drrsim.Degradation.preset("synctrax")(frames.image), frames.truncated_share
-print(*{"torch", "cupy", "scipy", "numba", "SimpleITK", "pydicom", "PIL", "drrsim._cuda"} & set(sys.modules), end="")
+heavy = {"torch", "cupy", "scipy", "numba", "SimpleITK", "pydicom", "PIL", "drrsim._cuda"}
+print(*heavy & set(sys.modules), end="")
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b""
