@@ -6,7 +6,7 @@ NATIVE := $(shell find kernels bindings tests/emulation -name '*.h' -o -name '*.
 .PHONY: demo test lint bench install clean
 
 demo: install
-	$(BIN)/drrsim demo --output out --overwrite
+	$(BIN)/drrsim demo --overwrite
 
 test: install .venv/extra-test
 	$(BIN)/python -m pytest

@@ -12,7 +12,7 @@ PYBIND11_MODULE(DRRSIM_MODULE, module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
   module.def(
       "launch",
-      [](int kernel, const std::string& arguments, int blocks, int threads, int device, uint64 stream) {
+      [](int kernel, const std::string& arguments, int blocks, int threads, uint64 stream, int device) {
         cuda::launch(Kernel(kernel), arguments.data(), arguments.size(), blocks, threads, device, stream);
       },
       unlocked);

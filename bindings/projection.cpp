@@ -49,7 +49,7 @@ class BoundGrid {
   }
 
   py::array_t<float> reduce_views(const Doubles& vectors, const Doubles& index_from_table, bool parallel,
-                                  const std::array<double, 2>& center_px) const {
+                                  const std::array<double, 2>& center_px, int least_taps) const {
     if (vectors.ndim() != 3 || vectors.shape(1) != 4 || vectors.shape(2) != 3 ||
         index_from_table.size() != 16) {
       throw py::value_error("vectors must be [N, 4, 3], and index_from_table 4×4");
@@ -66,7 +66,7 @@ class BoundGrid {
         return Vector{part(matrix), part(matrix + 4), part(matrix + 8)};
       };
       const Beam beam{origin + step(0), origin + step(1), step(2), step(3), parallel};
-      const View view = reduce_view(grid_, beam, center_px, roughness_);
+      const View view = reduce_view(grid_, beam, center_px, roughness_, least_taps);
       std::memcpy(reduced.mutable_data(index), &view, sizeof view);
     }
     return reduced;
@@ -100,6 +100,7 @@ void bind_projection(py::module_& module) {
   using namespace py::literals;
   module.attr("BORDER_BEFORE") = kBorderBefore;
   module.attr("BORDER_AFTER") = kBorderAfter;
+  module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("TAIL_VOXELS") = kTailVoxels;
   py::class_<BoundGrid>(module, "Grid")
       .def(py::init<const std::array<int, 3>&, const Matrix<3, 3>&, const Matrix<kHullSlabs, 2>&,

@@ -1,4 +1,4 @@
-// Chooses how many samples each voxel plane gets, so that a view's error stays below 1e-3 on any volume.
+// Chooses how many samples each voxel plane gets, aiming at an error below 1e-3 over the volume's shadow.
 //
 // One sample a plane is exact for a ray along an axis. Otherwise its error grows with the ray's slopes and
 // the volume's roughness, and averages out over a long path. The constants were fitted against the float64
@@ -22,7 +22,7 @@ struct Roughness {
 // `speeds` is how far the view's typical ray moves on each axis from source to detector, in voxels.
 // A ray that ends inside the grid may have only a short path.
 inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::array<double, 3>& speeds,
-                       bool ends_inside) {
+                       bool ends_inside, int least_taps) {
   constexpr double kErrorPerRoughness = 0.055, kAllowedError = 9e-4;
   const int fastest = int(std::max_element(speeds.begin(), speeds.end()) - speeds.begin());
   double bends = 0, per_power = 0, per_plane = 0;
@@ -44,9 +44,11 @@ inline int choose_taps(const Grid& grid, const Roughness& roughness, const std::
                  {4, 0.17},
                  {6, 0.09},
                  {8, 0.055},
-                 {12, 0.03}};
+                 {12, 0.03},
+                 {16, 0.018},
+                 {24, 0.009}};
   for (const auto [taps, error_share] : choices) {
-    if (error * error_share <= kAllowedError) return taps;
+    if (taps >= least_taps && error * error_share <= kAllowedError) return taps;
   }
   return kMaxTaps;
 }

@@ -76,7 +76,7 @@ inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<do
 }
 
 inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px,
-                        const Roughness& roughness) {
+                        const Roughness& roughness, int least_taps) {
   const Vector direction = beam.center - beam.source;
   const Vector normal = beam.column_step.cross(beam.row_step);
   const Vector middle{grid.size[kX] / 2.0, grid.size[kY] / 2.0, grid.size[kZ] / 2.0};
@@ -90,7 +90,7 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<dou
   view.source_t = float(-share);
   view.detector_t = float(1 - share);
   view.taps = choose_taps(grid, roughness, typical_speeds(grid, beam, share),
-                          is_inside(grid, beam.source) || is_inside(grid, beam.center));
+                          is_inside(grid, beam.source) || is_inside(grid, beam.center), least_taps);
   bound_shadow(grid, beam, center_px, view);
   return view;
 }

@@ -34,7 +34,7 @@ _HOMES = {
     "Volume": "anatomy",
     "load": "io",
 }
-_PACKAGES = ("data", "phantoms")
+_PACKAGES = ("data", "fluoro", "geometry", "io", "phantoms")
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,3 @@
-import sys
+from drrsim.cli import run_program
 
-from drrsim.cli import main
-
-sys.exit(main())
+run_program()

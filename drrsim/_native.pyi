@@ -11,6 +11,7 @@ _Table = Sequence[Any] | NDArray[Any]
 BORDER_BEFORE: int
 BORDER_AFTER: int
 LAYOUT: dict[str, int]
+MAX_TAPS: int
 TAIL_VOXELS: int
 MAX_ELEMENT_PX: int
 DIFFUSION_RADIUS: int
@@ -43,6 +44,7 @@ class Grid:
         index_from_table: NDArray[np.float64],
         parallel: bool,
         center_px: tuple[float, float],
+        least_taps: int,
         /,
     ) -> NDArray[np.float32]: ...
     def trilinear(self, views: _Capsule, field: Field, integral: _Capsule, /) -> Launch: ...

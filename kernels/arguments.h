@@ -19,7 +19,7 @@ constexpr int kBorderAfter = 2;
 constexpr int kTailVoxels = 64;
 // The hull bounds x, y, z, and then the sum and the difference of (x, y), (y, z) and (z, x).
 constexpr int kHullSlabs = 9;
-constexpr int kMaxTaps = 16;
+constexpr int kMaxTaps = 32;
 
 // A volume stored [y][x][z], so that the patient's long axis runs fastest. Coordinates are indices.
 struct Grid {

@@ -91,6 +91,8 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
       const float per_weight = 1.0f / tap.weight;
       share -= saturate((tent_area(ray.low_end - depth) - tap.before) * per_weight) +
                saturate((tent_area(depth - ray.high_end) - tap.after) * per_weight);
+      // Past the ends, rounding must not leave a trace: how far a ray is marched depends on its packet.
+      share = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end) ? share : splat(0.0f);
       depth = clamp(depth, ray.low_end - tap.offset, ray.high_end - tap.offset);
     }
     const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);

@@ -26,6 +26,7 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def lung_patient(shared_data):
+    pytest.importorskip("pydicom")
     return drrsim.load(shared_data / "4d-lung-113", target="Tumor_c40")
 
 

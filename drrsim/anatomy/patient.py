@@ -8,6 +8,7 @@ from drrsim.arguments import Floats, finite, one_of
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
 
+AIR_HU = -1000
 # Interpolation leaves masks slightly outside 0 … 1.
 _MASK_ROUNDING = 1e-3
 

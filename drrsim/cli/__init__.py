@@ -1,5 +1,6 @@
 """The `drrsim` command. Each command imports the engine only when it runs, which keeps `--help` quick."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -28,6 +29,14 @@ def overview(
     if version or context.invoked_subcommand is None:
         print(f"drrsim {drrsim.__version__}" if version else context.get_help())
         raise typer.Exit
+
+
+def run_program() -> None:
+    """`main`, with the settings that belong to a whole process."""
+    # A scheduler's SIGTERM then unwinds like Ctrl-C, which removes unfinished output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.exit(main())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

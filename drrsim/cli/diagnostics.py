@@ -45,7 +45,7 @@ def bench(
     label: options.Label = None,
     isocenter: options.Isocenter = None,
     position: options.Position = None,
-    size: Annotated[int, typer.Option(help="The images' side in pixels.")] = 256,
+    size: Annotated[int, typer.Option(min=8, help="The images' side in pixels.")] = 256,
     rounds: Annotated[int, typer.Option(min=1, help="How often each side is timed.")] = 3,
     backend: options.BackendName = "auto",
     device: options.Device = None,

@@ -53,11 +53,12 @@ def open_patient(
 
 
 def parse_angles(option: str, text: str) -> list[float]:
-    """A list of angles and START:STOP:STEP ranges, which leave STOP out."""
+    """A list of angles, or of START:STOP:STEP ranges, which leave STOP out."""
     angles: list[float] = []
     for item in _items(text):
         match [_number(option, part) for part in item.split(":")]:
-            case [angle]:
+            # A lone number beside a range is more likely the rest of a decimal, as in 0:90:22,5.
+            case [angle] if ":" not in text:
                 angles.append(angle)
             case [start, stop, step] if step and (stop - start) / step > 0:
                 # The margin keeps rounding from letting STOP in, as in 0:2.1:0.3.
@@ -67,7 +68,7 @@ def parse_angles(option: str, text: str) -> list[float]:
                 angles.extend(round(start + step * index, 9) for index in range(math.ceil(count)))
             case _:
                 raise InputError(
-                    f"{option} {item} must be an angle, or START:STOP:STEP stepping towards STOP"
+                    f"{option} {text} must be angles such as 0,22.5 or a range START:STOP:STEP towards STOP"
                 )
     return angles
 
@@ -93,7 +94,7 @@ def parse_counts(option: str, text: str) -> list[int]:
 
 def _items(text: str) -> list[str]:
     bare = re.sub(r"\s*:\s*", ":", text.strip().strip("()[]").strip())
-    return re.split(r"\s*[,;]\s*|\s+", bare)
+    return re.split(r"\s*,\s*|\s+", bare)
 
 
 def _number(option: str, text: str) -> float:

@@ -1,14 +1,18 @@
 """`drrsim render` and `drrsim demo`."""
 
+import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import drrsim
 from drrsim.cli import options
-from drrsim.cli.display import print_json, printable, with_progress
+from drrsim.cli.display import with_progress
+from drrsim.cli.summary import RenderSummary
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +28,6 @@ Angles = Annotated[
 
 # Views are rendered and written this many pixels at a time.
 _BATCH_PIXELS = 1 << 21
-_NOTABLE_TRUNCATION = 0.01
 
 
 def render(
@@ -81,39 +84,53 @@ def render(
     from drrsim.engine import Renderer
     from drrsim.engine.backends import select_backend
     from drrsim.fluoro import Degradation
-    from drrsim.io import output as writers
+    from drrsim.io.output import Batch, Destination
 
     started = time.perf_counter()
-    output = output.expanduser()
-    views = _views(
-        imager, tubes, size, {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}, shift
-    )
-    limits = None if window is None else options.parse_numbers("--window", window, 2, "0,6.5")
-    degradation = None if degrade is None else Degradation.preset(degrade)
+    angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
+    views = _views(imager, tubes, size, angles, shift)
+    render_options: dict[str, Any] = {
+        "label_threshold_mm": label_threshold_mm,
+        "label_opening_px": label_opening_px,
+        "label_closing_px": label_closing_px,
+        "window": None if window is None else options.parse_numbers("--window", window, 2, "0,6.5"),
+    }
+    degradation = None if degrade is None else Degradation.preset(degrade).with_field_of(views)
     chosen_backend = select_backend(backend, device, threads)
-    writers.check_destination(output, views, layer, overwrite)
+    inputs = [_expanded(name) for name in (patient, target) if name]
+    destination = Destination(_expanded(output), views, layer, overwrite, inputs)
     subject = options.open_patient(patient, target, series, label, isocenter, position)
     renderer = Renderer(subject, method, chosen_backend, energy_kev=energy_kev)
-    truncated_shares: list[float] = []
+    settings = {
+        "version": drrsim.__version__,
+        "backend": chosen_backend.describe(),
+        "imager": imager,
+        "views": len(views),
+        "shape": views.shape,
+        "parallel": views.parallel,
+        "field_radius_px": views.field_radius_px,
+        "isocenter_mm": subject.isocenter.tolist(),
+        "position": subject.position,
+        "method": renderer.method,
+        "energy_kev": energy_kev,
+        **render_options,
+        "degrade": degrade,
+        "seed": seed,
+    }
+    summary = RenderSummary(settings)
 
-    def batches() -> Iterator[writers.Batch]:
+    def batches() -> Iterator[Batch]:
         step = max(1, _BATCH_PIXELS // (views.shape[0] * views.shape[1]))
         for first in with_progress(range(0, len(views), step), "Rendering"):
-            frames = renderer.render(
-                views[first : first + step],
-                label_threshold_mm=label_threshold_mm,
-                label_opening_px=label_opening_px,
-                label_closing_px=label_closing_px,
-                window=limits,
-            )
+            frames = renderer.render(views[first : first + step], **render_options)
             degraded = degradation and degradation(frames.image, seed, first, backend=chosen_backend)
-            truncated_shares.extend(frames.truncated_share)
-            yield writers.Batch.from_frames(frames, degraded, subject, chosen_backend)
+            batch = Batch.from_frames(frames, degraded, subject, chosen_backend)
+            summary.add(batch)
+            yield batch
+        summary.refuse_if_blank()
 
-    writers.save(batches(), views, output, layer, overwrite)
-    _report(
-        output, views, chosen_backend.describe(), truncated_shares, time.perf_counter() - started, as_json
-    )
+    destination.save(batches(), json.dumps(settings, indent=2))
+    summary.show(destination, time.perf_counter() - started, as_json)
 
 
 def demo(
@@ -156,19 +173,6 @@ def _views(
     return imager.views(**grid, shift_mm=options.parse_point("--shift", shift))
 
 
-def _report(
-    output: Path, views: "Views", backend: str, truncated_shares: list[float], seconds: float, as_json: bool
-) -> None:
-    if as_json:
-        facts = {"output": str(output), "views": len(views), "shape": views.shape, "backend": backend}
-        print_json({**facts, "seconds": seconds, "max_truncated_share": max(truncated_shares)})
-        return
-    what = f"{len(views)} view{'s' * (len(views) > 1)} of {views.shape[0]}×{views.shape[1]}"
-    print(f"Wrote {what} to {printable(output)} in {seconds:.1f} s, on {backend}.")
-    if output.is_dir():
-        print(f"Look at {printable(output / 'contact_sheet.png')}")
-    if truncated := sum(share > _NOTABLE_TRUNCATION for share in truncated_shares):
-        print(
-            f"In {truncated} of them, up to {max(truncated_shares):.0%} of the rays pass through the CT's "
-            "cut ends inside the patient, and so look too bright."
-        )
+def _expanded(name: str | Path) -> Path:
+    # Unlike Path.expanduser, this leaves an unknown user's name as it is.
+    return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from drrsim.arguments import finite, one_of
 from drrsim.engine import METHODS
+from drrsim.engine.target import LabelOptions
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation
 from drrsim.geometry import Imager
@@ -34,6 +35,7 @@ class Recipe:
         if finite("max_shift_mm", self.max_shift_mm, ()) < 0:
             raise InputError(f"max_shift_mm must not be negative, but is {self.max_shift_mm}")
         one_of("method", self.method, METHODS)
+        LabelOptions(self.label_threshold_mm, self.label_opening_px, self.label_closing_px)
         # Refuses gantry angles for an imager that is fixed in the room.
         self.imager.views(gantry=self.gantry_deg)
 

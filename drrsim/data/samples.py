@@ -24,6 +24,8 @@ MAX_EPOCH = 2**22
 
 # Patient, tube, gantry, couch and three for the shift, rounded up to whole Philox blocks of four.
 _DRAWS = 8
+_TRIAL_POSES = 256
+_LEAST_SHARE_IN_VIEW = 0.5
 
 
 class SampleStream:
@@ -40,18 +42,21 @@ class SampleStream:
                 raise InputError(f"patient {number} must be a drrsim.Patient, not {type(patient).__name__}")
             if patient.target is None:
                 raise InputError(f"patient {number} has no target to label; load it with target=")
+            self._check_in_view(number, patient, patient.target.centroid_mm())
+        degradation = self.recipe.degradation
+        self._degradation = degradation and degradation.with_field_of(self.recipe.imager)
 
     def prepare(self, backend: Backend) -> list[Renderer]:
         return [Renderer(patient, self.recipe.method, backend) for patient in self.patients]
 
     def make(self, renderers: list[Renderer], first: int, count: int) -> Batch:
         """Samples first … first + count − 1, on the renderers' device."""
-        recipe, backend = self.recipe, renderers[0].backend
+        backend = renderers[0].backend
         patient_numbers, views = self._draw(first, count)
         with backend.on_torch_stream():
             batch = self._render(renderers, patient_numbers, views)
-            if recipe.degradation is not None:
-                degraded = recipe.degradation(batch["image"], self.seed, first, backend=backend)
+            if self._degradation is not None:
+                degraded = self._degradation(batch["image"], self.seed, first, backend=backend)
                 batch["image"] = backend.to_torch(degraded)
             facts = {name: views.poses[name] for name in ("tube", "gantry_deg", "couch_deg", "shift_mm")}
             facts.update(patient=patient_numbers, index=first + np.arange(count))
@@ -62,6 +67,16 @@ class SampleStream:
                 name: values.float() if values.is_floating_point() else values
                 for name, values in batch.items()
             }
+
+    def _check_in_view(self, number: int, patient: Patient, target_mm: Floats) -> None:
+        """A plan's isocentre may belong to another lesion, which would leave most labels empty."""
+        _, views = self._draw(0, _TRIAL_POSES)
+        if views.sees(views.project(target_mm, patient)).mean() < _LEAST_SHARE_IN_VIEW:
+            raise InputError(
+                f"patient {number}'s target is out of view in most poses. It lies "
+                f"{np.linalg.norm(target_mm - patient.isocenter):.0f} mm from the isocentre; to centre on "
+                "it, use Patient(patient.ct, patient.target, position=patient.position)"
+            )
 
     def _draw(self, first: int, count: int) -> tuple[NDArray[np.int64], Views]:
         recipe = self.recipe

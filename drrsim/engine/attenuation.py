@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import finite
 from drrsim.errors import InputError
 
 # About the mean energy of a 100 kVp imaging beam.
 DEFAULT_ENERGY_KEV = 50.0
-AIR_HU = -1000
 WATER_COUNTS = 1000
 
 # The mean energy of a 120 kVp scan, at which the CT's numbers are taken to hold.

@@ -15,6 +15,8 @@ from drrsim.geometry.transforms import lps_from_table
 
 # Roughness is estimated from about this many lines of voxels a side.
 _LINES_PER_SIDE = 64
+# Objects of only a few voxels reach this; a CT stays more than ten times below it.
+_SHARP_ROUGHNESS = 0.5
 
 
 class PreparedGrid:
@@ -51,20 +53,22 @@ class PreparedGrid:
         self.size_bytes = flat.nbytes
         self._backend = backend
         self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
-        self._stored = backend.store(flat, (ny, nx, nz))
+        bend_power, line_power = roughness = _roughness(bordered)
+        is_sharp = bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
+        self._stored = backend.store(flat, (ny, nx, nz), is_sharp)
         self.kernels = _native.Grid(
             size=(nx, ny, nz),
             mm_per_index=lps_from_index[:3, :3],
             hull=_hull(shadows),
-            roughness=_roughness(bordered),
+            roughness=roughness,
             value_per_count=value_per_count,
             voxels=None if self._stored.array is None else backend.capsule(self._stored.array),
             texture=self._stored.texture,
         )
 
-    def upload_views(self, views: Views) -> object:
+    def upload_views(self, views: Views, least_taps: int = 1) -> object:
         reduced = self.kernels.reduce_views(
-            views.vectors, self._index_from_table, views.parallel, views.center_px
+            views.vectors, self._index_from_table, views.parallel, views.center_px, least_taps
         )
         return self._backend.capsule(self._backend.upload(reduced))
 

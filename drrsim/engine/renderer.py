@@ -5,13 +5,14 @@ from numpy.typing import ArrayLike
 
 from drrsim import _native
 from drrsim.anatomy import Patient
-from drrsim.arguments import finite, one_of
-from drrsim.engine.attenuation import AIR_HU, DEFAULT_ENERGY_KEV, Attenuation
+from drrsim.anatomy.patient import AIR_HU
+from drrsim.arguments import finite, one_of, whole
+from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, select_backend
 from drrsim.engine.cut_ends import CutEnds
 from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
-from drrsim.engine.target import TargetRenderer
+from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 
@@ -26,6 +27,7 @@ class Renderer:
 
     `backend` is `cpu` (NumPy), `cuda` (torch), `cupy`, or `auto` for the fastest present. `device` picks a
     GPU, and `threads` limits the CPU. `energy_kev` is the photon energy of the attenuation.
+    `min_samples_per_voxel` makes `trilinear` sample more finely than it would choose to.
     """
 
     def __init__(
@@ -37,10 +39,12 @@ class Renderer:
         *,
         threads: int | None = None,
         energy_kev: float = DEFAULT_ENERGY_KEV,
+        min_samples_per_voxel: int = 1,
     ) -> None:
         if not isinstance(patient, Patient):
             raise InputError(f"a Renderer takes a drrsim.Patient, not {type(patient).__name__}")
         self.method = one_of("method", method, METHODS)
+        self._least_taps = whole("min_samples_per_voxel", min_samples_per_voxel, 1, _native.MAX_TAPS)
         self.attenuation = Attenuation(energy_kev)
         self.backend = select_backend(backend, device, threads)
         self._placement = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
@@ -68,7 +72,9 @@ class Renderer:
         integral = self.backend.empty((len(views), *views.shape), "float32")
         kernel = self._grid.kernels.siddon if self.method == "siddon" else self._grid.kernels.trilinear
         field = _native.Field(views.center_px, None)
-        self.backend.run(kernel(self._grid.upload_views(views), field, self.backend.capsule(integral)))
+        self.backend.run(
+            kernel(self._grid.upload_views(views, self._least_taps), field, self.backend.capsule(integral))
+        )
         return integral
 
     def render(
@@ -92,7 +98,7 @@ class Renderer:
         if self._target is not None:
             centroid_mm = self._target.centroid_mm
             target["thickness"], target["label"] = self._target.render(
-                views, label_threshold_mm, label_opening_px, label_closing_px
+                views, LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
             )
             target["target_px"] = backend.upload(views.project(centroid_mm, self._placement))
             target["target_mm"] = backend.upload(centroid_mm[None].repeat(len(views), axis=0))

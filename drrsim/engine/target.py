@@ -1,5 +1,6 @@
 """The target's thickness and label in each view."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,19 @@ _LEAST_PLANES = 48
 _MAX_SUBDIVIDED_VOXELS = 4_000_000
 
 
+@dataclass(frozen=True)
+class LabelOptions:
+    threshold_mm: float | None
+    opening_px: int
+    closing_px: int
+
+    def __post_init__(self) -> None:
+        if self.threshold_mm is not None and finite("label_threshold_mm", self.threshold_mm, ()) < 0:
+            raise InputError(f"label_threshold_mm must not be negative, but is {self.threshold_mm}")
+        whole("label_opening_px", self.opening_px, 0, _native.MAX_ELEMENT_PX)
+        whole("label_closing_px", self.closing_px, 0, _native.MAX_ELEMENT_PX)
+
+
 class TargetRenderer:
     def __init__(self, mask: Volume, placement: Placement, backend: Backend) -> None:
         mask = mask.cropped().upright()
@@ -27,16 +41,9 @@ class TargetRenderer:
         self._backend = backend
         self._grid = PreparedGrid(_subdivided(mask), _to_counts, 1 / _FULL_COUNTS, placement, backend)
 
-    def render(
-        self, views: Views, threshold_mm: float | None, opening_px: int, closing_px: int
-    ) -> tuple[Array, Array]:
-        if threshold_mm is not None and finite("label_threshold_mm", threshold_mm, ()) < 0:
-            raise InputError(f"label_threshold_mm must not be negative, but is {threshold_mm}")
-        sizes_px = {
-            True: whole("label_opening_px", opening_px, 0, _native.MAX_ELEMENT_PX),
-            False: whole("label_closing_px", closing_px, 0, _native.MAX_ELEMENT_PX),
-        }
-        passes = [(opens, ellipse_rows(size_px)) for opens, size_px in sizes_px.items() if size_px > 1]
+    def render(self, views: Views, options: LabelOptions) -> tuple[Array, Array]:
+        steps = ((True, options.opening_px), (False, options.closing_px))
+        passes = [(opens, ellipse_rows(size_px)) for opens, size_px in steps if size_px > 1]
         # The field cuts the label last, or its rim would be opened too.
         fields = [
             _native.Field(views.center_px, radius)
@@ -47,7 +54,9 @@ class TargetRenderer:
         thickness, label = backend.empty(shape, "float32"), backend.empty(shape, "bool")
         outputs = backend.capsule(thickness), backend.capsule(label)
         backend.run(
-            self._grid.kernels.target(self._grid.upload_views(views), fields[0], *outputs, threshold_mm)
+            self._grid.kernels.target(
+                self._grid.upload_views(views), fields[0], *outputs, options.threshold_mm
+            )
         )
         for (opens, element), field in zip(passes, fields[1:], strict=True):
             source, label = backend.capsule(label), backend.empty(shape, "bool")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from drrsim.engine.backends import Array, Backend
 from drrsim.engine.backends.arrays import apply_where_stored
 from drrsim.errors import InputError
 from drrsim.fluoro import synctrax
+from drrsim.geometry import Imager, Views
 from drrsim.geometry.views import image_shape
 
 # The beam's offset, the flat radius and the field are in pixels of an image with this shorter side.
@@ -80,6 +81,11 @@ class Degradation:
     def preset(cls, name: str) -> "Degradation":
         """`synctrax` is paper A's model, and `gaussian` the uniform noise that it is compared with."""
         return cls(**_PRESETS[one_of("degradation", name, _PRESETS)])
+
+    def with_field_of(self, imager: Imager | Views) -> "Degradation":
+        """The same noise inside this imager's field, so that it blacks out nothing that has a label."""
+        radius_px = imager.field_radius_px
+        return replace(self, field_radius_px=radius_px and radius_px * REFERENCE_PX / min(imager.shape))
 
     def __call__(
         self, images: Array, seed: int = 0, first_index: int = 0, *, backend: Backend | None = None

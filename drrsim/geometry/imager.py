@@ -15,6 +15,8 @@ from drrsim.geometry.views import POSE, Views, image_shape
 MAX_VIEWS = 10_000_000
 # Keeps every coordinate well inside what the kernels' float32 can resolve.
 MAX_DISTANCE_MM = 1e6
+# A panel this far short of the isocentre can still cut through a patient.
+_DEEPEST_PANEL_MM = 250
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,10 @@ class Imager:
         beam. `tube_angles_deg` gives each tube's angle from the gantry angle.
         """
         sad, sid = float(positive("sad_mm", sad_mm, ())), float(positive("sid_mm", sid_mm, ()))
+        if sad - sid > _DEEPEST_PANEL_MM:
+            raise InputError(
+                f"sid_mm {sid:g} ends the rays before the patient at sad_mm {sad:g}; are they swapped?"
+            )
         row_mm, column_mm = _pixel_size(pixel_mm)
         about_u, about_v, about_beam = finite("tilt_deg", tilt_deg, (3,))
         tilt = rotation(Z, about_beam) @ rotation(Y, about_v) @ rotation(X, about_u)
@@ -112,6 +118,8 @@ class Imager:
         right /= np.linalg.norm(right, axis=1, keepdims=True)
         to_source = sources / np.linalg.norm(sources, axis=1, keepdims=True)
         centers = sources - positive("sid_mm", sid_mm, ()) * to_source
+        if ((centers * to_source).sum(axis=1) > -1).any():
+            raise InputError("sid_mm runs from the source to the panel, so it must reach past the isocentre")
         down = np.cross(right, to_source)
         return cls.from_vectors(
             sources, centers, right * column_mm, down * row_mm, shape, field_radius_px=field_radius_px

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.arguments import Floats
+from drrsim.arguments import Floats, one_of
 
 X, Y, Z = range(3)
 
@@ -56,6 +56,6 @@ def rotation(axis: int, angle_deg: ArrayLike) -> Floats:
 def lps_from_table(placement: Placement) -> Floats:
     """The 4×4 map from the table frame to patient coordinates."""
     matrix = np.eye(4)
-    matrix[:3, :3] = PATIENT_POSITIONS[placement.position].T
+    matrix[:3, :3] = PATIENT_POSITIONS[one_of("patient position", placement.position, PATIENT_POSITIONS)].T
     matrix[:3, 3] = placement.isocenter
     return matrix

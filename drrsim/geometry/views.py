@@ -72,9 +72,13 @@ class Views:
 
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""
-        rows, columns = np.indices(self.shape)
-        distance_px = np.hypot(columns - self.center_px[0], rows - self.center_px[1])
-        return distance_px <= (self.field_radius_px or np.inf)
+        return self.sees(np.indices(self.shape, np.float64)[::-1].transpose(1, 2, 0))
+
+    def sees(self, pixels: Floats) -> NDArray[np.bool_]:
+        """Whether each (column, row) in `[..., 2]` lies in the image and inside the field."""
+        in_image = ((pixels >= -0.5) & (pixels <= np.subtract(self.shape[::-1], 0.5))).all(axis=-1)
+        distance_px = np.hypot(pixels[..., 0] - self.center_px[0], pixels[..., 1] - self.center_px[1])
+        return in_image & (distance_px <= (self.field_radius_px or np.inf))
 
     def vectors_lps(self, patient: Placement) -> Floats:
         """`vectors` in patient coordinates."""

@@ -15,22 +15,7 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
-// The current device belongs to the thread, and torch relies on it staying as it was.
-class DeviceScope {
- public:
-  explicit DeviceScope(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "find the current device");
-    check(cudaSetDevice(device), "select the device");
-  }
-  DeviceScope(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_;
-  int previous_ = 0;
-};
+void use_device(int device) { check(cudaSetDevice(device), "select the device"); }
 
 template <class Arguments>
 void launch_entry_point(void (*entry_point)(Arguments), const void* arguments, std::size_t argument_bytes,
@@ -47,7 +32,7 @@ void launch_entry_point(void (*entry_point)(Arguments), const void* arguments, s
 
 void launch(Kernel kernel, const void* arguments, std::size_t argument_bytes, int blocks, int threads,
             int device, uint64 stream) {
-  const DeviceScope scope(device);
+  use_device(device);
 #define DRRSIM_LAUNCH(name, Arguments) \
   if (kernel == Kernel::name)          \
     return launch_entry_point(drrsim_##name, arguments, argument_bytes, blocks, threads, stream);
@@ -56,13 +41,13 @@ void launch(Kernel kernel, const void* arguments, std::size_t argument_bytes, in
 }
 
 void check_device(int device) {
-  const DeviceScope scope(device);
+  use_device(device);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, drrsim_trilinear), "load drrsim's kernels on this GPU");
 }
 
 Texture create_texture(const uint16* voxels, int depth, int height, int width, int device) {
-  const DeviceScope scope(device);
+  use_device(device);
   const cudaChannelFormatDesc format = cudaCreateChannelDesc(16, 0, 0, 0, cudaChannelFormatKindUnsigned);
   const cudaExtent extent = make_cudaExtent(width, height, depth);
   cudaArray_t array = nullptr;
@@ -94,7 +79,7 @@ Texture create_texture(const uint16* voxels, int depth, int height, int width, i
 }
 
 void destroy_texture(Texture texture, int device) {
-  const DeviceScope scope(device);
+  use_device(device);
   check(cudaDestroyTextureObject(texture.object), "release a texture");
   check(cudaFreeArray(reinterpret_cast<cudaArray_t>(texture.array)), "release a volume");
 }

@@ -1,4 +1,5 @@
 // The host side of the `cuda` backend: launches and textures. Failures throw std::runtime_error.
+// Each call leaves `device` current. Torch can restore the previous one without creating a context on it.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,7 @@
 import csv
+import itertools
 import json
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,8 @@ def test_folder_of_pictures(run, files, expected, monkeypatch):
     assert_array_equal(pngs("new/out/label_*"), frames.label * 255)
     columns = table("new/out/views.csv")
     assert columns["couch_deg"].tolist() == [0, 0, 30, 30, 60, 60] and columns["tube"].tolist() == [1, 3] * 3
+    settings = json.loads(Path("new/out/settings.json").read_text())
+    assert (settings["degrade"], settings["seed"], settings["position"]) == ("synctrax", 0, "HFS")
     assert_allclose(columns["target_row"], frames.target_px[:, 1])
     assert_allclose(columns["target_z_mm"], frames.target_mm[:, 2])
     assert_allclose(columns["truncated_share"], frames.truncated_share)
@@ -122,10 +126,10 @@ def test_angles_combine(run, files):
     ("text", "angles"),
     [
         ("-30", [-30]),
-        ("0, 22.5;90", [0, 22.5, 90]),
+        ("0, 22.5,90", [0, 22.5, 90]),
         (" [0 90°] ", [0, 90]),
         ("−10 : 10 : 10", [-10, 0]),
-        ("90:0:-45,5", [90, 45, 5]),
+        ("90:0:-45,5:7:1", [90, 45, 5, 6]),
         ("0:2.1:0.3", [0, 0.3, 0.6, 0.9, 1.2, 1.5, 1.8]),
     ],
 )
@@ -144,6 +148,10 @@ def test_point_as_pasted():
         (["--couch", "0:360:0"], "START:STOP:STEP"),
         (["--couch", "0:360:1e-300"], "more than 1,000,000"),
         (["--gantry", "0:360:0.001", "--couch", "0:360:0.001"], "number of views"),
+        (["--couch", "0:90:22,5"], "such as 0,22.5"),
+        (["--couch", "22,5;45,5"], "needs a number"),
+        (["--isocenter", "0,0,5000"], "no ray meets the patient"),
+        (["-o", "stack.h5"], "name a folder"),
         (["--gantry", "ten"], "--gantry needs a number"),
         (["--gantry", "nan"], "--gantry needs a number"),
         (["--imager", "synctrax", "--gantry", "90"], "fixed in the room"),
@@ -185,10 +193,56 @@ def test_nothing_is_replaced_unasked_or_by_a_failed_run(run, files, output, monk
 
 
 def test_overwriting_removes_stale_pictures_and_spares_other_files(run, files):
-    Path("notes.txt").write_text("mine")
+    Path("image_20240101.png").write_text("mine")
     run("render", *files, *JOB, "-o", ".")
     assert run("render", files[0], "--imager", "coronal", "-o", ".", "--overwrite")[0] == 0
-    assert names_here() == ["contact_sheet.png", "image_0000.png", "notes.txt", "views.csv"]
+    assert names_here() == [
+        "contact_sheet.png",
+        "image_0000.png",
+        "image_20240101.png",
+        "settings.json",
+        "views.csv",
+    ]
+
+
+@pytest.mark.parametrize("renames_before_interrupt", [0, 5, 22])
+def test_interrupt_while_replacing_a_folder_restores_it(run, files, monkeypatch, renames_before_interrupt):
+    run("render", *files, *JOB, "-o", "out")
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    rename, calls = Path.rename, itertools.count()
+
+    def interrupted(source, destination):
+        rename(source, destination)
+        if next(calls) == renames_before_interrupt:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    assert run("render", *files, "--size", 8, "-o", "out", "--overwrite")[0] == 130
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
+def test_nifti_cut_short_by_the_disk_is_an_error(run, files, name):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        status, _, errors = run("render", *files, "-o", name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and f"cannot write {name}" in errors and names_here() == []
+
+
+def test_the_input_is_never_the_output(run, files):
+    for source in (files[0], files[2]):
+        assert "is an input" in run("render", *files, "-o", source, "--overwrite")[2]
+
+
+def test_degradation_keeps_the_imagers_field_and_empty_labels_are_counted(run, files):
+    job = ("--imager", "xvi", "--size", 32, "--degrade", "synctrax", "--label-threshold-mm", 500)
+    assert "In 1 of the views, the label is empty" in run("render", *files, *job, "-o", "a.npz")[1]
+    with np.load("a.npz") as saved:
+        assert saved["degraded"][0, [0, 0, -1, -1], [0, -1, 0, -1]].all()
+        assert json.loads(saved["settings"].item())["imager"] == "xvi"
 
 
 def test_the_main_job_on_a_real_ct(run, shared_data):

@@ -128,6 +128,11 @@ def test_a_network_learns_from_the_loader(cohort):
         (lambda patient: Loader("segmentation", [patient], batch_size=0), "batch_size"),
         (lambda patient: Recipe(gantry_deg=(0, 90)), "fixed in the room"),
         (lambda patient: Recipe(couch_deg=(90, 0)), "must rise"),
+        (lambda patient: Recipe(label_opening_px=99), "label_opening_px"),
+        (
+            lambda patient: Loader(SMALL, Patient(patient.ct, patient.target, patient.isocenter + 90)),
+            "out of view",
+        ),
         (lambda patient: Recipe(imager="xvi"), "takes an Imager"),
     ],
 )

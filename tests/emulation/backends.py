@@ -20,6 +20,7 @@ class EmulatedCuda(CudaBackend):
 
         cuda = SimpleNamespace(
             is_available=lambda: True,
+            device=nullcontext,
             current_device=lambda: 0,
             current_stream=lambda index: SimpleNamespace(cuda_stream=0),
             get_device_name=lambda index: "emulated",
@@ -27,7 +28,7 @@ class EmulatedCuda(CudaBackend):
             synchronize=lambda index: None,
         )
 
-        def empty(shape, dtype, device=None, pin_memory=False):
+        def empty(shape, dtype, device, pin_memory=False):
             return torch.full(shape, RUBBISH, dtype=dtype)
 
         overrides = {"cuda": cuda, "empty": empty, "device": lambda kind, index: torch.device("cpu")}

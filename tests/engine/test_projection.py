@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from drrsim import Imager, Patient, Volume
+from drrsim import Imager, Patient, Renderer, Volume
 from drrsim.bench.accuracy import ERROR_BOUNDS, relative_rms
 from drrsim.geometry.transforms import X, Z, rotation
 from tests.engine.scenes import AIR, WATER_PER_MM, at_origin, centred, centroids_px, lumpy, project, truth
@@ -159,6 +159,30 @@ def test_whole_tiled_and_batched_renders_are_identical(backend, method):
     for top, left, (rows, columns) in [(0, 0, (18, 19)), (19, 23, (18, 18)), (7, 30, (1, 1))]:
         tile = project(patient, views.crop(top, left, (rows, columns)), backend, method)
         assert_array_equal(tile, whole[:, top : top + rows, left : left + columns])
+
+
+@pytest.mark.parametrize("samples", [3, 4, 6])
+def test_crops_are_identical_where_rays_end_inside(backend, samples):
+    hu = np.zeros((40, 40, 40))
+    hu[:, 24:] = 30_000
+    renderer = Renderer(at_origin(hu), backend=backend, min_samples_per_voxel=samples)
+    views = Imager.linac(900, 900, (12, 12), 1.5, tilt_deg=(35, 0, 0), parallel=True).views()
+    whole = backend.to_numpy(renderer.project(views))
+    for row in range(12):
+        assert_array_equal(
+            backend.to_numpy(renderer.project(views.crop(row, 0, (1, 12))))[0, 0], whole[0, row]
+        )
+
+
+def test_lone_bead_alone_and_beside_a_block(backend):
+    hu = np.full((9, 9, 60), AIR)
+    hu[4, 4, 30] = 3000
+    views = Imager.linac(shape=(24, 24), pixel_mm=0.3).views(gantry=(45, 30), couch=(35, 0))
+    assert relative_rms(project(at_origin(hu), views, backend), truth(at_origin(hu), views)) < 1e-3
+    # The block is out of view, but it dominates the estimate of how finely to sample.
+    hu[..., :15] = 0
+    finer = Renderer(at_origin(hu), backend=backend, min_samples_per_voxel=32)
+    assert relative_rms(backend.to_numpy(finer.project(views)), truth(at_origin(hu), views)) < 1e-3
 
 
 @both_methods

@@ -130,3 +130,16 @@ def test_right_angles_are_exact():
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_distances_that_end_the_rays_early_are_refused():
+    with pytest.raises(InputError, match="swapped"):
+        Imager.linac(1500, 1000)
+    with pytest.raises(InputError, match="past the isocentre"):
+        Imager.room((600, 0, -800), 1000, (8, 8), 1)
+
+
+@pytest.mark.parametrize("tubes", [[], [1, 1], [5], [1.5]])
+def test_bad_choices_of_tubes(tubes):
+    with pytest.raises(InputError, match="tube"):
+        Imager.preset("synctrax", tubes)

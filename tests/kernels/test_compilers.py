@@ -49,9 +49,10 @@ def compile_with_nvrtc(source, architecture):
         missing("nvidia-cuda-nvrtc is not installed")
     ctypes.CDLL(libraries["libnvrtc-builtins"])
     nvrtc = ctypes.CDLL(libraries["libnvrtc"])
-    # CuPy adds -ftz itself.
+    added_by_cupy = ("-ftz=true", "--device-as-default-execution-space")
     options = [
-        text.encode() for text in (*NVRTC_OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v")
+        text.encode()
+        for text in (*NVRTC_OPTIONS, *added_by_cupy, f"-arch={architecture}", "--ptxas-options=-v")
     ]
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"drrsim.cu", 0, None, None)

@@ -61,8 +61,11 @@ class Backend(ABC):
         """Queue a launch on the current stream."""
 
     @abstractmethod
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...]) -> StoredVoxels:
-        """Keep a flat array that begins with a grid of `shape`. It is ready for any stream on return."""
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
+        """Keep a flat array that begins with a grid of `shape`. It is ready for any stream on return.
+
+        A sharp grid needs finer interpolation weights than a texture's 8 bits.
+        """
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
@@ -92,13 +95,16 @@ class GpuBackend(Backend):
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
         """A texture's handle, and the function that frees it."""
 
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...]) -> StoredVoxels:
-        if self.sampler == "texture":
+    def _upload_volume(self, voxels: NDArray[np.uint16]) -> Array:
+        return self.upload(voxels)
+
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
+        if self.sampler == "texture" and not is_sharp:
             texture, free = self._create_texture(voxels[: np.prod(shape)].reshape(shape))
             stored = StoredVoxels(texture=texture)
         else:
             # The finaliser holds the array, so the allocator cannot reuse it before the release.
-            holder = [self.upload(voxels)]
+            holder = [self._upload_volume(voxels)]
             stored, free = StoredVoxels(array=holder[0]), holder.clear
         self.synchronize()
         weakref.finalize(stored, self._release, free, os.getpid()).atexit = False

@@ -47,7 +47,7 @@ class CpuBackend(Backend):
     def run(self, launch: _native.Launch) -> None:
         _native.run_on_cpu(launch, self.instruction_set, self.threads)
 
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...]) -> StoredVoxels:
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
         return StoredVoxels(voxels)
 
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:

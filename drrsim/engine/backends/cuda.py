@@ -31,7 +31,7 @@ class CudaBackend(GpuBackend):
             )
         self._index = cuda.current_device() if index is None else index
         try:
-            self._extension.check_device(self._index)
+            self._call(self._extension.check_device)
         except RuntimeError as error:
             raise BackendError(f"the cuda backend cannot use GPU {self._index}: {error}") from None
         self._device = self._torch.device("cuda", self._index)
@@ -41,7 +41,9 @@ class CudaBackend(GpuBackend):
         try:
             extension = import_module("drrsim._cuda")
         except ModuleNotFoundError:
-            raise BackendError("the cuda backend was not built, as nvcc was not found at install") from None
+            raise BackendError(
+                "the cuda backend was not built, as no nvcc 12 or later was found at install"
+            ) from None
         require_driver(self.name)
         try:
             return import_module("torch"), extension
@@ -56,7 +58,9 @@ class CudaBackend(GpuBackend):
 
     def upload(self, array: NDArray[Any]) -> "Tensor":
         # Torch keeps the pinned block out of use until the copy has run.
-        pinned = self._torch.empty(array.shape, dtype=getattr(self._torch, array.dtype.name), pin_memory=True)
+        pinned = self._torch.empty(
+            array.shape, dtype=getattr(self._torch, array.dtype.name), device="cpu", pin_memory=True
+        )
         pinned.numpy()[...] = array
         return pinned.to(self._device, non_blocking=True)
 
@@ -68,13 +72,20 @@ class CudaBackend(GpuBackend):
 
     def run(self, launch: _native.Launch) -> None:
         stream = self._torch.cuda.current_stream(self._index).cuda_stream
-        self._extension.launch(
-            launch.kernel, launch.arguments, launch.blocks, launch.threads, self._index, stream
-        )
+        shape = launch.blocks, launch.threads
+        self._call(self._extension.launch, launch.kernel, launch.arguments, *shape, stream)
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        with self._torch.cuda.device(self._index):
+            return function(*arguments, self._index)
+
+    def _upload_volume(self, voxels: NDArray[np.uint16]) -> "Tensor":
+        # Pinned memory of this size would stay in torch's cache.
+        return self._torch.from_numpy(voxels).to(self._device)
 
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
-        texture, array = self._extension.create_texture(voxels, self._index)
-        return texture, partial(self._extension.destroy_texture, texture, array, self._index)
+        texture, array = self._call(self._extension.create_texture, voxels)
+        return texture, partial(self._call, self._extension.destroy_texture, texture, array)
 
     def to_numpy(self, array: "Tensor") -> NDArray[Any]:
         return array.cpu().numpy()

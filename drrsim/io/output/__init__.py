@@ -3,35 +3,45 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from drrsim.errors import InputError
 from drrsim.geometry import Views
-from drrsim.io.output.batch import LAYERS, Batch
-from drrsim.io.output.folder import OWN_FILES, write_folder
+from drrsim.io.output.batch import Batch
+from drrsim.io.output.folder import earlier_files, write_folder
 from drrsim.io.output.stack import check_stack, stack_suffix, write_stack
-from drrsim.io.output.staging import check_file_is_free, check_folder_is_free, staged_file, staged_folder
+from drrsim.io.output.staging import nearest_folder, staged_file, staged_folder
 
-__all__ = ["LAYERS", "Batch", "check_destination", "save"]
-
-
-def check_destination(path: Path, views: Views, layer: str | None, overwrite: bool) -> None:
-    """Refuse what `save` would refuse, so that a caller can ask before the slow work."""
-    check_stack(path, views, layer)
-    if stack_suffix(path):
-        check_file_is_free(path, overwrite)
-    else:
-        check_folder_is_free(path, OWN_FILES, overwrite)
+__all__ = ["Batch", "Destination"]
 
 
-def save(
-    batches: Iterable[Batch], views: Views, path: Path, layer: str | None = None, overwrite: bool = False
-) -> None:
-    """Write `batches`, which together cover `views`. The suffix picks the format; without one it is a folder.
+class Destination:
+    """Where views will go. The suffix picks the format; without one it is a folder, which others may share.
 
-    Nothing appears at `path` until all is written.
+    It refuses on construction, so that a caller finds out before the slow work.
     """
-    check_destination(path, views, layer, overwrite)
-    if stack_suffix(path):
-        with staged_file(path) as draft:
-            write_stack(batches, views, draft, layer)
-    else:
-        with staged_folder(path, OWN_FILES) as draft:
-            write_folder(batches, views, draft)
+
+    def __init__(
+        self, path: Path, views: Views, layer: str | None, overwrite: bool, inputs: Iterable[Path] = ()
+    ) -> None:
+        check_stack(path, views, layer)
+        self.path, self._views, self._layer = path, views, layer
+        self.is_folder = stack_suffix(path) is None
+        nearest_folder(path if self.is_folder else path.parent)
+        if not self.is_folder and path.is_dir():
+            raise InputError(f"{path} is a folder, but its name asks for one file")
+        if path.is_file() and any(source.exists() and source.samefile(path) for source in inputs):
+            raise InputError(f"{path} is an input, so it cannot be the output too")
+        self._stale = earlier_files(path, len(views)) if self.is_folder else [path] * path.exists()
+        if self._stale and not overwrite:
+            raise InputError(f"{self._stale[0]} exists; pass --overwrite to replace the earlier output")
+
+    def save(self, batches: Iterable[Batch], settings_json: str) -> None:
+        """Write `batches`, which together cover the views. Nothing appears until all is written."""
+        try:
+            if self.is_folder:
+                with staged_folder(self.path, self._stale) as draft:
+                    write_folder(batches, self._views, draft, settings_json)
+            else:
+                with staged_file(self.path) as draft:
+                    write_stack(batches, self._views, draft, self._layer, settings_json)
+        except OSError as error:
+            raise OSError(f"cannot write {self.path}: {error.strerror or error}") from error

@@ -14,12 +14,22 @@ from drrsim.geometry import Views
 from drrsim.io.output.batch import Batch
 from drrsim.io.output.contact_sheet import ContactSheet, write_png
 
-OWN_FILES = re.compile(r"(image|degraded|label)_\d{4,}\.png|contact_sheet\.png|views\.csv")
-
+_OWN_FILES = re.compile(
+    r"(?:image|degraded|label)_(\d{4,})\.png|contact_sheet\.png|views\.csv|settings\.json"
+)
 _PARTS = {"target_px": ("target_column", "target_row"), "window": ("window_white", "window_black")}
 
 
-def write_folder(batches: Iterable[Batch], views: Views, folder: Path) -> None:
+def earlier_files(folder: Path, new_views: int) -> list[Path]:
+    """Those that an earlier render's table accounts for, or whose names the new render may need."""
+    table = folder / "views.csv"
+    views = max(new_views, table.read_bytes().count(b"\n") - 1 if table.is_file() else 0)
+    matches = ((file, _OWN_FILES.fullmatch(file.name)) for file in sorted(folder.glob("*")))
+    return [file for file, match in matches if match and int(match[1] or 0) < views and file.is_file()]
+
+
+def write_folder(batches: Iterable[Batch], views: Views, folder: Path, settings_json: str) -> None:
+    (folder / "settings.json").write_text(settings_json)
     sheet = ContactSheet(views)
     digits = max(4, len(str(len(views) - 1)))
     first = 0

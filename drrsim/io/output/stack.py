@@ -1,5 +1,8 @@
 """All views in one file: NPZ with every array, or TIFF, MetaImage or NIfTI with one layer."""
 
+import gzip
+import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import one_of
+from drrsim.arguments import Floats, one_of
 from drrsim.engine.backends import CpuBackend
 from drrsim.errors import InputError
 from drrsim.geometry import Views
@@ -15,22 +18,11 @@ from drrsim.io.output.batch import LAYERS, Batch
 
 _SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz")
 # Such a name surely means a file, so it must not quietly become a folder.
-_OTHER_FILE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".gif",
-    ".dcm",
-    ".mhd",
-    ".nrrd",
-    ".npy",
-    ".csv",
-    ".gz",
-)
+_ANY_FILE_SUFFIX = re.compile(r"\.(h5|[a-z]{2,5})", re.IGNORECASE)
 # Every layer at once for NPZ; for the others one float32 layer and SimpleITK's copy of it.
 _BYTES_PER_PIXEL = 11
 _NIFTI_MAX_SIDE = 32_767
+_NIFTI_HEADER_BYTES = 352
 
 
 def stack_suffix(path: Path) -> str | None:
@@ -46,7 +38,7 @@ def check_stack(path: Path, views: Views, layer: str | None) -> None:
                 "--layer picks what goes into a TIFF, MHA or NIfTI file, and the output is not one"
             )
     if suffix is None:
-        if path.suffix.lower() in _OTHER_FILE_SUFFIXES and not path.is_dir():
+        if _ANY_FILE_SUFFIX.fullmatch(path.suffix) and not path.is_dir():
             raise InputError(
                 f"cannot write {path.suffix}; name a folder for PNG, or a {', '.join(_SUFFIXES)} file"
             )
@@ -58,12 +50,14 @@ def check_stack(path: Path, views: Views, layer: str | None) -> None:
         raise InputError(f"a NIfTI file holds at most {_NIFTI_MAX_SIDE:,} views, not {len(views):,}")
 
 
-def write_stack(batches: Iterable[Batch], views: Views, path: Path, layer: str | None) -> None:
+def write_stack(
+    batches: Iterable[Batch], views: Views, path: Path, layer: str | None, settings_json: str
+) -> None:
     suffix = stack_suffix(path)
     if suffix == ".npz":
         arrays: dict[str, Any] = _join(({**batch.layers, **batch.facts} for batch in batches), len(views))
         with path.open("wb") as file:
-            np.savez(file, **arrays)
+            np.savez(file, settings=settings_json, **arrays)
         return
     stack = _join(({"layer": _layer_of(batch, layer)} for batch in batches), len(views))["layer"]
     stack = stack.view(np.uint8) if stack.dtype == bool else stack
@@ -76,17 +70,32 @@ def write_stack(batches: Iterable[Batch], views: Views, path: Path, layer: str |
             path, stack, photometric="minisblack", resolution=per_cm, resolutionunit="CENTIMETER"
         )
     else:
-        import SimpleITK as sitk
+        _write_with_itk(stack, pixel_mm, views, path)
 
-        image = sitk.GetImageFromArray(stack, isVector=False)
-        image.SetSpacing([*pixel_mm, 1])
-        image.SetOrigin([*(-pixel_mm * views.center_px), 0])
-        # ITK knows only lower-case suffixes.
-        plain = path.with_name(f"stack{suffix}")
-        try:
-            sitk.WriteImage(image, plain)
-        except RuntimeError as error:
-            raise OSError(f"cannot write {path.name}: {str(error).strip().splitlines()[-1]}") from error
+
+def _write_with_itk(stack: NDArray[Any], pixel_mm: Floats, views: Views, path: Path) -> None:
+    import SimpleITK as sitk
+
+    image = sitk.GetImageFromArray(stack, isVector=False)
+    image.SetSpacing([*pixel_mm, 1])
+    image.SetOrigin([*(-pixel_mm * views.center_px), 0])
+    # ITK knows only lower-case suffixes, and does not notice when a NIfTI file is cut short.
+    is_nifti = stack_suffix(path) != ".mha"
+    plain = path.with_name("plain.nii" if is_nifti else "plain.mha")
+    try:
+        sitk.WriteImage(image, plain)
+    except RuntimeError as error:
+        raise OSError(str(error).strip().splitlines()[-1]) from error
+    if is_nifti and plain.stat().st_size < _NIFTI_HEADER_BYTES + stack.nbytes:
+        raise OSError("the disk took only part of it")
+    if stack_suffix(path) == ".nii.gz":
+        with (
+            plain.open("rb") as source,
+            path.open("wb") as file,
+            gzip.GzipFile("", "wb", 1, file, 0) as packed,
+        ):
+            shutil.copyfileobj(source, packed)
+    else:
         plain.rename(path)
 
 
