@@ -15,8 +15,8 @@ _STRIPS_PER_PIXEL = 16
 _SAME_PLANE_MM = 0.15
 # A contour that wanders further than this along the normal was drawn in another orientation.
 _FLATNESS_MM = 0.5
-# Two or three planes at equal steps may be separate small islands; this many are a stride.
-_PLANES_IN_A_STRIDE = 4
+# No scan is coarser, so planes further apart than this are separate islands.
+_WIDEST_STEP_MM = 10
 _ROUNDING = 1e-6
 
 
@@ -72,8 +72,8 @@ def enclosed_mm3(contours: Sequence[Floats], slices_mm: Floats | None = None) ->
 def _slabs(contours: Sequence[Floats], normal: Floats, scanned_mm: Floats, step_mm: float) -> list[_Slab]:
     if not contours:
         return []
-    # A contour stored twice would cancel itself.
-    contours = list({contour.tobytes(): contour for contour in contours}.values())
+    # A contour stored twice would cancel itself, whichever way it winds and wherever it starts.
+    contours = list({frozenset(map(tuple, contour.tolist())): contour for contour in contours}.values())
     heights_mm = [contour @ normal for contour in contours]
     if max(np.ptp(heights) for heights in heights_mm) > _FLATNESS_MM:
         raise InputError("the contours are not parallel to the CT's slices")
@@ -91,15 +91,14 @@ def _extents(planes_mm: Floats, scanned_mm: Floats, step_mm: float) -> tuple[Flo
     """A contour on a scanned slice fills that slice. Others keep the step at which they were drawn."""
     if len(scanned_mm) > 1:
         nearest = np.abs(planes_mm[:, None] - scanned_mm).argmin(axis=1)
-        strides = np.diff(nearest)
-        is_strided = len(nearest) >= _PLANES_IN_A_STRIDE and strides.min() == strides.max() > 1
-        if np.abs(planes_mm - scanned_mm[nearest]).max() <= _SAME_PLANE_MM and not is_strided:
+        if np.abs(planes_mm - scanned_mm[nearest]).max() <= _SAME_PLANE_MM:
             padded_mm = np.pad(scanned_mm, 1, mode="reflect", reflect_type="odd")
             faces_mm = (padded_mm[:-1] + padded_mm[1:]) / 2
             return faces_mm[nearest], faces_mm[nearest + 1]
     gaps_mm = np.diff(planes_mm)
-    if len(gaps_mm) > 1 or (len(gaps_mm) and np.isnan(step_mm)):
-        step_mm = float(np.quantile(gaps_mm, 0.5, method="lower"))
+    drawn_mm = gaps_mm[gaps_mm <= _WIDEST_STEP_MM + _SAME_PLANE_MM]
+    if len(drawn_mm) > 1 or (len(drawn_mm) and np.isnan(step_mm)):
+        step_mm = float(np.quantile(drawn_mm, 0.5, method="lower"))
     reach_mm = np.concatenate([[step_mm], np.where(gaps_mm < 1.5 * step_mm, gaps_mm, step_mm), [step_mm]]) / 2
     return planes_mm - reach_mm[:-1], planes_mm + reach_mm[1:]
 

@@ -51,12 +51,13 @@ def test_a_self_crossing_polygon_matches_counted_points():
     [
         ([ring(9)], ring_mm2(9)),
         ([ring(9), ring(9)], ring_mm2(9)),
+        ([ring(9), np.roll(ring(9)[::-1], 7, axis=0)], ring_mm2(9)),
         ([ring(9), ring(8.7)], ring_mm2(9) - ring_mm2(8.7)),
         ([ring(3), ring(9)[::-1], ring(6)], ring_mm2(9) - ring_mm2(6) + ring_mm2(3)),
         ([np.vstack([ring(9), ring(9)[:1], ring(4)[:1], ring(4)[::-1]])], ring_mm2(9) - ring_mm2(4)),
         ([ring(5), rectangle(1, 1, 3.5, 4)], ring_mm2(5) + 7.5),
     ],
-    ids=["disc", "stored twice", "thin wall", "island in a hole", "keyhole", "islands"],
+    ids=["disc", "stored twice", "twice, reversed", "thin wall", "island in a hole", "keyhole", "islands"],
 )
 def test_even_odd_areas(contours, area_mm2):
     mask = fill_contours(contours, GRID)
@@ -72,9 +73,10 @@ def test_even_odd_areas(contours, area_mm2):
         ([4.5], overlap(3.5, 5.5, 12, 2)),
         ([5, 10, 15], overlap(2.5, 17.5, 12, 2)),
         ([4, 4.5, 5, 5.5], overlap(3.75, 5.75, 12, 2)),
-        ([4, 8, 12, 16], overlap(2, 18, 12, 2)),
+        ([4, 8, 12, 16], np.isin(np.arange(12), (2, 4, 6, 8))),
+        ([1, 19], overlap(0, 2, 12, 2) + overlap(18, 20, 12, 2)),
     ],
-    ids=["skipped slice", "between slices", "coarser", "finer", "every second slice"],
+    ids=["skipped slice", "between slices", "coarser", "finer", "every second slice", "islands"],
 )
 def test_thickness_along_the_table(planes_mm, shares):
     contours = [rectangle(0, 0, 10, 10, z) for z in planes_mm]
@@ -91,3 +93,10 @@ def test_without_slices_the_planes_give_the_thickness():
 def test_contours_in_another_orientation_are_refused():
     with pytest.raises(InputError, match="not parallel"):
         fill_contours([rectangle(0, 0, 10, 10)[:, ::-1]], GRID)
+
+
+@pytest.mark.parametrize("first_mm", [9, 10])
+def test_evenly_spaced_markers_are_not_a_rod(first_mm):
+    grid = Volume(np.zeros((30, 12, 12)), (1, 1, 3))
+    mask = fill_contours([rectangle(2, 2, 6, 6, first_mm + 18 * index) for index in range(4)], grid)
+    assert mask.array.sum() * mask.voxel_mm3 == pytest.approx(4 * 16 * 3)
