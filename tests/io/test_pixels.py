@@ -162,3 +162,10 @@ def test_enhanced_multi_frame_with_shuffled_frames_and_their_own_rescale(tmp_pat
     [path] = save(tmp_path, [dataset])
     assert_loads(path, anatomy())
     np.testing.assert_allclose(load(path).ct.spacing, (1, 2, 3))
+
+
+def test_a_slice_without_the_others_intercept_is_named(tmp_path):
+    slices = ct_slices()
+    del slices[3].RescaleIntercept
+    save(tmp_path, slices)
+    refused(r"ct3\.dcm has no RescaleIntercept", tmp_path)

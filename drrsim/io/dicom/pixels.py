@@ -11,20 +11,24 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.pixels.utils import pixel_array
 
+from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import finite
 from drrsim.errors import InputError
 from drrsim.io.dicom.slices import Slice
-from drrsim.io.hounsfield import AIR_HU, compact
+from drrsim.io.hounsfield import compact
 from drrsim.io.paths import reading
+from drrsim.io.quiet import silenced_stderr
 
 # The maps that a spectral scanner stores as CT images.
 _OTHER_UNITS = ("MGML", "Z_EFF", "ED", "EDW", "PCT", "OD")
 _PIXEL_MODULE = ("Rows", "Columns", "BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation")
+_DEFAULT_RESCALE = {"RescaleSlope": 1, "RescaleIntercept": 0}
 _TISSUE_HU = (-900, 2000)
 
 
 def read_hounsfield(slices: list[Slice]) -> NDArray[Any]:
     """`[slice, row, column]`, int16 if the values allow it and float32 if not."""
+    _check_rescale_is_complete(slices)
     by_file: defaultdict[Path, list[int]] = defaultdict(list)
     for z, item in enumerate(slices):
         by_file[item.path].append(z)
@@ -37,6 +41,13 @@ def read_hounsfield(slices: list[Slice]) -> NDArray[Any]:
                 volume = volume.astype(np.promote_types(volume.dtype, plane.dtype), copy=False)
                 volume[z] = plane
     return volume
+
+
+def _check_rescale_is_complete(slices: list[Slice]) -> None:
+    for keyword, default in _DEFAULT_RESCALE.items():
+        lacking = [item for item in slices if not item.text(keyword)]
+        if lacking and any(item.text(keyword) and item.get(keyword) != default for item in slices):
+            raise InputError(f"{lacking[0]} has no {keyword}, unlike other slices, so its HU are unknown")
 
 
 def _stored_values(item: Slice) -> NDArray[Any]:
@@ -70,7 +81,7 @@ def _decompress(dataset: Dataset) -> NDArray[Any]:
     bare.NumberOfFrames = dataset.get("NumberOfFrames") or 1
     for keyword in (*_PIXEL_MODULE, "PixelData"):
         bare[keyword] = dataset[keyword]
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, silenced_stderr():
         path = Path(folder) / "pixels.dcm"
         bare.save_as(path, enforce_file_format=True)
         return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))
@@ -81,7 +92,7 @@ def _to_hounsfield(stored: NDArray[Any], item: Slice) -> NDArray[Any]:
         raise InputError(f"{item} is not in HU: its RescaleType is {item.text('RescaleType')}")
     if item.get("ModalityLUTSequence"):
         raise InputError(f"{item} maps its values through a lookup table, not a rescale to HU")
-    rescale = [item.text("RescaleSlope") or 1, item.text("RescaleIntercept") or 0]
+    rescale = [item.text(keyword) or default for keyword, default in _DEFAULT_RESCALE.items()]
     slope, intercept = finite(f"the rescale in {item}", rescale).tolist()
     if slope == 0:
         raise InputError(f"{item} has a RescaleSlope of zero")
