@@ -1,20 +1,32 @@
 """NIfTI, MetaImage and NRRD volumes."""
 
-import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from drrsim.anatomy.volume import Volume, check_size
+from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.io.hounsfield import check_hounsfield, compact
 from drrsim.io.inventory import SeriesInfo
-from drrsim.io.paths import NIFTI_SUFFIXES, reading
+from drrsim.io.nifti import check_nifti, read_sform
+from drrsim.io.paths import METAIMAGE_SUFFIXES, NIFTI_SUFFIXES, reading
+from drrsim.io.quiet import silenced_stderr
+from drrsim.io.text_headers import (
+    check_metaimage_data,
+    check_metaimage_header,
+    check_nrrd_data,
+    check_nrrd_header,
+)
 
-_NIFTI_FLOATS = {"16": "f4", "64": "f8"}
-_NIFTI_HEADER_BYTES = (348, 540)
-_CHUNK_BYTES = 1 << 24
+_NIFTI, _METAIMAGE, _NRRD = "NiftiImageIO", "MetaImageIO", "NrrdImageIO"
+_HEADER_CHECKS = {_METAIMAGE: check_metaimage_header, _NRRD: check_nrrd_header}
+_DATA_CHECKS = {_METAIMAGE: check_metaimage_data, _NRRD: check_nrrd_data}
 
 
 def read_ct(path: Path) -> Volume:
@@ -31,21 +43,29 @@ def read_volume(path: Path) -> Volume:
         reader = _read_header(path)
         shape = reader.GetSize()[2::-1]
         check_size(shape)
-        if path.name.lower().endswith(NIFTI_SUFFIXES):
-            _check_nifti(path, reader)
-        try:
-            array = sitk.GetArrayFromImage(reader.Execute()).reshape(shape)
-        except RuntimeError as error:
-            # ITK's own reason is often a stale errno.
-            raise InputError(f"the voxel data of {path} is truncated, damaged or absent") from error
-    direction = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))[:3, :3]
-    return Volume(array, reader.GetSpacing()[:3], reader.GetOrigin()[:3], direction)
+        with _reading_voxels(path):
+            if reader.GetImageIO() == _NIFTI:
+                check_nifti(path, reader)
+            with silenced_stderr():
+                array = sitk.GetArrayFromImage(reader.Execute()).reshape(shape)
+            if check_data := _DATA_CHECKS.get(reader.GetImageIO()):
+                check_data(path, array.nbytes)
+        return Volume(array, *_placement(path, reader))
 
 
 def describe_image(path: Path) -> SeriesInfo:
     with reading(path):
         reader = _read_header(path)
-    return SeriesInfo(1, path.name, reader.GetSize()[:3], reader.GetSpacing()[:3])
+        spacing_mm, _, _ = _placement(path, reader)
+    return SeriesInfo(1, path.name, reader.GetSize()[:3], tuple(spacing_mm.tolist()))
+
+
+def _image_io(path: Path) -> str:
+    """ITK's own choice of reader fails on upper-case suffixes."""
+    name = path.name.lower()
+    if name.endswith(NIFTI_SUFFIXES):
+        return _NIFTI
+    return _METAIMAGE if name.endswith(METAIMAGE_SUFFIXES) else _NRRD
 
 
 def _read_header(path: Path) -> Any:
@@ -53,7 +73,17 @@ def _read_header(path: Path) -> Any:
 
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
-    reader.ReadImageInformation()
+    reader.SetImageIO(_image_io(path))
+    if check_header := _HEADER_CHECKS.get(reader.GetImageIO()):
+        check_header(path)
+    try:
+        with silenced_stderr():
+            reader.ReadImageInformation()
+    except RuntimeError as error:
+        if reader.GetImageIO() != _METAIMAGE:
+            raise
+        # The only reason that this reader gives is a stale errno.
+        raise InputError(f"the header of {path} is malformed") from error
     size = reader.GetSize()
     if len(size) < 3 or any(side > 1 for side in size[3:]):
         raise InputError(f"{path} is a {len(size)}-D image ({'×'.join(map(str, size))}), not one 3-D volume")
@@ -62,20 +92,21 @@ def _read_header(path: Path) -> Any:
     return reader
 
 
-def _check_nifti(path: Path, reader: Any) -> None:
-    """ITK reads NaN, and whatever a truncated file lacks, as zeros, which are water in a CT."""
-    if reader.GetMetaData("qform_code") == reader.GetMetaData("sform_code") == "0":
-        raise InputError(f"{path} has neither a qform nor a sform, so its left and right are unknown")
-    float_type = _NIFTI_FLOATS.get(reader.GetMetaData("datatype"))
-    unread_bytes = int(np.prod(reader.GetSize())) * int(reader.GetMetaData("bitpix")) // 8
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        byte_order = "<" if int.from_bytes(file.read(4), "little") in _NIFTI_HEADER_BYTES else ">"
-        file.seek(int(float(reader.GetMetaData("vox_offset"))))
-        while unread_bytes:
-            wanted_bytes = min(unread_bytes, _CHUNK_BYTES)
-            chunk = file.read(wanted_bytes)
-            if len(chunk) < wanted_bytes:
-                raise InputError(f"{path} is truncated")
-            if float_type and not np.isfinite(np.frombuffer(chunk, byte_order + float_type)).all():
-                raise InputError(f"{path} holds NaN or infinity")
-            unread_bytes -= wanted_bytes
+@contextmanager
+def _reading_voxels(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, EOFError, BadGzipFile, zlib.error) as error:
+        # ITK's own reason is often a stale errno.
+        raise InputError(f"the voxel data of {path} is truncated, damaged or absent") from error
+
+
+def _placement(path: Path, reader: Any) -> tuple[Floats, Floats, Floats]:
+    """A Volume's spacing, origin and direction."""
+    if reader.GetImageIO() == _NIFTI and (sform := read_sform(path, reader)) is not None:
+        spacing_mm = np.linalg.norm(sform[:, :3], axis=0)
+        return spacing_mm, sform[:, 3], sform[:, :3] / spacing_mm
+    direction = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))[:3, :3]
+    return np.array(reader.GetSpacing()[:3]), np.array(reader.GetOrigin()[:3]), direction

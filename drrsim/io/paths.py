@@ -11,14 +11,15 @@ from drrsim.errors import InputError
 PathName = str | PathLike[str]
 
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
-IMAGE_SUFFIXES = (*NIFTI_SUFFIXES, ".mha", ".mhd", ".nrrd", ".nhdr")
+METAIMAGE_SUFFIXES = (".mha", ".mhd")
+IMAGE_SUFFIXES = (*NIFTI_SUFFIXES, *METAIMAGE_SUFFIXES, ".nrrd", ".nhdr")
 
 
 def existing(path: PathName) -> Path:
     if not isinstance(path, str | PathLike) or path == "":
         raise InputError(f"expected the path of a file or folder, not {path!r}")
-    found = Path(path).expanduser()
-    with reading(found):
+    with reading(Path(path)):
+        found = Path(path).expanduser()
         if not found.exists():
             raise InputError(f"{found} does not exist")
     return found

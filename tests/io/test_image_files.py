@@ -1,5 +1,7 @@
 """NIfTI, MetaImage and NRRD files, as CTs and as masks."""
 
+import struct
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -116,3 +118,83 @@ def test_unusable_masks_are_refused(tmp_path, ct_path):
     refused("outside the CT", ct_path, write_image(path, np.ones((2, 2, 2)), origin=(0, 0, 500)))
     refused("not a mask", ct_path, ct_path)
     refused("must be one of", ct_path, tmp_path)
+
+
+@pytest.mark.parametrize("suffix", ["nii.gz", "mha", "mhd", "nrrd", "nhdr"])
+def test_a_damaged_compressed_stream_is_refused(tmp_path, capfd, suffix):
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy(200), compress=True)
+    np.testing.assert_array_equal(load(path).ct.array, anatomy(200))
+    stream = max(tmp_path.iterdir(), key=lambda file: file.stat().st_size)
+    data = stream.read_bytes()
+    for start in range(5000, len(data) - 50, 3000):
+        stream.write_bytes(data[:start] + bytes(50) + data[start + 50 :])
+        refused("damaged", path)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("code", "rows"),
+    [
+        (2, [[1, 0, 0, -7], [0, -2, 0, 12], [0, 0, 3, 0]]),
+        (1, [[-1, 0, 0, 8], [0, -2, 1, 12], [0, 0, 3, 0]]),
+    ],
+    ids=["flipped", "sheared"],
+)
+def test_the_sform_outranks_the_qform(tmp_path, capfd, code, rows):
+    path = write_image(tmp_path / "ct.nii", anatomy())
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<h", data, 254, code)
+    struct.pack_into("<12f", data, 280, *np.ravel(rows))
+    path.write_bytes(data)
+    ct = load(path).ct
+    np.testing.assert_array_equal(ct.array, anatomy())
+    np.testing.assert_allclose(ct.affine[:3], np.diag([-1, -1, 1]) @ rows)
+    assert inspect(path).series[0].spacing_mm == pytest.approx(ct.spacing)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("suffix", "old", "new", "message"),
+    [
+        ("mhd", "ElementSpacing = 1 2 3\n", "", "no ElementSpacing"),
+        ("mhd", "Spacing = 1 2 3", "Spacing = 7,8 2 3", "ElementSpacing .* 3 numbers with no commas"),
+        ("mhd", "Spacing = 1 2 3", "Spacing = 1 2", "ElementSpacing .* 3 numbers"),
+        ("mhd", "-8 -12 0", "-8 -12,5 4", "Offset .* no commas"),
+        ("mhd", "16 12 8", "16 11 8", "3,072 bytes .* 2,816"),
+        ("mhd", "MSB = False", "MSB = True", "byte order"),
+        ("mhd", "NDims", "Dims", "malformed"),
+        ("mhd", "DimSize", "Size", "malformed"),
+        ("nhdr", "space directions", "# ", "no space directions"),
+        ("nhdr", "kinds", 'space units: "cm" "cm" "cm"\nkinds', "in 'cm'"),
+        ("nhdr", "16 12 8", "16 11 8", "3,072 bytes .* 2,816"),
+        ("nhdr", "little", "big", "byte order"),
+    ],
+)
+def test_a_faulty_text_header_is_explained(tmp_path, capfd, suffix, old, new, message):
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy())
+    path.write_text(path.read_text().replace(old, new))
+    refused(message, path)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("suffix", "before", "skip"),
+    [
+        ("mhd", "ElementDataFile", "HeaderSize = 10"),
+        ("mhd", "ElementDataFile", "HeaderSize = -1"),
+        ("nhdr", "data file", "byte skip: 10"),
+        ("nhdr", "data file", "byte skip: -1"),
+        ("nhdr", "data file", "line skip: 1"),
+    ],
+)
+def test_a_declared_preamble_is_not_surplus_data(tmp_path, suffix, before, skip):
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy())
+    path.write_text(path.read_text().replace(before, f"{skip}\n{before}"))
+    (tmp_path / "ct.raw").write_bytes(b"preamble \n" + anatomy().tobytes())
+    np.testing.assert_array_equal(load(path).ct.array, anatomy())
+
+
+@pytest.mark.parametrize("suffix", ["nii", "nii.gz", "mha", "mhd", "nrrd", "nhdr"])
+def test_upper_case_names(tmp_path, suffix):
+    path = write_image(tmp_path / f"ct.{suffix}", anatomy()).rename(tmp_path / f"CT.{suffix.upper()}")
+    np.testing.assert_array_equal(load(path).ct.array, anatomy())
