@@ -38,7 +38,7 @@ class IsocenterInfo:
 
 @dataclass(frozen=True)
 class Inventory:
-    """`problems` has one line for each file that could not be read."""
+    """`problems` has one line for each file that could not be read, or says that there is nothing to list."""
 
     series: tuple[SeriesInfo, ...]
     structures: tuple[StructureInfo, ...] = ()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Volume
 from drrsim.arguments import whole
 from drrsim.errors import InputError
+from drrsim.io.bounds import lies_inside
 from drrsim.io.image_files import read_volume
 from drrsim.io.paths import IMAGE_SUFFIXES, names_image_file
 
@@ -25,8 +26,7 @@ def read_mask(path: Path, label: int | None, ct: Volume) -> Volume:
     shares = _shares(stored.array, label, path).astype(np.float32, copy=False)
     mask = Volume(shares, stored.spacing, stored.origin, stored.direction)
     centroid_mm = mask.centroid_mm()
-    index = ct.to_index(centroid_mm)
-    if (index < -0.5).any() or (index > np.array(ct.array.shape[::-1]) - 0.5).any():
+    if not lies_inside(centroid_mm, ct):
         place = ", ".join(f"{value:.1f}" for value in centroid_mm)
         raise InputError(f"the mask {path} lies outside the CT, around ({place}) mm; has it lost its origin?")
     return mask

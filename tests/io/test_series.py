@@ -38,6 +38,7 @@ def test_the_ct_is_found_among_clutter_and_ordered_by_position(tmp_path):
 
 def test_paths_without_a_ct_say_what_they_hold(tmp_path):
     refused("does not exist", tmp_path / "absent")
+    refused("~nouser/x", "~nouser/x")
     refused("expected the path", None)
     refused("holds no DICOM", tmp_path)
     (tmp_path / "notes.txt").write_text("text")
@@ -89,7 +90,7 @@ def test_phases_that_nothing_tells_apart_are_not_mixed(tmp_path):
     refused("same position", tmp_path)
 
 
-@pytest.mark.parametrize("removed", [[1], [4], [10], [4, 5], [3, 5], [2, 8]])
+@pytest.mark.parametrize("removed", [[1], [4], [10], [4, 5], [3, 5], [2, 8], [5, 7, 9]])
 def test_missing_slices_are_named(tmp_path, removed):
     paths = save(tmp_path, ct_slices(anatomy(12)))
     for index in removed:
@@ -183,3 +184,45 @@ def test_other_positions_are_refused_unless_one_is_given(tmp_path, position, mes
     save(tmp_path, ct_slices(PatientPosition=position))
     refused(message, tmp_path)
     assert load(tmp_path, position="ffs").position == "FFS"
+
+
+@pytest.mark.parametrize("removed", [[10, 12, 14], [1, 3, 5], [*range(5, 9), *range(10, 14), *range(15, 19)]])
+def test_regular_gaps_are_named(tmp_path, removed):
+    paths = save(tmp_path, ct_slices(anatomy(24)))
+    for index in removed:
+        paths[index].unlink()
+    refused(
+        rf"missing slice: .*ct{removed[0] - 1}\.dcm .* the step is 3 mm; more are missing after", tmp_path
+    )
+
+
+@pytest.mark.parametrize(
+    ("keyword", "values"), [("SliceThickness", [2] * 4 + [4] * 4), ("InstanceNumber", range(8))]
+)
+def test_a_protocol_may_double_its_step(tmp_path, keyword, values):
+    slices = ct_slices(z_mm=[0, 2, 4, 6, 10, 14, 18, 22])
+    for dataset, value in zip(slices, values, strict=True):
+        setattr(dataset, keyword, value)
+    save(tmp_path, slices)
+    np.testing.assert_array_equal(load(tmp_path).ct.array[[0, 1, 2, 3, 5, 7, 9, 11]], anatomy())
+
+
+def test_a_number_that_is_another_series_folder_is_refused(tmp_path):
+    for index in range(2):
+        save(tmp_path / str(index), ct_slices(anatomy(seed=index), SeriesNumber=index))
+    refused("series 1 may mean.*give '#1' or '#2'", tmp_path, series=1)
+    np.testing.assert_array_equal(load(tmp_path, series="#1").ct.array, anatomy(seed=0))
+    np.testing.assert_array_equal(load(tmp_path, series=2).ct.array, anatomy(seed=1))
+
+
+def test_a_phase_is_chosen_by_its_value(tmp_path):
+    for index in range(11):
+        save(tmp_path, ct_slices(anatomy(2, index), SeriesDescription=f"4D {index * 10}.0%"), f"{index}-")
+    for index in (0, 1):
+        np.testing.assert_array_equal(load(tmp_path, series=f"{index * 10}%").ct.array, anatomy(2, index))
+    refused("may mean 10: '4D 90.0%'.*phase of 2: '4D 10.0%'", tmp_path, series="10")
+
+
+def test_an_inventory_of_nothing_says_so(tmp_path):
+    [path] = save(tmp_path, [instance(uid.RTImageStorage, Modality="RTIMAGE")])
+    assert inspect(path).problems == (f"{path} holds no CT series, structures or isocentres, only RTIMAGE",)

@@ -135,6 +135,7 @@ def test_the_isocentre_comes_from_the_plan(tmp_path):
     [
         ([plan((1, 2, 3), (4, 5, 6))], r"2 plan isocentres.*\(1, 2, 3\).*\(4, 5, 6\)"),
         ([plan((1, 2, 3)), plan((4, 5, 6))], "2 plan isocentres"),
+        ([plan((0, 0, 300))], r"\(0, 0, 300\), lies outside the CT; give isocenter"),
         ([plan((1, 2, 3), frame="9.9")], "not of the CT's frame of reference"),
     ],
 )
@@ -166,3 +167,12 @@ def test_the_inventory_is_json_without_the_patients_identity(tmp_path):
         "isocenters": [{"plan": "Boost", "position_mm": [1, 2, 3], "series": [1]}],
         "problems": [],
     }
+
+
+def test_an_empty_file_blocks_a_structure_only_where_it_may_be_one(tmp_path):
+    save(tmp_path / "ct", ct_slices())
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other" / "empty.dcm").touch()
+    refused(r"empty\.dcm is truncated", tmp_path, "GTV")
+    save(tmp_path / "rs", [structure_set(GTV)])
+    assert volume_mm3(load(tmp_path, "GTV").target) == pytest.approx(SQUARE_MM2 * 6)

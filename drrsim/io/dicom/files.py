@@ -52,6 +52,12 @@ class Contents:
             if damage.modality in (modality, _UNKNOWN) and (folders is None or damage.path.parent in folders):
                 raise InputError(damage.message)
 
+    def refuse_damaged_structures(self) -> None:
+        """A file of unknown kind counts only beside the structure sets, or anywhere if there are none."""
+        folders = {item.path.parent for item in self.structures}
+        folders |= {damage.path.parent for damage in self.damage if damage.modality == "RTSTRUCT"}
+        self.refuse_damaged("RTSTRUCT", folders or None)
+
 
 def scan(root: Path) -> Contents:
     """Read every header under `root`. A damaged file is only noted, since it may not be needed."""

@@ -21,11 +21,15 @@ def list_contents(root: Path) -> Inventory:
         isocenters += [
             IsocenterInfo(plan.label, tuple(point.tolist()), numbers) for point in plan.isocenters_mm
         ]
+    problems = [damage.message for damage in contents.damage]
+    if not (candidates or contents.structures or isocenters or problems):
+        kinds = ", ".join(sorted(contents.modalities))
+        problems.append(f"{root} holds no CT series, structures or isocentres, only {kinds}")
     return Inventory(
         series=tuple(map(_describe_series, candidates)),
         structures=tuple(_describe_structure(structure, candidates) for structure in contents.structures),
         isocenters=tuple(isocenters),
-        problems=tuple(damage.message for damage in contents.damage),
+        problems=tuple(problems),
     )
 
 

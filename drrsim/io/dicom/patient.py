@@ -9,6 +9,7 @@ from drrsim.anatomy.contours import fill_contours
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
+from drrsim.io.bounds import lies_inside
 from drrsim.io.dicom.files import Contents, scan
 from drrsim.io.dicom.pixels import read_hounsfield
 from drrsim.io.dicom.plans import distinct
@@ -37,7 +38,7 @@ def read_patient(
         )
     named = []
     if target is not None:
-        contents.refuse_damaged("RTSTRUCT")
+        contents.refuse_damaged_structures()
         named = find_structures(contents.structures, target)
         _check_frame(named, candidates)
     series = _imply_series(candidates, named) if choice is None else find_series(candidates, choice)
@@ -45,7 +46,7 @@ def read_patient(
     contents.refuse_damaged("CT", {item.path.parent for item in series.slices})
     stack = place_slices(series.slices)
     position = _position(series) if position is None else position
-    isocenter = _plan_isocenter(contents, series, candidates) if isocenter is None else isocenter
+    isocenter = _plan_isocenter(contents, series, candidates, stack.grid) if isocenter is None else isocenter
 
     scanned = read_hounsfield(series.slices)
     check_hounsfield(scanned, f"the CT in {root}")
@@ -111,7 +112,9 @@ def _position(series: Series) -> str:
     return series.position
 
 
-def _plan_isocenter(contents: Contents, series: Series, candidates: list[Series]) -> Floats | None:
+def _plan_isocenter(
+    contents: Contents, series: Series, candidates: list[Series], grid: Volume
+) -> Floats | None:
     for damage in contents.damage:
         if damage.modality == "RTPLAN":
             raise InputError(f"{damage.message}; remove it, or {_GIVE_ISOCENTER}")
@@ -134,4 +137,9 @@ def _plan_isocenter(contents: Contents, series: Series, candidates: list[Series]
             f"({x:g}, {y:g}, {z:g}) in {plan.label!r}" for plan in plans for x, y, z in plan.isocenters_mm
         )
         raise InputError(f"there are {len(isocenters_mm)} plan isocentres; {_GIVE_ISOCENTER}: {places}")
+    if not lies_inside(isocenters_mm[0], grid):
+        x, y, z = isocenters_mm[0]
+        raise InputError(
+            f"the isocentre of {plans[0].file}, ({x:g}, {y:g}, {z:g}), lies outside the CT; {_GIVE_ISOCENTER}"
+        )
     return isocenters_mm[0]

@@ -16,6 +16,7 @@ from drrsim.io.dicom.slices import Slice, heights_mm
 HOW_TO_CHOOSE = "choose one with series=N (--series N)"
 
 _COMPOSITE = re.compile(r"(?<![a-z])(t?mip|min-?ip|maxip|aip|avg(ip)?|ave(ip|raged?)?|mean)(?![a-z])", re.I)
+_PERCENT = re.compile(r"(\d+(?:\.\d+)?)\s*%")
 _SAME_ORIENTATION = 2e-3
 
 
@@ -51,6 +52,17 @@ class Series:
         return {item.text("SOPInstanceUID") for item in self.slices}
 
     @property
+    def percentages(self) -> list[float]:
+        """The phases in its description, whether written there or taken from a tag."""
+        tagged = re.findall(r"\[NominalPercentageOf\w+ (\d+(?:\.\d+)?)\]", self.description)
+        return [float(text) for text in _PERCENT.findall(self.description) + tagged]
+
+    def is_named(self, number: int) -> bool:
+        """Whether `number` is its phase, its description or the name of its folder."""
+        names = (self.description, self.slices[0].path.parent.name)
+        return number in self.percentages or any(name.isdecimal() and int(name) == number for name in names)
+
+    @property
     def is_composite(self) -> bool:
         """Whether it is an average or an intensity projection over the phases of a 4D-CT."""
         return bool(_COMPOSITE.search(f"{self.description} {self.slices[0].text('ImageType')}"))
@@ -65,16 +77,31 @@ def group_series(slices: list[Slice]) -> list[Series]:
 
 
 def find_series(candidates: list[Series], choice: int | str) -> Series:
-    """By number, else by UID or whole description, else by a part of the description."""
+    """By number, else by UID or whole description, else by phase, else by a part of the description."""
     wanted = str(choice).strip().casefold()
-    matches = [series for series in candidates if wanted == str(series.number)]
-    if not matches and not wanted.isdigit():
+    if wanted.removeprefix("#").isdecimal():
+        matches = [series for series in candidates if int(wanted.removeprefix("#")) == series.number]
+        if matches and wanted.isdecimal():
+            _check_number_is_no_name(matches[0], candidates)
+    else:
         matches = [series for series in candidates if wanted in (series.uid, series.description.casefold())]
-        matches = matches or [series for series in candidates if wanted in series.description.casefold()]
+        if phase := _PERCENT.fullmatch(wanted):
+            matches = matches or [series for series in candidates if float(phase[1]) in series.percentages]
+        else:
+            matches = matches or [series for series in candidates if wanted in series.description.casefold()]
     if len(matches) != 1:
         fault = "several series match" if matches else "no series matches"
         raise InputError(f"{fault} {choice!r}; {HOW_TO_CHOOSE}: {listed(matches or candidates)}")
     return matches[0]
+
+
+def _check_number_is_no_name(numbered: Series, candidates: list[Series]) -> None:
+    named = [series for series in candidates if series.is_named(numbered.number)]
+    if named and numbered not in named:
+        raise InputError(
+            f"series {numbered.number} may mean {numbered}, or the folder or phase of {listed(named)}; "
+            f"give '#{numbered.number}' or '#{named[0].number}', or a description"
+        )
 
 
 def listed(candidates: Iterable[Series]) -> str:

@@ -1,9 +1,10 @@
 """Where a series' slices lie, and the even grid that holds them.
 
-Only positions count: file names, instance numbers, SliceThickness and the tilt tag are often wrong.
+Only positions place a slice: file names, instance numbers, SliceThickness and the tilt tag are often wrong.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _SIDEWAYS_MM = 0.25
 # This many equal steps in a row are the protocol; fewer may be gaps.
 _STEPS_IN_A_RUN = 3
 _GAP_RATIO = 1.5
+_GAPS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Stack:
     origin_mm: Floats
     direction: Floats
     indices: Floats
+
+    @property
+    def grid(self) -> Volume:
+        """The geometry alone, for checks that need no pixels."""
+        return Volume(np.broadcast_to(0, self.shape), self.spacing_mm, self.origin_mm, self.direction)
 
     def volume(self, scanned: NDArray[Any]) -> Volume:
         """The scanned slices on the grid, interpolated linearly if their steps are uneven."""
@@ -92,16 +99,51 @@ def _check_alike(slices: list[Slice]) -> None:
 
 
 def _finest_step_mm(slices: list[Slice], steps_mm: Floats, tolerance_mm: float) -> float:
-    """The smallest step that the protocol used. Raises at a step much wider than those around it."""
+    """The smallest step that the protocol used. Raises where slices are missing."""
     runs = np.split(np.arange(len(steps_mm)), np.flatnonzero(np.abs(np.diff(steps_mm)) > tolerance_mm) + 1)
     regular = np.array([index for run in runs if len(run) >= _STEPS_IN_A_RUN for index in run], dtype=int)
     usual_mm = np.quantile(steps_mm, 0.5, method="lower")
+    gaps = _regular_gaps(slices, steps_mm, regular, tolerance_mm)
     for index in np.setdiff1d(np.arange(len(steps_mm)), regular):
         around = [*regular[regular < index][-1:], *regular[regular > index][:1]]
         expected_mm = steps_mm[around].max() if around else usual_mm
         if steps_mm[index] > _GAP_RATIO * expected_mm:
-            raise InputError(
-                f"missing slice: {slices[index]} and {slices[index + 1]} are "
-                f"{steps_mm[index]:.3g} mm apart, where the step is {expected_mm:.3g} mm"
-            )
+            gaps[index] = expected_mm
+    if gaps:
+        first, *others = sorted(gaps)
+        more = ", ".join(str(slices[index]) for index in others[:_GAPS_SHOWN])
+        if len(others) > _GAPS_SHOWN:
+            more += f" and {len(others) - _GAPS_SHOWN} others"
+        raise InputError(
+            f"missing slice: {slices[first]} and {slices[first + 1]} are {steps_mm[first]:.3g} mm apart, "
+            f"where the step is {gaps[first]:.3g} mm{more and f'; more are missing after {more}'}"
+        )
     return float(steps_mm[regular].min() if regular.size else usual_mm)
+
+
+def _regular_gaps(
+    slices: list[Slice], steps_mm: Floats, regular: NDArray[np.intp], tolerance_mm: float
+) -> dict[int, float]:
+    """The step expected at each regular one that is a multiple of it.
+
+    A protocol may double its step too, but then the slices thicken or their numbers run on.
+    """
+    thicknesses = list(pairwise(item.text("SliceThickness") for item in slices))
+    numbers = [str(item.frame) if item.groups else item.text("InstanceNumber") for item in slices]
+    gaps = {}
+    for thickness in set(thicknesses):
+        alike = [index for index in regular if thicknesses[index] == thickness]
+        if not alike:
+            continue
+        alike_mm = steps_mm[alike]
+        finest_mm = float(alike_mm[alike_mm <= alike_mm.min() + tolerance_mm].mean())
+        for index in alike:
+            multiple = round(steps_mm[index] / finest_mm)
+            is_multiple = multiple > 1 and abs(steps_mm[index] - multiple * finest_mm) <= tolerance_mm
+            if is_multiple and not _are_consecutive(numbers[index], numbers[index + 1]):
+                gaps[index] = finest_mm
+    return gaps
+
+
+def _are_consecutive(first: str, second: str) -> bool:
+    return first.isdigit() and second.isdigit() and abs(int(first) - int(second)) == 1
