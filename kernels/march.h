@@ -92,7 +92,8 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
       share -= saturate((tent_area(ray.low_end - depth) - tap.before) * per_weight) +
                saturate((tent_area(depth - ray.high_end) - tap.after) * per_weight);
       // Past the ends, rounding must not leave a trace: how far a ray is marched depends on its packet.
-      share = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end) ? share : splat(0.0f);
+      const Mask is_reached = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end);
+      share = is_reached ? share : splat(0.0f);
       depth = clamp(depth, ray.low_end - tap.offset, ray.high_end - tap.offset);
     }
     const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);
@@ -119,7 +120,7 @@ DRRSIM_INLINE Int label_of(const ProjectArguments& arguments, Float thickness_mm
                            Int column) {
   const Mask is_target = arguments.label_threshold_mm < 0.0f ? peak * arguments.grid.value_per_count >= 0.5f
                                                              : thickness_mm >= arguments.label_threshold_mm;
-  return is_target & (thickness_mm > 0.0f) & in_field(arguments.panel, row, column) ? splat(1) : splat(0);
+  return (is_target & (thickness_mm > 0.0f) & in_field(arguments.panel, row, column)) ? splat(1) : splat(0);
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

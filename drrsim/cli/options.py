@@ -17,7 +17,9 @@ PatientPath = Annotated[
     str, typer.Argument(metavar="PATIENT", help="A DICOM folder, a NIfTI, MHA or NRRD file, or 'phantom'.")
 ]
 Target = Annotated[str | None, typer.Option(help="A structure's name, or a mask file.")]
-Series = Annotated[str | None, typer.Option(help="Which CT, by its number in 'drrsim inspect'.")]
+Series = Annotated[
+    str | None, typer.Option(help="Which CT, by its number in 'drrsim inspect' ('#10') or its description.")
+]
 Label = Annotated[int | None, typer.Option(help="Which value of a mask file with several.")]
 Isocenter = Annotated[
     str | None,

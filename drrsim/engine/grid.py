@@ -29,6 +29,7 @@ class PreparedGrid:
         value_per_count: float,
         placement: Placement,
         backend: Backend,
+        least_taps: int = 1,
     ) -> None:
         border = _native.BORDER_BEFORE
         nz, ny, nx = (side + border + _native.BORDER_AFTER for side in volume.array.shape)
@@ -51,10 +52,10 @@ class PreparedGrid:
         lps_from_index = volume.affine
         lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
         self.size_bytes = flat.nbytes
-        self._backend = backend
+        self._backend, self._least_taps = backend, least_taps
         self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
         bend_power, line_power = roughness = _roughness(bordered)
-        is_sharp = bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
+        is_sharp = least_taps > 1 or bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
         self._stored = backend.store(flat, (ny, nx, nz), is_sharp)
         self.kernels = _native.Grid(
             size=(nx, ny, nz),
@@ -66,9 +67,9 @@ class PreparedGrid:
             texture=self._stored.texture,
         )
 
-    def upload_views(self, views: Views, least_taps: int = 1) -> object:
+    def upload_views(self, views: Views) -> object:
         reduced = self.kernels.reduce_views(
-            views.vectors, self._index_from_table, views.parallel, views.center_px, least_taps
+            views.vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps
         )
         return self._backend.capsule(self._backend.upload(reduced))
 

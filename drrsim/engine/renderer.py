@@ -44,7 +44,7 @@ class Renderer:
         if not isinstance(patient, Patient):
             raise InputError(f"a Renderer takes a drrsim.Patient, not {type(patient).__name__}")
         self.method = one_of("method", method, METHODS)
-        self._least_taps = whole("min_samples_per_voxel", min_samples_per_voxel, 1, _native.MAX_TAPS)
+        least_taps = whole("min_samples_per_voxel", min_samples_per_voxel, 1, _native.MAX_TAPS)
         self.attenuation = Attenuation(energy_kev)
         self.backend = select_backend(backend, device, threads)
         self._placement = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
@@ -55,6 +55,7 @@ class Renderer:
             self.attenuation.per_mm_per_count,
             self._placement,
             self.backend,
+            least_taps,
         )
         self._cut_ends = CutEnds(ct, self._placement)
         self._target = (
@@ -72,9 +73,7 @@ class Renderer:
         integral = self.backend.empty((len(views), *views.shape), "float32")
         kernel = self._grid.kernels.siddon if self.method == "siddon" else self._grid.kernels.trilinear
         field = _native.Field(views.center_px, None)
-        self.backend.run(
-            kernel(self._grid.upload_views(views, self._least_taps), field, self.backend.capsule(integral))
-        )
+        self.backend.run(kernel(self._grid.upload_views(views), field, self.backend.capsule(integral)))
         return integral
 
     def render(

@@ -4,12 +4,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient
+from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
 from drrsim.phantoms.canvas import Canvas
 from drrsim.phantoms.habitus import SIDES, Habitus
 from drrsim.phantoms.lungs import Lung, tumor
-from drrsim.phantoms.organs import AIR_HU, BLOOD_HU, airways, mediastinum, paint_abdomen, paint_body
+from drrsim.phantoms.organs import BLOOD_HU, airways, mediastinum, paint_abdomen, paint_body
 from drrsim.phantoms.skeleton import paint_skeleton
 
 _LOW_MM, _HIGH_MM = np.array([-234.0, -134, -350]), np.array([234.0, 146, 55])

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from drrsim.anatomy.patient import AIR_HU
 from drrsim.phantoms.canvas import Canvas
 from drrsim.phantoms.habitus import LEFT, SIDES, Habitus
 from drrsim.phantoms.shapes import Loft, Shape, ellipsoid, intersection, tube
 
-AIR_HU, BLOOD_HU = -1000, 45
+BLOOD_HU = 45
 _FAT_HU, _MUSCLE_HU, _LIVER_HU, _BOWEL_HU, _MEDIASTINUM_HU = -100, 50, 60, -20, -30
 
 # The trunk and neck beneath the fat: z, half width, front y, back y.

@@ -81,8 +81,9 @@ def sanitized():
         subprocess.run(["c++", f"-print-file-name={name}"], capture_output=True, text=True).stdout.strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    if not all(map(os.path.isabs, libraries)):
-        missing("the compiler has no AddressSanitizer")
+    is_clang = b"clang" in subprocess.run(["c++", "--version"], capture_output=True).stdout
+    if is_clang or not all(map(os.path.isabs, libraries)):
+        missing("this test needs GCC and its AddressSanitizer")
     return build("sanitized", "_native", "_emulated_cuda", sanitize=True), libraries
 
 
