@@ -72,7 +72,7 @@ DRRSIM_INLINE NoiseLevel noise_level(const Exposure& exposure, const GreyTables&
   const Float rise =
       radial_rise(exposure.falloff, float(row) - exposure.beam_row, to_float(column) - exposure.beam_column);
   const auto level = [&](const float* by_grey, Float base, Float gain) {
-    return fma(gather(by_grey, grey) * (base + rise), gain, base);
+    return fma(look_up<kGreyLevels>(by_grey, grey) * (base + rise), gain, base);
   };
   return {level(tables.probability, exposure.probability_base, exposure.probability_gain),
           level(tables.amplitude, exposure.amplitude_base, exposure.amplitude_gain)};

@@ -112,15 +112,22 @@ DRRSIM_INLINE Float fraction(Float positive) {
 }
 
 DRRSIM_INLINE void multiply_wide(UInt value, uint32 factor, UInt& high, UInt& low) {
-#ifdef DRRSIM_X86
+#if DRRSIM_LANES == 16
+  const Wide swapped = _mm512_shuffle_epi32(Wide(value), _MM_PERM_CDAB);
+  const Wide even = _mm512_mul_epu32(Wide(value), Wide(splat(factor)));
+  const Wide odd = _mm512_mul_epu32(swapped, Wide(splat(factor)));
+  high = UInt(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
+  low = UInt(_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB));
+#elif defined(DRRSIM_X86)
   using Pairs = uint64 __attribute__((vector_size(kByteLanes)));
   const Pairs even = Pairs(DRRSIM_X86(mul_epu32)(Wide(value), Wide(splat(factor))));
   const Pairs odd = Pairs(DRRSIM_X86(mul_epu32)(Wide(Pairs(value) >> 32), Wide(splat(factor))));
   high = UInt((even >> 32) | (odd & 0xffffffff00000000));
+  low = UInt((even & 0xffffffff) | (odd << 32));
 #else
   high = by_lane<UInt>([&](int lane) { return uint32(uint64(value[lane]) * factor >> 32); });
-#endif
   low = value * factor;
+#endif
 }
 
 // Loads and stores touch only the first `count` lanes.
@@ -193,7 +200,21 @@ DRRSIM_INLINE Int gather_words(const Element* table, Int index) {
   return by_lane<Int>(word_at);
 }
 
-DRRSIM_INLINE Float gather(const float* table, Int index) { return from_bits(gather_words(table, index)); }
+// table[index], for a table of a power-of-two size.
+template <int size>
+DRRSIM_INLINE Float look_up(const float* table, Int index) {
+#if DRRSIM_LANES == 16
+  if constexpr (size == 32) {
+    return _mm512_permutex2var_ps(load(table), Wide(index), load(table + 16));
+  } else {
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask(Wide(index), Wide(splat(size / 2))),
+                                look_up<size / 2>(table, index), look_up<size / 2>(table + size / 2, index));
+  }
+#else
+  return from_bits(gather_words(table, index));
+#endif
+}
+
 DRRSIM_INLINE Int gather(const uint8* table, Int index) {
   return by_lane<Int>([&](int lane) { return table[index[lane]]; });
 }

@@ -47,7 +47,10 @@ DRRSIM_INLINE Int load(const uint8* source, int = 1) { return *source; }
 DRRSIM_INLINE void store(uint8* destination, Int value, int = 1) { *destination = uint8(value); }
 DRRSIM_INLINE Bytes load_bytes(const uint8* source) { return *source; }
 DRRSIM_INLINE void store_bytes(uint8* destination, Bytes value) { *destination = value; }
-DRRSIM_INLINE Float gather(const float* table, Int index) { return table[index]; }
+template <int size>
+DRRSIM_INLINE Float look_up(const float* table, Int index) {
+  return table[index];
+}
 DRRSIM_INLINE Int gather(const uint8* table, Int index) { return table[index]; }
 
 DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int& second) {
