@@ -37,12 +37,13 @@ class SampleStream:
         self.patients = [patients] if isinstance(patients, Patient | str) else list(patients)
         if not self.patients:
             raise InputError("there are no patients to draw samples from")
+        _, trial_views = self._draw(0, _TRIAL_POSES)
         for number, patient in enumerate(self.patients):
             if not isinstance(patient, Patient):
                 raise InputError(f"patient {number} must be a drrsim.Patient, not {type(patient).__name__}")
             if patient.target is None:
                 raise InputError(f"patient {number} has no target to label; load it with target=")
-            self._check_in_view(number, patient, patient.target.centroid_mm())
+            _check_in_view(number, patient, patient.target.centroid_mm(), trial_views)
         degradation = self.recipe.degradation
         self._degradation = degradation and degradation.with_field_of(self.recipe.imager)
 
@@ -67,16 +68,6 @@ class SampleStream:
                 name: values.float() if values.is_floating_point() else values
                 for name, values in batch.items()
             }
-
-    def _check_in_view(self, number: int, patient: Patient, target_mm: Floats) -> None:
-        """A plan's isocentre may belong to another lesion, which would leave most labels empty."""
-        _, views = self._draw(0, _TRIAL_POSES)
-        if views.sees(views.project(target_mm, patient)).mean() < _LEAST_SHARE_IN_VIEW:
-            raise InputError(
-                f"patient {number}'s target is out of view in most poses. It lies "
-                f"{np.linalg.norm(target_mm - patient.isocenter):.0f} mm from the isocentre; to centre on "
-                "it, use Patient(patient.ct, patient.target, position=patient.position)"
-            )
 
     def _draw(self, first: int, count: int) -> tuple[NDArray[np.int64], Views]:
         recipe = self.recipe
@@ -109,6 +100,16 @@ class SampleStream:
             return {name: tensors[0] for name, tensors in pieces.items()}
         places = backend.to_torch(backend.upload(np.argsort(np.argsort(patient_numbers, kind="stable"))))
         return {name: torch.cat(tensors)[places] for name, tensors in pieces.items()}
+
+
+def _check_in_view(number: int, patient: Patient, target_mm: Floats, views: Views) -> None:
+    """A plan's isocentre may belong to another lesion, which would leave most labels empty."""
+    if views.sees(views.project(target_mm, patient)).mean() < _LEAST_SHARE_IN_VIEW:
+        raise InputError(
+            f"patient {number}'s target is out of view in most poses. It lies "
+            f"{np.linalg.norm(target_mm - patient.isocenter):.0f} mm from the isocentre; to centre on "
+            "it, use Patient(patient.ct, patient.target, position=patient.position)"
+        )
 
 
 def _in_unit_ball(radius: Floats, height: Floats, azimuth: Floats) -> Floats:

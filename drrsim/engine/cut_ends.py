@@ -22,10 +22,11 @@ class CutEnds:
     def share(self, views: Views) -> Floats:
         """Of each view's rays inside the field, `[N]`."""
         step = max(1, min(views.shape) // _SAMPLES_PER_SIDE)
-        rows, columns = np.nonzero(views.field_mask()[step // 2 :: step, step // 2 :: step])
-        pixels = np.stack([columns, rows], axis=-1)[None] * step + step // 2
-        cut = [self._count_cut(*views[index].rays(pixels, self._placement)) for index in range(len(views))]
-        return np.divide(cut, max(len(rows), 1))
+        rows, columns = (np.arange(step // 2, side, step) for side in views.shape)
+        pixels = np.stack(np.meshgrid(columns, rows), axis=-1).astype(np.float64)
+        pixels = pixels[views.sees(pixels)]
+        rays = (views[index : index + 1].rays(pixels[None], self._placement) for index in range(len(views)))
+        return np.divide([self._count_cut(*ends) for ends in rays], max(len(pixels), 1))
 
     def _count_cut(self, starts_mm: Floats, ends_mm: Floats) -> int:
         starts = self._index_from_lps[:, :3] @ starts_mm[0].T + self._index_from_lps[:, 3:]
