@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from drrsim import data as data
+    from drrsim import motion as motion
     from drrsim import phantoms as phantoms
     from drrsim.anatomy import Patient as Patient
     from drrsim.anatomy import Volume as Volume
@@ -34,7 +35,7 @@ _HOMES = {
     "Volume": "anatomy",
     "load": "io",
 }
-_PACKAGES = ("data", "fluoro", "geometry", "io", "phantoms")
+_PACKAGES = ("data", "fluoro", "geometry", "io", "motion", "phantoms")
 
 
 def __getattr__(name: str) -> object:

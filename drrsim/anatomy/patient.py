@@ -1,5 +1,8 @@
 """A CT, its target, and how they lie on the treatment table."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,6 +10,9 @@ from drrsim.anatomy.volume import Volume
 from drrsim.arguments import Floats, finite, one_of
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
+
+if TYPE_CHECKING:
+    from drrsim.motion import MotionModel
 
 AIR_HU = -1000
 # Interpolation leaves masks slightly outside 0 … 1.
@@ -17,6 +23,8 @@ class Patient:
     """`ct` is in HU. `target` is a mask in 0 … 1, on any grid.
 
     `isocenter` is in LPS, and defaults to the target's centroid, or else the CT's centre.
+    `phases` are the volumes of a 4D-CT in breathing order, and `phase_targets` their masks, or None where a
+    phase has none. `motion` deforms `ct` and `target` into each phase of a breath.
     """
 
     def __init__(
@@ -25,6 +33,10 @@ class Patient:
         target: Volume | None = None,
         isocenter: ArrayLike | None = None,
         position: str = "HFS",
+        *,
+        phases: Sequence[Volume] | None = None,
+        phase_targets: Sequence[Volume | None] | None = None,
+        motion: "MotionModel | None" = None,
     ) -> None:
         _check_scalar_volume("ct", ct)
         if ct.array.dtype.kind == "f" and not ct.array.max() < np.inf:
@@ -37,15 +49,15 @@ class Patient:
         self.target = target
         self.isocenter: Floats = finite("isocenter", isocenter, (3,))
         self.position = one_of("patient position", position, PATIENT_POSITIONS)
+        self.phases = [ct] if phases is None else list(phases)
+        if phase_targets is None:
+            phase_targets = [target if phase is ct else None for phase in self.phases]
+        self.phase_targets = list(phase_targets)
+        self.motion = motion
 
     def __repr__(self) -> str:
         isocenter = ", ".join(f"{value:.1f}" for value in self.isocenter)
         return f"Patient(ct={self.ct}, target={self.target}, isocenter=({isocenter}), {self.position})"
-
-    @property
-    def phases(self) -> list[Volume]:
-        """The CT volumes in breathing order."""
-        return [self.ct]
 
 
 def _check_scalar_volume(name: str, volume: object) -> None:

@@ -1,6 +1,6 @@
 """A grid of values in patient space."""
 
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,11 @@ class Volume:
         return f"Volume({size} {self.array.dtype} at {'×'.join(f'{step:.3g}' for step in self.spacing)} mm)"
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The grid's size, as (z, y, x)."""
+        return self.array.shape[:3]
+
+    @property
     def affine(self) -> Floats:
         """The 4×4 map from an index (x, y, z, 1) to LPS."""
         matrix = np.eye(4)
@@ -71,6 +76,13 @@ class Volume:
     @property
     def center_mm(self) -> Floats:
         return self.to_lps((np.array(self.array.shape[2::-1]) - 1) / 2)
+
+    def shares_grid(self, other: "Volume") -> bool:
+        """Whether both have the same voxels in the same places, to a hundredth of a voxel."""
+        if self.shape != other.shape:
+            return False
+        corners = np.array([*product(*((0, max(side - 1, 1)) for side in self.shape[::-1]))])
+        return bool(np.abs(other.to_index(self.to_lps(corners)) - corners).max() < 0.01)
 
     def to_lps(self, index: ArrayLike) -> Floats:
         """Continuous indices `[..., 3]`, as (x, y, z), to LPS."""
