@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from drrsim.geometry import Imager as Imager
     from drrsim.geometry import Views as Views
     from drrsim.io import load as load
+    from drrsim.io import save as save
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ _HOMES = {
     "Views": "geometry",
     "Volume": "anatomy",
     "load": "io",
+    "save": "io",
 }
 _PACKAGES = ("data", "fluoro", "geometry", "io", "motion", "phantoms")
 

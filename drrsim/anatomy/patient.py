@@ -1,20 +1,23 @@
 """A CT, its target, and how they lie on the treatment table."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy.volume import Volume
-from drrsim.arguments import Floats, finite, one_of
+from drrsim.arguments import Floats, finite, one_of, whole
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
 
 if TYPE_CHECKING:
     from drrsim.motion import MotionModel
 
+Item = TypeVar("Item")
+
 AIR_HU = -1000
+MAX_PHASES = 100
 # Interpolation leaves masks slightly outside 0 … 1.
 _MASK_ROUNDING = 1e-3
 
@@ -24,7 +27,8 @@ class Patient:
 
     `isocenter` is in LPS, and defaults to the target's centroid, or else the CT's centre.
     `phases` are the volumes of a 4D-CT in breathing order, and `phase_targets` their masks, or None where a
-    phase has none. `motion` deforms `ct` and `target` into each phase of a breath.
+    phase has none. `ct` need not be one of them. `phase_names` default to "0", "1" and so on. `motion`
+    deforms `ct` and `target` into each phase of a breath.
     """
 
     def __init__(
@@ -36,28 +40,85 @@ class Patient:
         *,
         phases: Sequence[Volume] | None = None,
         phase_targets: Sequence[Volume | None] | None = None,
+        phase_names: Sequence[str] | None = None,
         motion: "MotionModel | None" = None,
     ) -> None:
-        _check_scalar_volume("ct", ct)
-        if ct.array.dtype.kind == "f" and not ct.array.max() < np.inf:
-            raise InputError("the CT holds NaN or infinity")
+        _check_ct("the CT", ct)
         if target is not None:
-            _check_mask(target)
+            _check_mask("the target's mask", target)
         if isocenter is None:
             isocenter = ct.center_mm if target is None else target.centroid_mm()
         self.ct = ct
         self.target = target
         self.isocenter: Floats = finite("isocenter", isocenter, (3,))
         self.position = one_of("patient position", position, PATIENT_POSITIONS)
-        self.phases = [ct] if phases is None else list(phases)
+        self.phases = [ct] if phases is None else _listed("phases", phases, "volumes")
         if phase_targets is None:
             phase_targets = [target if phase is ct else None for phase in self.phases]
-        self.phase_targets = list(phase_targets)
+        if phase_names is None:
+            phase_names = [str(index) for index in range(len(self.phases))]
+        self.phase_targets = _listed("phase_targets", phase_targets, "masks or None", len(self.phases))
+        self.phase_names = _listed("phase_names", phase_names, "names", len(self.phases))
+        self._check_phases()
+        # MotionModel lies in a layer above this one, so it is known by what it has.
+        if motion is not None and not hasattr(motion, "smallest_jacobians"):
+            raise InputError(f"motion must be a drrsim.motion.MotionModel, not {type(motion).__name__}")
         self.motion = motion
 
     def __repr__(self) -> str:
         isocenter = ", ".join(f"{value:.1f}" for value in self.isocenter)
-        return f"Patient(ct={self.ct}, target={self.target}, isocenter=({isocenter}), {self.position})"
+        phases = f", {len(self.phases)} phases" if len(self.phases) > 1 else ""
+        motion = "" if self.motion is None else f", motion={self.motion}"
+        return (
+            f"Patient(ct={self.ct}, target={self.target}, isocenter=({isocenter}), {self.position}"
+            f"{phases}{motion})"
+        )
+
+    def phase(self, index: int) -> "Patient":
+        """A still patient of `phases[index]` and its mask, with this isocentre and position."""
+        index = whole("the phase's index", index, -len(self.phases), len(self.phases) - 1)
+        ct, target, name = self.phases[index], self.phase_targets[index], self.phase_names[index]
+        return Patient(ct, target, self.isocenter, self.position, phase_names=[name])
+
+    def _check_phases(self) -> None:
+        names = self.phase_names
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise InputError(f"phase_names must be different strings, not {names}")
+        for name, phase, mask in zip(names, self.phases, self.phase_targets, strict=True):
+            if phase is not self.ct:
+                _check_ct(f"phase {name}", phase)
+            if mask is not None and mask is not self.target:
+                _check_mask(f"the mask of phase {name}", mask)
+        check_one_grid(dict(zip(names, self.phases, strict=True)))
+
+
+def check_one_grid(phases: Mapping[str, Volume]) -> None:
+    (first_name, first), *others = phases.items()
+    for name, other in others:
+        if not other.shares_grid(first):
+            raise InputError(
+                f"the phases are on different grids: phase {first_name} has {_grid(first)}, and phase {name} "
+                f"has {_grid(other)}; resample them to one"
+            )
+
+
+def _grid(volume: Volume) -> str:
+    size = "×".join(map(str, volume.shape[::-1]))
+    spacing = "×".join(f"{step:.5g}" for step in volume.spacing)
+    first, last = (
+        ", ".join(f"{value:.2f}" for value in point)
+        for point in volume.to_lps([(0, 0, 0), np.subtract(volume.shape[::-1], 1)])
+    )
+    return f"{size} voxels of {spacing} mm from ({first}) to ({last})"
+
+
+def _listed(name: str, items: Sequence[Item], kind: str, count: int | None = None) -> list[Item]:
+    if not isinstance(items, Sequence) or isinstance(items, str):
+        raise InputError(f"{name} must be a list of {kind}, not {type(items).__name__}")
+    if count is not None and len(items) != count:
+        raise InputError(f"{name} must have one entry for each phase, which is {count}, not {len(items)}")
+    whole(f"the number of {name}", len(items), 1, MAX_PHASES)
+    return list(items)
 
 
 def _check_scalar_volume(name: str, volume: object) -> None:
@@ -67,12 +128,18 @@ def _check_scalar_volume(name: str, volume: object) -> None:
         raise InputError(f"{name} must be [z, y, x], not of shape {volume.array.shape}")
 
 
-def _check_mask(target: Volume) -> None:
-    _check_scalar_volume("target", target)
-    least, most = float(target.array.min()), float(target.array.max())
+def _check_ct(name: str, ct: Volume) -> None:
+    _check_scalar_volume(name, ct)
+    if ct.array.dtype.kind == "f" and not ct.array.max() < np.inf:
+        raise InputError(f"{name} holds NaN or infinity")
+
+
+def _check_mask(name: str, mask: Volume) -> None:
+    _check_scalar_volume(name, mask)
+    least, most = float(mask.array.min()), float(mask.array.max())
     if np.isnan(most):
-        raise InputError("the target's mask holds NaN")
+        raise InputError(f"{name} holds NaN")
     if least < -_MASK_ROUNDING or most > 1 + _MASK_ROUNDING:
-        raise InputError(f"the target's mask must lie in 0 … 1, but runs from {least:g} to {most:g}")
+        raise InputError(f"{name} must lie in 0 … 1, but runs from {least:g} to {most:g}")
     if most <= 0:
-        raise InputError("the target's mask is empty")
+        raise InputError(f"{name} is empty")

@@ -51,7 +51,16 @@ def open_patient(
     if (target, series, label) != (None, None, None):
         raise InputError("the phantom has its own target, and takes no --target, --series or --label")
     phantom = drrsim.phantoms.thorax()
-    return drrsim.Patient(phantom.ct, phantom.target, isocenter_mm, position or phantom.position)
+    return drrsim.Patient(
+        phantom.ct,
+        phantom.target,
+        phantom.isocenter if isocenter_mm is None else isocenter_mm,
+        position or phantom.position,
+        phases=phantom.phases,
+        phase_targets=phantom.phase_targets,
+        phase_names=phantom.phase_names,
+        motion=phantom.motion,
+    )
 
 
 def parse_angles(option: str, text: str) -> list[float]:

@@ -24,9 +24,9 @@ from drrsim.io.text_headers import (
     check_nrrd_header,
 )
 
-_NIFTI, _METAIMAGE, _NRRD = "NiftiImageIO", "MetaImageIO", "NrrdImageIO"
-_HEADER_CHECKS = {_METAIMAGE: check_metaimage_header, _NRRD: check_nrrd_header}
-_DATA_CHECKS = {_METAIMAGE: check_metaimage_data, _NRRD: check_nrrd_data}
+NIFTI, METAIMAGE, NRRD = "NiftiImageIO", "MetaImageIO", "NrrdImageIO"
+_HEADER_CHECKS = {METAIMAGE: check_metaimage_header, NRRD: check_nrrd_header}
+_DATA_CHECKS = {METAIMAGE: check_metaimage_data, NRRD: check_nrrd_data}
 
 
 def read_ct(path: Path) -> Volume:
@@ -37,25 +37,30 @@ def read_ct(path: Path) -> Volume:
 
 
 def read_volume(path: Path) -> Volume:
+    return read_voxels(path, _scalar_header(path))
+
+
+def read_voxels(path: Path, reader: Any) -> Volume:
     import SimpleITK as sitk
 
     with reading(path):
-        reader = _read_header(path)
         shape = reader.GetSize()[2::-1]
         check_size(shape)
+        components = reader.GetNumberOfComponents()
         with _reading_voxels(path):
-            if reader.GetImageIO() == _NIFTI:
+            if reader.GetImageIO() == NIFTI:
                 check_nifti(path, reader)
             with silenced_stderr():
-                array = sitk.GetArrayFromImage(reader.Execute()).reshape(shape)
+                array = sitk.GetArrayFromImage(reader.Execute())
             if check_data := _DATA_CHECKS.get(reader.GetImageIO()):
                 check_data(path, array.nbytes)
+        array = array.reshape(shape if components == 1 else (*shape, components))
         return Volume(array, *_placement(path, reader))
 
 
 def describe_image(path: Path) -> SeriesInfo:
     with reading(path):
-        reader = _read_header(path)
+        reader = _scalar_header(path)
         spacing_mm, _, _ = _placement(path, reader)
     return SeriesInfo(1, path.name, reader.GetSize()[:3], tuple(spacing_mm.tolist()))
 
@@ -64,8 +69,13 @@ def _image_io(path: Path) -> str:
     """ITK's own choice of reader fails on upper-case suffixes."""
     name = path.name.lower()
     if name.endswith(NIFTI_SUFFIXES):
-        return _NIFTI
-    return _METAIMAGE if name.endswith(METAIMAGE_SUFFIXES) else _NRRD
+        return NIFTI
+    return METAIMAGE if name.endswith(METAIMAGE_SUFFIXES) else NRRD
+
+
+def read_header(path: Path) -> Any:
+    with reading(path):
+        return _read_header(path)
 
 
 def _read_header(path: Path) -> Any:
@@ -80,10 +90,15 @@ def _read_header(path: Path) -> Any:
         with silenced_stderr():
             reader.ReadImageInformation()
     except RuntimeError as error:
-        if reader.GetImageIO() != _METAIMAGE:
+        if reader.GetImageIO() != METAIMAGE:
             raise
         # The only reason that this reader gives is a stale errno.
         raise InputError(f"the header of {path} is malformed") from error
+    return reader
+
+
+def _scalar_header(path: Path) -> Any:
+    reader = read_header(path)
     size = reader.GetSize()
     if len(size) < 3 or any(side > 1 for side in size[3:]):
         raise InputError(f"{path} is a {len(size)}-D image ({'×'.join(map(str, size))}), not one 3-D volume")
@@ -105,7 +120,7 @@ def _reading_voxels(path: Path) -> Iterator[None]:
 
 def _placement(path: Path, reader: Any) -> tuple[Floats, Floats, Floats]:
     """A Volume's spacing, origin and direction."""
-    if reader.GetImageIO() == _NIFTI and (sform := read_sform(path, reader)) is not None:
+    if reader.GetImageIO() == NIFTI and (sform := read_sform(path, reader)) is not None:
         spacing_mm = np.linalg.norm(sform[:, :3], axis=0)
         return spacing_mm, sform[:, 3], sform[:, :3] / spacing_mm
     direction = np.reshape(reader.GetDirection(), (reader.GetDimension(), -1))[:3, :3]

@@ -10,6 +10,7 @@ from drrsim.io.image_files import describe_image, read_ct
 from drrsim.io.inventory import Inventory
 from drrsim.io.masks import read_mask
 from drrsim.io.paths import PathName, existing, names_image_file
+from drrsim.io.saved import find_saved, read_saved
 
 
 def load(
@@ -35,6 +36,20 @@ def load(
     if label is not None and mask_path is None:
         raise InputError("label chooses a value in a mask file, but the target is not a mask file")
 
+    if saved := find_saved(source):
+        patient = read_saved(saved)
+        if structure is not None or series is not None:
+            raise InputError(f"{saved} is a saved patient, with no series or structures to choose from")
+        return Patient(
+            patient.ct,
+            patient.target if mask_path is None else read_mask(mask_path, label, patient.ct),
+            patient.isocenter if isocenter is None else isocenter,
+            position or patient.position,
+            phases=patient.phases,
+            phase_targets=patient.phase_targets if mask_path is None else None,
+            phase_names=patient.phase_names,
+            motion=patient.motion,
+        )
     if names_image_file(source) and not source.is_dir():
         if structure is not None:
             raise InputError(

@@ -39,7 +39,8 @@ def check_nifti(path: Path, reader: Any) -> None:
     if reader.GetMetaData("qform_code") == reader.GetMetaData("sform_code") == "0":
         raise InputError(f"{path} has neither a qform nor a sform, so its left and right are unknown")
     float_type = _FLOAT_TYPES.get(reader.GetMetaData("datatype"))
-    unread_bytes = int(np.prod(reader.GetSize())) * int(reader.GetMetaData("bitpix")) // 8
+    count = int(np.prod(reader.GetSize())) * reader.GetNumberOfComponents()
+    unread_bytes = count * int(reader.GetMetaData("bitpix")) // 8
     is_finite = True
     with _open(path) as file:
         dtype = np.dtype(float_type).newbyteorder(_byte_order(file.read(4)))

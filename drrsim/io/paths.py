@@ -1,5 +1,6 @@
 """What a path holds, and one-line errors about it."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,31 @@ def existing(path: PathName) -> Path:
 
 def names_image_file(path: PathName) -> bool:
     return str(path).lower().endswith(IMAGE_SUFFIXES)
+
+
+def natural_key(text: str) -> list[str | int]:
+    """A sort key that puts 2 before 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def image_files_in(folder: Path) -> list[Path]:
+    """In natural order. Hidden names are the operating system's litter."""
+    with reading(folder):
+        paths = [path for path in folder.iterdir() if names_image_file(path) and path.is_file()]
+    visible = (path for path in paths if not path.name.startswith("."))
+    return sorted(visible, key=lambda path: natural_key(path.name.casefold()))
+
+
+def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool) -> Path:
+    """The path of a file to write, which must have one of `suffixes` and not be in use."""
+    if not isinstance(path, str | PathLike) or not str(path).endswith(suffixes):
+        raise InputError(f"the file's name must end in {' or '.join(suffixes)}, unlike {str(path)!r}")
+    found = Path(path).expanduser()
+    if found.is_dir():
+        raise InputError(f"{found} is a folder")
+    if found.exists() and not overwrite:
+        raise InputError(f"{found} exists; give overwrite=True (--overwrite) to replace it")
+    return found
 
 
 @contextmanager

@@ -53,10 +53,14 @@ def check_metaimage_data(path: Path, expected_bytes: int) -> None:
         _check_length(path, count(file), expected_bytes)
 
 
+def nrrd_header(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        return _nrrd_fields(file)
+
+
 def check_nrrd_header(path: Path) -> None:
     """ITK takes 1 mm for an absent spacing, and every unit for mm."""
-    with path.open("rb") as file:
-        fields = _nrrd_fields(file)
+    fields = nrrd_header(path)
     if "sizes" not in fields:
         raise InputError(f"the header of {path} is truncated or malformed: it has no sizes")
     if not fields.keys() & {"spacedirections", "spacings"}:

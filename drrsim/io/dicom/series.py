@@ -12,6 +12,7 @@ from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.io.dicom.phases import split_phases
 from drrsim.io.dicom.slices import Slice, heights_mm
+from drrsim.io.paths import natural_key
 
 HOW_TO_CHOOSE = "choose one with series=N (--series N)"
 
@@ -72,7 +73,7 @@ def group_series(slices: list[Slice]) -> list[Series]:
     volumes = [volume for stack in _parallel_stacks(slices) for volume in split_phases(stack)]
     # A lone image beside real volumes is a reference picture or a bolus-tracking scan.
     volumes = [volume for volume in volumes if len(volume[1]) > 1] or volumes
-    volumes.sort(key=lambda volume: _natural(f"{volume[1][0].text('SeriesNumber')} {volume[0]}"))
+    volumes.sort(key=lambda volume: natural_key(f"{volume[1][0].text('SeriesNumber')} {volume[0]}"))
     return [Series(number, *volume) for number, volume in enumerate(volumes, 1)]
 
 
@@ -106,11 +107,6 @@ def _check_number_is_no_name(numbered: Series, candidates: list[Series]) -> None
 
 def listed(candidates: Iterable[Series]) -> str:
     return ", ".join(map(str, candidates))
-
-
-def _natural(text: str) -> list[str | int]:
-    """A sort key that puts 2 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", text))]
 
 
 def _parallel_stacks(slices: list[Slice]) -> Iterator[list[Slice]]:
