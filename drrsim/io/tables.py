@@ -1,0 +1,176 @@
+"""Columns of numbers in a text file, as instruments and spreadsheets write them."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.errors import InputError
+
+MAX_BYTES = 64 << 20
+MAX_LINES = 1_000_000
+_MAX_PREAMBLE_LINES = 1000
+_MAX_LINE_CHARACTERS = 10_000
+_SAMPLE_LINES = 100
+# Space is last: it alone cannot show an empty cell.
+_DELIMITERS = "\t;,| "
+# Not a spreadsheet's #N/A or #DIV/0!.
+_COMMENT = re.compile(r"#(?![A-Z]+[/!?])")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)['’ ](?=\d{3}\b)")
+_NUMBER = re.compile(
+    r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)(e[-+]?\d+)?",
+    re.I | re.A,
+)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
+
+
+class Table:
+    """`preamble` holds the rows above the numbers. `numeric` lists the columns of numbers."""
+
+    def __init__(self, path: Path, *, has_one_column: bool = False) -> None:
+        self.path = path
+        self._lines = _read_lines(path)
+        sample = [line for line in self._lines if line.strip(_DELIMITERS) and not _COMMENT.match(line)]
+        sample = sample[:: len(sample) // _SAMPLE_LINES + 1]
+        delimiters = _DELIMITERS.replace(",", "") if has_one_column else _DELIMITERS
+        self._delimiter = max(delimiters, key=lambda delimiter: _fit(sample, delimiter))
+        rows = [row for row in (_cells(line, self._delimiter) for line in sample) if any(map(is_number, row))]
+        numbers = Counter(index for row in rows for index, cell in enumerate(row) if is_number(cell))
+        self.numeric = sorted(index for index, count in numbers.items() if 2 * count >= len(rows))
+        self.width = self.numeric[-1] + 1 if self.numeric else 0
+        self.preamble = self._find_preamble()
+
+    def read(self, columns: Sequence[int]) -> tuple[Floats, list[int]]:
+        """`[rows, columns]`, with NaN for a cell that holds no number, and each row's line in the file."""
+        cells: list[str] = []
+        line_numbers = []
+        width = max(self.width, *(column + 1 for column in columns))
+        widest = max([width, *map(len, self.preamble)])
+        for line_number, row in self._rows():
+            # Such a row has slipped sideways, so its cells would land in the wrong columns.
+            is_short = self._delimiter == " " and len(row) < self.width and is_number(row[0])
+            if is_short or any(map(is_number, row[widest:])):
+                raise InputError(
+                    f"line {line_number} of {self.path} has {len(row)} cells, and the others {self.width}"
+                )
+            row += [""] * (width - len(row))
+            cells += [row[column].strip() for column in columns]
+            line_numbers.append(line_number)
+        return _parse(cells).reshape(-1, len(columns)), line_numbers
+
+    def quote(self, line_number: int) -> str:
+        return f"line {line_number} of {self.path}, {self._lines[line_number - 1].strip()[:60]!r},"
+
+    def starts_with_word(self, line_number: int) -> bool:
+        return not re.match(r"\W*\d", self._lines[line_number - 1])
+
+    def _find_preamble(self) -> list[list[str]]:
+        rows: list[list[str]] = []
+        for line in self._lines[:_MAX_PREAMBLE_LINES] if self.numeric else []:
+            if self._starts_numbers(_cells(line, self._delimiter)):
+                # Below the headings, a row with any number is a damaged sample and no title.
+                headings = [index for index, row in enumerate(rows) if self.could_be_header(row)]
+                below = range(headings[-1] + 1, len(rows)) if headings else ()
+                return rows[: next((index for index in below if any(map(is_number, rows[index]))), None)]
+            rows.append(self._headings(line))
+        raise InputError(f"{self.path} holds no table of numbers")
+
+    def could_be_header(self, row: list[str]) -> bool:
+        return len(row) >= self.width and not any(map(is_number, row))
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        skipped = len(self.preamble)
+        lines = ("" if _COMMENT.match(line) else line for line in islice(self._lines, skipped, None))
+        reader = _reader(lines, self._delimiter, strict=True)
+        try:
+            yield from ((skipped + reader.line_num, row) for row in reader if "".join(row).strip())
+        except csv.Error as error:
+            raise InputError(f"{self.quote(skipped + reader.line_num)} has a stray quote: {error}") from None
+
+    def _starts_numbers(self, row: list[str]) -> bool:
+        if len(row) < min(2, self.width) or row[0].startswith("#"):
+            return False
+        found = [index < len(row) and is_number(row[index]) for index in self.numeric]
+        return all(found) or (found[0] and len(row) <= self.width and 2 * sum(found) >= len(found))
+
+    def _headings(self, line: str) -> list[str]:
+        line = line.lstrip("#%")
+        if self._delimiter == " ":
+            line = re.sub(r"(?<=\w) +(?=[(\[])", "", line)
+        return _cells(line, self._delimiter)
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(_SPACED_THOUSANDS.sub("", cell.strip())))
+
+
+def _read_lines(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file; save a spreadsheet as CSV")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines")
+    lines = (
+        text.replace("\N{MINUS SIGN}", "-")
+        .replace("\xa0", " ")
+        .replace("\u202f", " ")
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+        .split("\n")
+    )
+    if max(map(len, lines)) > _MAX_LINE_CHARACTERS:
+        raise InputError(
+            f"{path} has a line of over {_MAX_LINE_CHARACTERS:,} characters; write a sample a line"
+        )
+    return lines
+
+
+def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = [cell.strip() for cell in next(_reader([line], delimiter))]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _fit(lines: list[str], delimiter: str) -> int:
+    """How many numbers a delimiter yields, less the cells in which it leaves numbers unsplit."""
+    cells = [cell for line in lines for cell in _cells(line, delimiter)]
+    return sum(1 if is_number(cell) else -2 * bool(re.search(r"\d[\t;,| ]+[-+]?\d", cell)) for cell in cells)
+
+
+def _ungrouped(cell: str) -> str:
+    return _SPACED_THOUSANDS.sub("", cell) if is_number(cell) else "nan"
+
+
+def _parse(cells: list[str]) -> Floats:
+    """1,234 is a decimal, unless other cells show that the decimal mark is the point; and so is 1.234."""
+    cells = [cell if _NUMBER.fullmatch(cell) else _ungrouped(cell) for cell in cells]
+    text = "\n".join(cells)
+    if "," in text:
+        marks = {
+            "," if cell.rfind(",") > cell.rfind(".") else "."
+            for cell in cells
+            if ("," in cell or "." in cell) and not _MAYBE_THOUSANDS.fullmatch(cell)
+        }
+        if len(marks) == 1:
+            text = text.replace("." if marks == {","} else ",", "")
+        cells = [cell if cell.count(".") < 2 else "nan" for cell in text.replace(",", ".").split("\n")]
+    values = np.array(cells, dtype=np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
