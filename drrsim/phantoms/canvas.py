@@ -34,6 +34,10 @@ class Canvas:
     def volume(self, array: Field) -> Volume:
         return Volume(array, self._spacing_mm, self._origin_mm)
 
+    def rounded(self) -> Volume:
+        """The values as int16, as a scanner stores them."""
+        return self.volume(np.rint(self.values, out=self.values).astype(np.int16))
+
     def paint(self, shape: Shape, value: float, rind: tuple[float, float] | None = None) -> None:
         """Fill `shape` with `value`. A `rind`, as (thickness in mm, value), lines its surface."""
         box, distance = self._sample(shape)

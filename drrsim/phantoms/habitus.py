@@ -30,18 +30,23 @@ _SPINE_MM = np.array([(-380, 16), (-263, 41), (-200, 51), (-132, 53), (-63, 42),
 
 class Habitus:
     def __init__(self, rng: np.random.Generator) -> None:
-        self.scale: Floats = rng.uniform(0.95, 1.05) * rng.uniform((0.94, 0.92, 0.96), (1.06, 1.08, 1.04))
-        self.fat_mm = rng.uniform(5, 18)
-        self.lung_hu = rng.uniform(-890, -830)
-        self.bone_density = rng.uniform(0.88, 1.12)
-        self.rib_slope = rng.uniform(0.88, 1.1)
-        self.heart_size = rng.uniform(0.9, 1.08)
-        right_dome_z_mm = rng.uniform(-218, -192)
-        self.dome_z_mm = {RIGHT: right_dome_z_mm, LEFT: right_dome_z_mm - rng.uniform(10, 22)}
-        self._scoliosis_mm, self._kyphosis_mm = rng.uniform(-4, 4), rng.uniform(-3, 3)
+        self.scale: Floats = rng.uniform(0.9, 1.05) * rng.uniform((0.93, 0.88, 0.95), (1.08, 1.14, 1.04))
+        self.fat_mm = rng.triangular(3, 10, 32)
+        self.lung_hu = rng.uniform(-890, -790)
+        self.bone_density = rng.uniform(0.84, 1.14)
+        self.rib_slope = rng.uniform(0.72, 1.1)
+        self.heart_size = rng.uniform(0.85, 1.18)
+        right_dome_z_mm = rng.uniform(-222, -170)
+        self.dome_z_mm = {RIGHT: right_dome_z_mm, LEFT: right_dome_z_mm - rng.uniform(8, 24)}
+        self._scoliosis_mm, self._kyphosis_mm = rng.uniform(-8, 8), rng.uniform(-5, 5)
 
         cage = np.array(_CAGE_MM, float)
-        cage[:, 2] *= 1 + rng.uniform(-0.05, 0.05) * np.interp(cage[:, 0], (-250, -30), (1, -1))
+        cage[:, 2] *= 1 + rng.uniform(-0.07, 0.07) * np.interp(cage[:, 0], (-250, -30), (1, -1))
+        self.dome_fall_mm = {side: rng.uniform(12, 36) for side in SIDES}
+        # A high diaphragm lays the heart on its side.
+        self.heart_droop = np.interp(right_dome_z_mm, (-222, -170), (0.8, 0.3)) * rng.uniform(0.8, 1.2)
+        self.mediastinum_width = rng.uniform(0.9, 1.3)
+        self.breast_mm = rng.choice([rng.uniform(12, 36), 0])
         self.cage = {side: Loft(cage * (1, side, side, 1, 1), squareness=2.3) for side in SIDES}
 
     def spine_mm(self, z: Floats) -> Floats:

@@ -3,12 +3,14 @@
 import numpy as np
 
 from drrsim.anatomy.patient import AIR_HU
+from drrsim.arguments import Floats
 from drrsim.phantoms.canvas import Canvas
 from drrsim.phantoms.habitus import LEFT, SIDES, Habitus
 from drrsim.phantoms.shapes import Loft, Shape, ellipsoid, intersection, tube
 
 BLOOD_HU = 45
 _FAT_HU, _MUSCLE_HU, _LIVER_HU, _BOWEL_HU, _MEDIASTINUM_HU = -100, 50, 60, -20, -30
+_BREAST_HU = -60
 
 # The trunk and neck beneath the fat: z, half width, front y, back y.
 _TRUNK_MM = (
@@ -38,8 +40,22 @@ _MEDIASTINUM_MM = (
 )
 
 
+def scan_bounds_mm(habitus: Habitus) -> tuple[Floats, Floats]:
+    """The corners of a box that leaves a little air round the body."""
+    half_width, front = 220 + 0.8 * habitus.fat_mm, -117 - 0.85 * habitus.breast_mm
+    low, high = (-half_width, front - habitus.fat_mm, -350), (half_width, 128 + habitus.fat_mm, 55)
+    return np.array(low), np.array(high)
+
+
 def paint_body(canvas: Canvas, habitus: Habitus) -> None:
-    fat_mm = habitus.fat_mm
+    fat_mm, breast_mm = habitus.fat_mm, habitus.breast_mm
+    for side in SIDES if breast_mm else ():
+        # On a supine patient they lie flat against the chest wall.
+        center, radii = (
+            (side * 84, -72 - fat_mm, -145),
+            (62 + breast_mm / 3, 22 + breast_mm, 58 + breast_mm / 2),
+        )
+        canvas.paint(ellipsoid(center, radii, long_axis=(1, side * 0.45, 0)), _BREAST_HU)
     rows = [
         (z, -half - fat_mm, half + fat_mm, front - fat_mm, back + fat_mm)
         for z, half, front, back in _TRUNK_MM
@@ -54,7 +70,7 @@ def paint_body(canvas: Canvas, habitus: Habitus) -> None:
 
 def paint_abdomen(canvas: Canvas, habitus: Habitus, rng: np.random.Generator) -> None:
     """The organs reach up into the chest, and the lungs then cut the domes from them."""
-    cavity = Loft([(-190, -128, 128, -84, 80), (-260, -133, 133, -86, 74), (-400, -126, 126, -82, 50)], 2.7)
+    cavity = Loft([(-168, -124, 124, -80, 80), (-260, -133, 133, -86, 74), (-400, -126, 126, -82, 50)], 2.7)
     canvas.paint(cavity.shape, _BOWEL_HU)
     dome_z_mm = habitus.dome_z_mm[LEFT]
     liver = ellipsoid((-68, 0, dome_z_mm - 30), (85, 92, 90))
@@ -67,7 +83,11 @@ def paint_abdomen(canvas: Canvas, habitus: Habitus, rng: np.random.Generator) ->
     fundus = np.array([rng.uniform(54, 68), rng.uniform(-26, -12), dome_z_mm - 34])
     stomach = [(*fundus, 31), (fundus[0] - 6, -36, fundus[2] - 50, 28), (8, -50, fundus[2] - 78, 16)]
     canvas.paint(tube(stomach), 15, rind=(4, _MUSCLE_HU))
-    canvas.paint(ellipsoid(np.add(fundus, (0, -2, 9)), np.array([24, 21, 15]) * rng.uniform(0.8, 1)), AIR_HU)
+    canvas.paint(ellipsoid(np.add(fundus, (0, -2, 9)), np.array([24, 21, 15]) * rng.uniform(0.55, 1)), AIR_HU)
+    # Pockets of gas along the transverse colon, which hangs between its two flexures.
+    for x_mm in rng.uniform(-85, 95, rng.integers(2, 9)):
+        center = (x_mm, -58 + (x_mm / 17) ** 2, -312 + (x_mm / 19) ** 2 + rng.uniform(-8, 8))
+        canvas.paint(ellipsoid(center, rng.uniform(7, 15, 3)), AIR_HU)
 
 
 def mediastinum(habitus: Habitus) -> list[tuple[Shape, float]]:
@@ -80,7 +100,9 @@ def mediastinum(habitus: Habitus) -> list[tuple[Shape, float]]:
 
     size, floor_z_mm = habitus.heart_size, habitus.dome_z_mm[LEFT]
     heart_z_mm = floor_z_mm + 42
-    heart = ellipsoid((26, -36, heart_z_mm - 4), np.array([72, 45, 48]) * size, long_axis=(1, -0.55, -0.6))
+    # A large heart grows backwards and sideways, as the sternum is in its way.
+    center = (26 * size, -81 + 45 * size, heart_z_mm - 4)
+    heart = ellipsoid(center, np.array([72, 45, 48]) * size, long_axis=(1, -0.55, -habitus.heart_droop))
     heart += ellipsoid((-18, -24, heart_z_mm + 4), np.array([31, 36, 46]) * size)
     heart += ellipsoid((8, -4, heart_z_mm + 34), (38, 30, 36))
     fat_pad = ellipsoid((14, -44, floor_z_mm + 2), (52, 38, 36))
@@ -95,8 +117,12 @@ def mediastinum(habitus: Habitus) -> list[tuple[Shape, float]]:
         (10, 10, -280, 11),
         (5, -12, -380, 10),
     ]
-    vessels = tube(aorta, pieces_per_span=3)
-    vessels += tube([(-30, -18, -22, 7), (-24, -17, -60, 10), (-25, -16, -150, 11)])  # superior vena cava
+    width = habitus.mediastinum_width
+    widen = np.array([width, 1, 1, np.sqrt(width)])
+    vessels = tube(aorta * widen, pieces_per_span=3)
+    vessels += tube(
+        [(-30, -18, -22, 7), (-24, -17, -60, 10), (-25, -16, -150, 11)] * widen
+    )  # superior vena cava
     vessels += tube([(-22, -2, -180, 13), (-22, 0, -250, 13)])  # inferior vena cava
     # The pulmonary trunk and the left artery, then the right artery.
     vessels += tube(
@@ -104,7 +130,7 @@ def mediastinum(habitus: Habitus) -> list[tuple[Shape, float]]:
     )
     vessels += tube([(20, -14, -106, 11), (-12, -6, -112, 10), (-42, 1, -116, 9), (-52, 10, -145, 5)])
     return [
-        (Loft(_MEDIASTINUM_MM).shape + fat_pad, _MEDIASTINUM_HU),
+        (Loft(np.multiply(_MEDIASTINUM_MM, (1, width, width, 1, 1))).shape + fat_pad, _MEDIASTINUM_HU),
         (around_spine, _MUSCLE_HU),
         (heart, BLOOD_HU),
         (vessels, BLOOD_HU),

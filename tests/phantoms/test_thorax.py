@@ -14,9 +14,14 @@ def patient():
     return thorax(0, spacing_mm=(2, 2, 2.5))
 
 
-@pytest.fixture(scope="module", params=range(1, 11))
-def anyone(request):
-    return thorax(request.param, spacing_mm=4)
+@pytest.fixture(scope="module")
+def everyone():
+    return [thorax(seed, spacing_mm=4) for seed in range(1, 11)]
+
+
+@pytest.fixture(params=range(10))
+def anyone(request, everyone):
+    return everyone[request.param]
 
 
 def diameter_mm(patient):
@@ -58,6 +63,20 @@ def test_a_seed_is_one_patient():
     np.testing.assert_array_equal(first.target.array, again.target.array)
     assert first.ct.array.shape != other.ct.array.shape
     assert np.linalg.norm(first.isocenter - other.isocenter) > 10
+
+
+def test_seeds_differ_in_build_and_tumor(everyone):
+    def litres(patient, where):
+        return where.sum() * patient.ct.voxel_mm3 / 1e6
+
+    bodies = [litres(patient, patient.ct.array > -1000) for patient in everyone]
+    both_lungs = [litres(patient, lungs(patient.ct)) for patient in everyone]
+    assert max(bodies) > 1.5 * min(bodies)
+    assert max(both_lungs) > 1.3 * min(both_lungs)
+    places_mm = np.array([patient.isocenter for patient in everyone])
+    assert 3 <= np.sum(places_mm[:, 0] > 0) <= 7
+    assert np.all(np.ptp(places_mm, axis=0) > 70)
+    assert np.ptp([diameter_mm(patient) for patient in everyone]) > 8
 
 
 def test_spacing_does_not_change_the_patient(patient):
@@ -125,8 +144,9 @@ def test_organs_are_on_their_sides(anyone):
     assert in_front_of_heart(left) < 0.85 * in_front_of_heart(right)
 
     gas = points_mm(ct, ct.array == -1000)
-    gas = gas[(np.hypot(gas[:, 0], gas[:, 1]) < 90) & (gas[:, 2] < -190)]
-    assert gas[:, 0].min() > 20
+    gas = gas[(np.hypot(gas[:, 0], gas[:, 1]) < 90) & (gas[:, 1] < 0) & (gas[:, 2] < -170)]
+    gastric_bubble = gas[gas[:, 2] == gas[:, 2].max()]
+    assert gastric_bubble[:, 0].min() > 20
     bone = points_mm(ct, ct.array > 200)
     assert np.median(bone[abs(bone[:, 0]) < 15, 1]) > 30
 
