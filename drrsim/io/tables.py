@@ -46,22 +46,20 @@ class Table:
         self.numeric = sorted(index for index, count in numbers.items() if 2 * count >= len(rows))
         self.width = self.numeric[-1] + 1 if self.numeric else 0
         self.preamble = self._find_preamble()
+        self.widest = max([self.width, *map(len, self.preamble)])
 
     def read(self, columns: Sequence[int]) -> tuple[Floats, list[int]]:
         """`[rows, columns]`, with NaN for a cell that holds no number, and each row's line in the file."""
         cells: list[str] = []
         line_numbers = []
-        width = max(self.width, *(column + 1 for column in columns))
-        widest = max([width, *map(len, self.preamble)])
         for line_number, row in self._rows():
             # Such a row has slipped sideways, so its cells would land in the wrong columns.
             is_short = self._delimiter == " " and len(row) < self.width and is_number(row[0])
-            if is_short or any(map(is_number, row[widest:])):
+            if is_short or any(map(is_number, row[self.widest :])):
                 raise InputError(
                     f"line {line_number} of {self.path} has {len(row)} cells, and the others {self.width}"
                 )
-            row += [""] * (width - len(row))
-            cells += [row[column].strip() for column in columns]
+            cells += [row[column].strip() if column < len(row) else "" for column in columns]
             line_numbers.append(line_number)
         return _parse(cells).reshape(-1, len(columns)), line_numbers
 

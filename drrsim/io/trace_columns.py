@@ -110,7 +110,7 @@ def _named(table: Table, names: list[str]) -> list[Column]:
             "columns must name one of superior, inferior and inhale, or all three axes, "
             f"and nothing twice, as {_EXAMPLE} does"
         )
-    if columns[-1].place >= max([table.width, *map(len, table.preamble)]):
+    if columns[-1].place >= table.widest:
         raise InputError(f"columns has {len(names)} names, but {table.path} has {table.width} columns")
     return columns
 
@@ -162,6 +162,8 @@ def _stated_unit(table: Table, header: list[str], column: Column) -> float | Non
 
 def _ambiguous(table: Table, cause: str, known: list[Column]) -> InputError:
     """Suggests `columns` for this file, with the column that moves most as the breath."""
+    if known and set(table.numeric) <= {column.place for column in known if column.role not in AXES}:
+        return InputError(f"{table.path} has no column of positions that are numbers")
     names = {column.place: column.role for column in known if column.role not in AXES}
     if "time" not in names.values() and len(free := [at for at in table.numeric if at not in names]) > 1:
         names[free[0]] = "time"

@@ -4,11 +4,13 @@ import numpy as np
 
 from drrsim.arguments import Floats
 
-_RANGE_PERCENTILES = (2.5, 97.5)
+_OUTLYING_SHARE = 0.025
 # A reversal counts as a breath from the first share of the range, or up to the second amid noise.
 _LEAST_REVERSAL, _MOST_REVERSAL = 0.1, 0.35
 _REVERSAL_IN_NOISE_SD = 6
 _MOST_SMOOTHING_S = 0.45
+# Noise is judged on samples this far apart, since an instrument's filter ties closer ones together.
+_NOISE_STEP_S = 0.2
 _SMOOTHING_S_PER_NOISE_SHARE = 8
 # The median size of a fourth difference of unit white noise. Smooth breathing adds next to nothing to it.
 _FOURTH_DIFFERENCE_MEDIAN = 0.6745 * 70**0.5
@@ -16,8 +18,8 @@ _FOURTH_DIFFERENCE_MEDIAN = 0.6745 * 70**0.5
 
 def usual_range(values: Floats) -> tuple[Floats, Floats]:
     """The lowest and highest value of each column, leaving out coughs and spikes."""
-    low, high = np.percentile(values, _RANGE_PERCENTILES, axis=0, method="inverted_cdf")
-    return low, high
+    ordered, left_out = np.sort(values, axis=0), int(_OUTLYING_SHARE * (len(values) - 1))
+    return ordered[left_out], ordered[-1 - left_out]
 
 
 def find_turns_s(time_s: Floats, superior_mm: Floats) -> Floats:
@@ -53,7 +55,8 @@ def _smoothed(time_s: Floats, values_mm: Floats, range_mm: float) -> tuple[Float
     """Two moving averages, only as wide as the noise calls for, and the noise that they leave."""
     if len(values_mm) < 10:
         return values_mm, 0.0
-    noise_mm = float(np.median(np.abs(np.diff(values_mm, 4)))) / _FOURTH_DIFFERENCE_MEDIAN
+    stride = int(np.clip(np.round(_NOISE_STEP_S / np.median(np.diff(time_s))), 1, len(values_mm) // 10))
+    noise_mm = float(np.median(np.abs(np.diff(values_mm[::stride], 4)))) / _FOURTH_DIFFERENCE_MEDIAN
     reach_s = min(_SMOOTHING_S_PER_NOISE_SHARE * noise_mm / range_mm, _MOST_SMOOTHING_S)
     first = np.searchsorted(time_s, time_s - reach_s)
     end = np.searchsorted(time_s, time_s + reach_s, side="right")
@@ -63,4 +66,4 @@ def _smoothed(time_s: Floats, values_mm: Floats, range_mm: float) -> tuple[Float
     for _ in range(2):
         sums = np.r_[0, np.cumsum(values_mm)]
         values_mm = (sums[end] - sums[first]) / (end - first)
-    return values_mm, noise_mm * (2 / 3 / width) ** 0.5
+    return values_mm, noise_mm * min(1, 2 / 3 * stride / width) ** 0.5
