@@ -107,7 +107,7 @@ def _grid(volume: Volume) -> str:
     spacing = "×".join(f"{step:.5g}" for step in volume.spacing)
     first, last = (
         ", ".join(f"{value:.2f}" for value in point)
-        for point in volume.to_lps([(0, 0, 0), np.subtract(volume.shape[::-1], 1)])
+        for point in volume.to_lps(np.outer((0, 1), np.subtract(volume.shape[::-1], 1)))
     )
     return f"{size} voxels of {spacing} mm from ({first}) to ({last})"
 

@@ -60,7 +60,7 @@ def bench(
     from drrsim.engine.backends import select_backend
 
     chosen_backend = select_backend(backend, device, threads)
-    subject = options.open_patient(patient, target, series, label, isocenter, position)
+    subject = options.open_patient(patient, target, series, label, isocenter, position, still=True)
     contests = list(Arena(subject, chosen_backend, size).contests())
     results = [decide(work, set_up(), rounds) for work, set_up in with_progress(contests, "Timing")]
     setting = {"backend": chosen_backend.describe(), "ct": repr(subject.ct), "size": size}

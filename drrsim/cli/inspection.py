@@ -11,10 +11,10 @@ from drrsim.cli.options import AsJson
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(help="A DICOM folder or file, or a NIfTI, MHA or NRRD file.")],
+    path: Annotated[str, typer.Argument(help="DICOM, an image file, a folder of phases or a saved patient.")],
     as_json: AsJson = False,
 ) -> None:
-    """List the CT series, structures and isocentres at PATH.
+    """List the CT series, phases, structures and isocentres at PATH.
 
     Example: drrsim inspect ct-folder/
     """
@@ -35,6 +35,10 @@ def inspect(
             )
             for one in found.series
         ],
+        ("4D-CTs", "--series", "--phase, in breathing order", "Series"): [
+            (one.name, ", ".join(one.phases), _joined(list(dict.fromkeys(one.series)), ", "))
+            for one in found.phase_sets
+        ],
         ("Structures", "--target", "Series", "Volume, mL", "Contours"): [
             (one.name, one.series, one.volume_ml and f"{one.volume_ml:.1f}", one.contours)
             for one in found.structures
@@ -48,7 +52,8 @@ def inspect(
         if rows:
             print_table(title, headings, rows)
     series_problems = (f"series {one.number}: {one.problem}" for one in found.series if one.problem)
-    for problem in (*series_problems, *found.problems):
+    phase_problems = (f"{one.name}: {one.problem}" for one in found.phase_sets if one.problem)
+    for problem in (*series_problems, *phase_problems, *found.problems):
         print(f"problem: {printable(problem)}")
 
 

@@ -14,11 +14,20 @@ if TYPE_CHECKING:
 MAX_ANGLES = 1_000_000
 
 PatientPath = Annotated[
-    str, typer.Argument(metavar="PATIENT", help="A DICOM folder, a NIfTI, MHA or NRRD file, or 'phantom'.")
+    str,
+    typer.Argument(
+        metavar="PATIENT",
+        help="DICOM, a NIfTI, MHA or NRRD file, a folder of phases, a saved patient, or 'phantom'.",
+    ),
 ]
-Target = Annotated[str | None, typer.Option(help="A structure's name, or a mask file.")]
+Target = Annotated[str | None, typer.Option(help="A structure's name, a mask file, or a folder of masks.")]
 Series = Annotated[
-    str | None, typer.Option(help="Which CT, by its number in 'drrsim inspect' ('#10') or its description.")
+    str | None,
+    typer.Option(help="Which CT, by its number in 'drrsim inspect' ('#10'), its description, or 4D:1."),
+]
+Phase = Annotated[
+    str | None,
+    typer.Option(help="Which phase of a 4D-CT, as 'drrsim inspect' names it. A mask file belongs to it."),
 ]
 Label = Annotated[int | None, typer.Option(help="Which value of a mask file with several.")]
 Isocenter = Annotated[
@@ -40,16 +49,28 @@ def open_patient(
     label: int | None,
     isocenter: str | None,
     position: str | None,
+    phase: str | None = None,
+    *,
+    still: bool = False,
 ) -> "Patient":
     import drrsim
 
     isocenter_mm = None if isocenter is None else parse_point("--isocenter", isocenter)
     if path != "phantom":
         return drrsim.load(
-            path, target, series=series, label=label, isocenter=isocenter_mm, position=position
+            path,
+            target,
+            series=series,
+            label=label,
+            isocenter=isocenter_mm,
+            position=position,
+            phase=phase,
+            still=still,
         )
-    if (target, series, label) != (None, None, None):
-        raise InputError("the phantom has its own target, and takes no --target, --series or --label")
+    if (target, series, label, phase) != (None,) * 4:
+        raise InputError(
+            "the phantom has its own target, and takes no --target, --series, --label or --phase"
+        )
     phantom = drrsim.phantoms.thorax()
     return drrsim.Patient(
         phantom.ct,

@@ -68,6 +68,7 @@ def render(
         ),
     ] = None,
     series: options.Series = None,
+    phase: options.Phase = None,
     label: options.Label = None,
     isocenter: options.Isocenter = None,
     position: options.Position = None,
@@ -99,7 +100,7 @@ def render(
     chosen_backend = select_backend(backend, device, threads)
     inputs = [_expanded(name) for name in (patient, target) if name]
     destination = Destination(_expanded(output), views, layer, overwrite, inputs)
-    subject = options.open_patient(patient, target, series, label, isocenter, position)
+    subject = options.open_patient(patient, target, series, label, isocenter, position, phase, still=True)
     renderer = Renderer(subject, method, chosen_backend, energy_kev=energy_kev)
     settings = {
         "version": drrsim.__version__,
@@ -111,6 +112,8 @@ def render(
         "field_radius_px": views.field_radius_px,
         "isocenter_mm": subject.isocenter.tolist(),
         "position": subject.position,
+        # A CT that is no phase of a 4D-CT is named "0", or "ct" if it was saved beside one.
+        "phase": name if (name := subject.phase_names[0]) not in ("0", "ct") or phase else None,
         "method": renderer.method,
         "energy_kev": energy_kev,
         **render_options,

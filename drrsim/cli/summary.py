@@ -44,6 +44,8 @@ class RenderSummary:
         what = f"{views} view{'s' * (views > 1)} of {rows}×{columns}"
         print(f"Wrote {what} to {printable(path)} in {seconds:.1f} s, on {settings['backend']}.")
         print(f"The patient lies {settings['position']}, with the isocentre at {self._isocenter()}.")
+        if settings.get("phase"):
+            print(f"This is phase {printable(settings['phase'])} of a 4D-CT; --phase chooses another.")
         truncation = (
             f"up to {self.max_truncated_share:.0%} of the rays cross the CT's cut ends inside the patient, "
             "and so look too bright"

@@ -9,7 +9,7 @@ import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.errors import InputError
-from drrsim.io.image_files import NIFTI, NRRD, read_header, read_voxels
+from drrsim.io.image_files import NIFTI, NRRD, read_array, read_grid, read_header
 from drrsim.io.paths import IMAGE_SUFFIXES, PathName, existing, image_files_in, names_image_file, new_file
 from drrsim.io.text_headers import nrrd_header
 
@@ -35,14 +35,14 @@ def read_field(path: PathName) -> Volume:
     _check_is_lps(source, reader)
     if reader.HasMetaDataKey(_SLICER_TYPE) and reader.GetMetaData(_SLICER_TYPE) == "modeling":
         raise InputError(f"{source} is a modeling field, which pushes points; invert it to a resampling one")
-    stored = read_voxels(source, reader)
-    if stored.array.dtype.kind == "u":
+    grid, stored = read_grid(source, reader), read_array(source, reader)
+    if stored.dtype.kind == "u":
         raise InputError(f"{source} is not a displacement field: it holds unsigned values, as a picture does")
     with np.errstate(over="ignore"):
-        array = stored.array.astype(np.float32, copy=False)
+        array = stored.reshape(*grid.shape, 3).astype(np.float32, copy=False)
     if not np.isfinite(array).all():
         raise InputError(f"{source} holds NaN or infinity")
-    return Volume(array, stored.spacing, stored.origin, stored.direction)
+    return Volume(array, grid.spacing, grid.origin, grid.direction)
 
 
 def _check_is_lps(path: Path, reader: Any) -> None:

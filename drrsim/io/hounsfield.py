@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from drrsim.anatomy import Volume
 from drrsim.errors import InputError
 
 _SAMPLES = 100_000
@@ -20,6 +21,12 @@ def compact(values: NDArray[Any]) -> NDArray[Any]:
     with np.errstate(invalid="ignore", over="ignore"):
         whole = values.astype(np.int16)
         return whole if np.array_equal(whole, values) else values.astype(np.float32, copy=False)
+
+
+def as_ct(stored: Volume, source: object) -> Volume:
+    hounsfield = compact(stored.array)
+    check_hounsfield(hounsfield, source)
+    return Volume(hounsfield, stored.spacing, stored.origin, stored.direction)
 
 
 def check_hounsfield(values: NDArray[Any], source: object) -> None:

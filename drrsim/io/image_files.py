@@ -1,19 +1,21 @@
 """NIfTI, MetaImage and NRRD volumes."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from drrsim.anatomy.patient import MAX_PHASES
 from drrsim.anatomy.volume import Volume, check_size
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
-from drrsim.io.hounsfield import check_hounsfield, compact
-from drrsim.io.inventory import SeriesInfo
 from drrsim.io.nifti import check_nifti, read_sform
 from drrsim.io.paths import METAIMAGE_SUFFIXES, NIFTI_SUFFIXES, reading
 from drrsim.io.quiet import silenced_stderr
@@ -22,6 +24,7 @@ from drrsim.io.text_headers import (
     check_metaimage_header,
     check_nrrd_data,
     check_nrrd_header,
+    nrrd_header,
 )
 
 NIFTI, METAIMAGE, NRRD = "NiftiImageIO", "MetaImageIO", "NrrdImageIO"
@@ -29,40 +32,64 @@ _HEADER_CHECKS = {METAIMAGE: check_metaimage_header, NRRD: check_nrrd_header}
 _DATA_CHECKS = {METAIMAGE: check_metaimage_data, NRRD: check_nrrd_data}
 
 
-def read_ct(path: Path) -> Volume:
-    volume = read_volume(path)
-    hounsfield = compact(volume.array)
-    check_hounsfield(hounsfield, path)
-    return Volume(hounsfield, volume.spacing, volume.origin, volume.direction)
+class ImageFile:
+    """`count` volumes on one `grid`: one, or the phases of a 4-D file. Voxels are read on first use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._reader = path, read_header(path)
+        size, components = self._reader.GetSize(), self._reader.GetNumberOfComponents()
+        if len(size) < 3 or any(side > 1 for side in size[4:]):
+            raise InputError(f"{path} is a {len(size)}-D image ({'×'.join(map(str, size))}), not a volume")
+        self.count = math.prod(size[3:])
+        if components != 1:
+            # ITK takes the axis of a NRRD sequence for a voxel's components.
+            kinds = nrrd_header(path).get("kinds", "").split() if self._reader.GetImageIO() == NRRD else []
+            if self.count > 1 or "list" not in kinds:
+                raise InputError(f"{path} has {components} values in each voxel, not one")
+            self.count = components
+        if self.count > MAX_PHASES:
+            raise InputError(f"{path} holds {self.count:,} volumes, past the limit of {MAX_PHASES} phases")
+        self.grid = read_grid(path, self._reader)
+
+    @classmethod
+    def single(cls, path: Path) -> "ImageFile":
+        file = cls(path)
+        if file.count > 1:
+            raise InputError(f"{path} is a 4-D image of {file.count} volumes, not one 3-D volume")
+        return file
+
+    def volume(self, index: int = 0) -> Volume:
+        array = np.ascontiguousarray(self._arrays[index])
+        return Volume(array, self.grid.spacing, self.grid.origin, self.grid.direction)
+
+    @cached_property
+    def _arrays(self) -> NDArray[Any]:
+        array = read_array(self.path, self._reader)
+        if self._reader.GetNumberOfComponents() > 1:
+            array = np.moveaxis(array, -1, 0)
+        return array.reshape(self.count, *self.grid.shape)
 
 
-def read_volume(path: Path) -> Volume:
-    return read_voxels(path, _scalar_header(path))
-
-
-def read_voxels(path: Path, reader: Any) -> Volume:
-    import SimpleITK as sitk
-
+def read_grid(path: Path, reader: Any) -> Volume:
+    """The geometry alone."""
     with reading(path):
         shape = reader.GetSize()[2::-1]
         check_size(shape)
-        components = reader.GetNumberOfComponents()
-        with _reading_voxels(path):
-            if reader.GetImageIO() == NIFTI:
-                check_nifti(path, reader)
-            with silenced_stderr():
-                array = sitk.GetArrayFromImage(reader.Execute())
-            if check_data := _DATA_CHECKS.get(reader.GetImageIO()):
-                check_data(path, array.nbytes)
-        array = array.reshape(shape if components == 1 else (*shape, components))
-        return Volume(array, *_placement(path, reader))
+        return Volume(np.broadcast_to(0, shape), *_placement(path, reader))
 
 
-def describe_image(path: Path) -> SeriesInfo:
-    with reading(path):
-        reader = _scalar_header(path)
-        spacing_mm, _, _ = _placement(path, reader)
-    return SeriesInfo(1, path.name, reader.GetSize()[:3], tuple(spacing_mm.tolist()))
+def read_array(path: Path, reader: Any) -> NDArray[Any]:
+    import SimpleITK as sitk
+
+    with reading(path), _reading_voxels(path):
+        check_size((*reader.GetSize()[::-1], reader.GetNumberOfComponents()))
+        if reader.GetImageIO() == NIFTI:
+            check_nifti(path, reader)
+        with silenced_stderr():
+            array = sitk.GetArrayFromImage(reader.Execute())
+        if check_data := _DATA_CHECKS.get(reader.GetImageIO()):
+            check_data(path, array.nbytes)
+    return array
 
 
 def _image_io(path: Path) -> str:
@@ -94,16 +121,6 @@ def _read_header(path: Path) -> Any:
             raise
         # The only reason that this reader gives is a stale errno.
         raise InputError(f"the header of {path} is malformed") from error
-    return reader
-
-
-def _scalar_header(path: Path) -> Any:
-    reader = read_header(path)
-    size = reader.GetSize()
-    if len(size) < 3 or any(side > 1 for side in size[3:]):
-        raise InputError(f"{path} is a {len(size)}-D image ({'×'.join(map(str, size))}), not one 3-D volume")
-    if reader.GetNumberOfComponents() != 1:
-        raise InputError(f"{path} has {reader.GetNumberOfComponents()} values in each voxel, not one")
     return reader
 
 

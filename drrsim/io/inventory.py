@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from drrsim.anatomy import Volume
+
 
 @dataclass(frozen=True)
 class SeriesInfo:
@@ -13,6 +15,22 @@ class SeriesInfo:
     spacing_mm: tuple[float, ...] | None
     position: str | None = None
     uid: str | None = None
+    problem: str | None = None
+
+    @classmethod
+    def of_grid(
+        cls, number: int, description: str, grid: Volume, position: str | None = None
+    ) -> "SeriesInfo":
+        return cls(number, description, grid.shape[::-1], tuple(grid.spacing.tolist()), position)
+
+
+@dataclass(frozen=True)
+class PhaseSetInfo:
+    """A 4D-CT for `load(..., series=name)`. `phases` and their `series` are in breathing order."""
+
+    name: str
+    phases: tuple[str, ...]
+    series: tuple[int, ...]
     problem: str | None = None
 
 
@@ -44,3 +62,4 @@ class Inventory:
     structures: tuple[StructureInfo, ...] = ()
     isocenters: tuple[IsocenterInfo, ...] = ()
     problems: tuple[str, ...] = ()
+    phase_sets: tuple[PhaseSetInfo, ...] = ()

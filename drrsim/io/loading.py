@@ -1,16 +1,20 @@
 """The two ways in: load a patient, or list what a path holds."""
 
+import os
+from contextlib import ExitStack
 from os import PathLike
+from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient
 from drrsim.errors import InputError
-from drrsim.io.image_files import describe_image, read_ct
+from drrsim.io.image_scans import files_of_phases, list_images, open_images
 from drrsim.io.inventory import Inventory
-from drrsim.io.masks import read_mask
+from drrsim.io.masks import attach_masks
 from drrsim.io.paths import PathName, existing, names_image_file
-from drrsim.io.saved import find_saved, read_saved
+from drrsim.io.saved import find_saved, opened
+from drrsim.io.scans import set_name
 
 
 def load(
@@ -21,58 +25,69 @@ def load(
     label: int | None = None,
     isocenter: ArrayLike | None = None,
     position: str | None = None,
+    phase: str | float | None = None,
+    still: bool = False,
 ) -> Patient:
-    """Read a DICOM folder tree, a multi-frame DICOM file, or a NIfTI, MetaImage or NRRD file.
+    """Read a DICOM folder tree or file, an image file, a folder of phases, or a saved patient.
 
-    `target` is a structure's name or a mask file, and `label` chooses one value of that file. `series`
-    chooses a CT by its number in `inspect`, its UID or its description. `isocenter` (LPS) and `position`
-    replace what the files say. Image files record no position, and are HFS unless told otherwise.
+    `target` is a structure's name, a mask file or a folder of masks, and `label` chooses one value of a mask.
+    `series` chooses a CT by its number in `inspect`, its UID or its description, or a 4D-CT as "4D:1".
+    `isocenter` (LPS) and `position` replace what the files say. Image files are HFS unless told otherwise.
+    `phase`, a name that `inspect` gives, is the phase of a 4D-CT that becomes `ct`, and that a mask file
+    belongs to. `still` reads `ct` and `target` alone.
     """
     source = existing(path)
     if not isinstance(target, str | PathLike | None):
         raise InputError(f"target must be a structure's name or a mask file, not {type(target).__name__}")
     structure = target if isinstance(target, str) and not names_image_file(target) else None
-    mask_path = existing(target) if target is not None and structure is None else None
-    if label is not None and mask_path is None:
-        raise InputError("label chooses a value in a mask file, but the target is not a mask file")
+    is_folder = structure is not None and os.path.isdir(os.path.expanduser(structure))  # noqa: PTH111, PTH112
+    mask_path = existing(target) if target is not None and (structure is None or is_folder) else None
 
-    if saved := find_saved(source):
-        patient = read_saved(saved)
-        if structure is not None or series is not None:
-            raise InputError(f"{saved} is a saved patient, with no series or structures to choose from")
-        return Patient(
-            patient.ct,
-            patient.target if mask_path is None else read_mask(mask_path, label, patient.ct),
-            patient.isocenter if isocenter is None else isocenter,
-            position or patient.position,
-            phases=patient.phases,
-            phase_targets=patient.phase_targets if mask_path is None else None,
-            phase_names=patient.phase_names,
-            motion=patient.motion,
-        )
-    if names_image_file(source) and not source.is_dir():
-        if structure is not None:
-            raise InputError(
-                f"{source} holds no structures, so the target must be a mask file, not {structure!r}"
-            )
-        if series not in (None, 1, "1"):
-            raise InputError(f"{source} holds one volume, so there is no series {series!r}")
-        ct, mask = read_ct(source), None
-        position = "HFS" if position is None else position
-    else:
-        from drrsim.io.dicom.patient import read_patient
+    with ExitStack() as files:
+        if saved := find_saved(source):
+            _refuse_structure(saved, structure, mask_path)
+            if series not in (None, 1, "1", set_name(1)):
+                raise InputError(f"{saved} is one saved patient, so there is no series {series!r}")
+            scan = files.enter_context(opened(saved)).scan()
+        elif _holds_images(source):
+            _refuse_structure(source, structure, mask_path)
+            scan = open_images(source, series)
+        else:
+            from drrsim.io.dicom.patient import open_dicom
 
-        ct, mask, isocenter, position = read_patient(source, structure, series, isocenter, position)
-    if mask_path is not None:
-        mask = read_mask(mask_path, label, ct)
-    return Patient(ct, mask, isocenter, position)
+            scan = open_dicom(source, structure, series, phase, needs_target=not is_folder)
+            # A structure comes before a folder that happens to have its name.
+            mask_path = None if any(one.mask for one in scan.phases) else mask_path
+        if mask_path is not None:
+            attach_masks(scan, mask_path, label, phase)
+        elif label is not None:
+            raise InputError("label chooses a value in a mask file, but the target is not a mask file")
+        return scan.patient(phase, still, isocenter, position)
 
 
 def inspect(path: PathName) -> Inventory:
-    """The CT series, structures and plan isocentres at `path`. No pixels are read."""
+    """The CT series, phases, structures and plan isocentres at `path`. No pixels are read."""
     source = existing(path)
-    if names_image_file(source) and not source.is_dir():
-        return Inventory((describe_image(source),))
+    if saved := find_saved(source):
+        with opened(saved) as patient:
+            return patient.inventory()
+    if _holds_images(source):
+        return list_images(source)
     from drrsim.io.dicom.listing import list_contents
 
     return list_contents(source)
+
+
+def _holds_images(source: Path) -> bool:
+    if not source.is_dir():
+        return names_image_file(source)
+    from drrsim.io.dicom.files import holds_dicom
+
+    return not holds_dicom(source) and bool(files_of_phases(source))
+
+
+def _refuse_structure(source: Path, structure: str | None, mask_path: Path | None) -> None:
+    if structure is not None and mask_path is None:
+        raise InputError(
+            f"{source} holds no structures, so the target must be a mask file, not {structure!r}"
+        )

@@ -22,6 +22,18 @@ def test_a_plain_ct_is_one_phase():
     assert (patient.phases, patient.position) == ([CT], "FFP")
 
 
+def test_a_phase_is_a_still_patient_at_the_same_isocentre():
+    phases = [Volume(CT.array + value, CT.spacing) for value in (1, 2)]
+    moved = Volume(np.ones((1, 1, 1)), (1, 1, 1), (3, 3, 3))
+    patient = Patient(CT, mask(1), position="FFS", phases=phases, phase_targets=[None, moved])
+    last = patient.phase(-1)
+    assert (last.ct, last.target, last.phases, last.position) == (phases[1], moved, phases[1:], "FFS")
+    np.testing.assert_allclose(last.isocenter, (2, 1, 1))
+    assert patient.phase(0).target is None and "2 phases" in repr(patient)
+    with pytest.raises(InputError, match="from -2 to 1, not 2"):
+        patient.phase(2)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -32,6 +44,18 @@ def test_a_plain_ct_is_one_phase():
         ({"target": mask(np.nan)}, "NaN"),
         ({"isocenter": (1, 2)}, "3 numbers"),
         ({"position": "HFDL"}, "HFDL"),
+        ({"phases": []}, "number of phases must be from 1 to 100"),
+        ({"phases": CT}, "must be a list of volumes, not Volume"),
+        ({"phases": [CT, CT.array]}, "phase 1 must be a drrsim.Volume"),
+        ({"phases": [CT, Volume(CT.array * np.nan, (1, 2, 3))]}, "phase 1 holds NaN"),
+        (
+            {"phases": [CT, Volume(CT.array, (1, 2, 3), (0, 0, 1))]},
+            r"different grids.*phase 1 .*0.00, 1.00\)",
+        ),
+        ({"phases": [CT, CT], "phase_targets": [None]}, "one entry for each phase, which is 2, not 1"),
+        ({"phases": [CT, CT], "phase_targets": [None, mask(0)]}, "mask of phase 1 is empty"),
+        ({"phases": [CT, CT], "phase_names": ["a", "a"]}, "different strings"),
+        ({"motion": [CT]}, "must be a drrsim.motion.MotionModel"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):

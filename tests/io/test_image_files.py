@@ -86,7 +86,7 @@ def test_a_header_that_claims_a_huge_volume_is_refused(ct_path):
 def test_only_one_scalar_volume_is_a_ct(tmp_path):
     path = tmp_path / "ct.mha"
     refused("2-D", write_image(path, anatomy()[0]))
-    refused("4-D", write_image(path, np.stack([anatomy()] * 2)))
+    refused("5-D", write_image(path, np.stack([[anatomy()] * 2] * 2)))
     np.testing.assert_array_equal(load(write_image(path, anatomy()[None])).ct.array, anatomy())
     sitk.WriteImage(sitk.Image((4, 4, 4), sitk.sitkVectorFloat32), str(path))
     refused("3 values in each voxel", path)
@@ -117,7 +117,8 @@ def test_unusable_masks_are_refused(tmp_path, ct_path):
     refused("is empty", ct_path, write_image(path, np.zeros((2, 2, 2))))
     refused("outside the CT", ct_path, write_image(path, np.ones((2, 2, 2)), origin=(0, 0, 500)))
     refused("not a mask", ct_path, ct_path)
-    refused("must be one of", ct_path, tmp_path)
+    refused("one set of masks", ct_path, tmp_path)
+    refused("must be one of", ct_path, path.rename(tmp_path / "mask.png"))
 
 
 @pytest.mark.parametrize("suffix", ["nii.gz", "mha", "mhd", "nrrd", "nhdr"])

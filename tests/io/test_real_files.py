@@ -42,7 +42,10 @@ def test_a_planning_ct_and_its_tumour(shared_data):
 
 def test_each_phase_of_a_4d_ct_is_a_series(shared_data):
     root = shared_data / "popi-4dct"
-    refused("10 CT series.*1: '0.0%'.*10: '90.0%'", root)
+    patient = load(root)
+    assert patient.phase_names == [f"{percent}%" for percent in range(0, 100, 10)]
+    for index in (0, 1, 9):
+        assert_same(patient.phases[index], read_series(root / f"{index}0"))
     assert_same(load(root, series="60.0%").ct, read_series(root / "60"))
 
 

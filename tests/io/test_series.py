@@ -65,20 +65,21 @@ def test_several_series_are_listed_and_chosen(tmp_path):
     ("keyword", "value"),
     [
         ("TemporalPositionIdentifier", lambda phase, z: phase + 1),
-        ("AcquisitionNumber", lambda phase, z: (1, 2, 10)[phase]),
-        ("SeriesDescription", lambda phase, z: ("0%", "20%", "100%")[phase]),
+        ("AcquisitionNumber", lambda phase, z: (8, 9, 10)[phase]),
+        ("SeriesDescription", lambda phase, z: ("0%", "33%", "67%")[phase]),
         ("InstanceNumber", lambda phase, z: phase * 8 + 8 - z),
         ("InstanceNumber", lambda phase, z: z * 3 + phase),
     ],
 )
-def test_phases_under_one_series_uid_are_separate_series(tmp_path, keyword, value):
+def test_phases_under_one_series_uid_are_told_apart(tmp_path, keyword, value):
     for phase in range(3):
         slices = ct_slices(anatomy(seed=phase), SeriesInstanceUID="1.2.3")
         for z, dataset in enumerate(slices):
             setattr(dataset, keyword, value(phase, z))
         save(tmp_path, slices, f"{9 - phase}-")
-    refused("3 CT series", tmp_path)
+    patient = load(tmp_path)
     for phase in range(3):
+        np.testing.assert_array_equal(patient.phases[phase].array, anatomy(seed=phase))
         np.testing.assert_array_equal(load(tmp_path, series=phase + 1).ct.array, anatomy(seed=phase))
 
 

@@ -86,6 +86,13 @@ def scan(root: Path) -> Contents:
     return contents
 
 
+def holds_dicom(folder: Path) -> bool:
+    """The bare voxels beside an image file's header may start as DICOM without a preamble does."""
+    with reading(folder):
+        paths = (path for path in _walk(folder, set()) if path.suffix.lower() not in (".raw", ".zraw"))
+        return any(map(_looks_like_dicom, paths))
+
+
 def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
     """Each file once, through links too. Hidden names are the operating system's litter."""
     for path in sorted(folder.iterdir()):

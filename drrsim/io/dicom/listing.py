@@ -5,6 +5,8 @@ from pathlib import Path
 from drrsim.anatomy.contours import enclosed_mm3
 from drrsim.errors import InputError
 from drrsim.io.dicom.files import scan
+from drrsim.io.dicom.patient import scan_of_phases
+from drrsim.io.dicom.phase_sets import find_phase_sets
 from drrsim.io.dicom.series import Series, group_series
 from drrsim.io.dicom.stack import place_slices
 from drrsim.io.dicom.structures import Structure
@@ -30,6 +32,10 @@ def list_contents(root: Path) -> Inventory:
         structures=tuple(_describe_structure(structure, candidates) for structure in contents.structures),
         isocenters=tuple(isocenters),
         problems=tuple(problems),
+        phase_sets=tuple(
+            scan_of_phases(contents, one).describe(one.number, [series.number for series in one.series])
+            for one in find_phase_sets(candidates)
+        ),
     )
 
 

@@ -1,8 +1,7 @@
 """The CT, structure, isocentre and position that belong together in a DICOM folder tree."""
 
+from functools import cache, partial
 from pathlib import Path
-
-from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.contours import fill_contours
@@ -10,25 +9,30 @@ from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
 from drrsim.io.bounds import lies_inside
+from drrsim.io.dicom.choice import (
+    choose_ct,
+    named_by_phase,
+    pick_structure,
+    structures_on_phases,
+    why_unplaced,
+)
 from drrsim.io.dicom.files import Contents, scan
+from drrsim.io.dicom.phase_sets import PhaseSet, find_phase_sets
 from drrsim.io.dicom.pixels import read_hounsfield
 from drrsim.io.dicom.plans import distinct
-from drrsim.io.dicom.series import HOW_TO_CHOOSE, Series, find_series, group_series, listed
-from drrsim.io.dicom.stack import place_slices
-from drrsim.io.dicom.structures import Structure, find_structures
+from drrsim.io.dicom.series import Series, group_series
+from drrsim.io.dicom.stack import Stack, place_slices
+from drrsim.io.dicom.structures import Structure, find_structures, unknown_structure
 from drrsim.io.hounsfield import check_hounsfield
+from drrsim.io.scans import Phase, Scan
 
 _GIVE_ISOCENTER = "give isocenter=(x, y, z) (--isocenter)"
 
 
-def read_patient(
-    root: Path,
-    target: str | None,
-    choice: int | str | None,
-    isocenter: ArrayLike | None,
-    position: str | None,
-) -> tuple[Volume, Volume | None, ArrayLike | None, str]:
-    """The arguments of a Patient. All that the headers can refuse is refused before pixels are read."""
+def open_dicom(
+    root: Path, target: str | None, choice: int | str | None, phase: object | None, needs_target: bool
+) -> Scan:
+    """Without `needs_target`, a structure that is not there leaves the phases with no masks."""
     contents = scan(root)
     candidates = group_series(contents.slices)
     if not candidates:
@@ -36,60 +40,56 @@ def read_patient(
         raise InputError(
             f"{root} holds no CT series, only {', '.join(sorted(contents.modalities)) or 'damaged files'}"
         )
+    sets = find_phase_sets(candidates)
     named = []
     if target is not None:
         contents.refuse_damaged_structures()
         named = find_structures(contents.structures, target)
-        _check_frame(named, candidates)
-    series = _imply_series(candidates, named) if choice is None else find_series(candidates, choice)
-    structure = _pick_structure(named, series, candidates) if named else None
-    contents.refuse_damaged("CT", {item.path.parent for item in series.slices})
-    stack = place_slices(series.slices)
-    position = _position(series) if position is None else position
-    isocenter = _plan_isocenter(contents, series, candidates, stack.grid) if isocenter is None else isocenter
+        named = named or named_by_phase(contents.structures, target, candidates, sets)
+        if not named and needs_target:
+            raise unknown_structure(contents.structures, target)
+    chosen = choose_ct(candidates, sets, named, choice, phase is not None)
+    if isinstance(chosen, PhaseSet):
+        members, opened = chosen.series, scan_of_phases(contents, chosen)
+        placed = structures_on_phases(named, chosen, candidates) if named else {}
+        if named and not placed:
+            if phase is None:
+                raise InputError(
+                    f"{why_unplaced(named[0], candidates)}; to place it on a phase, {opened.how_to_choose}"
+                )
+            placed = {members[opened.phases.index(opened.find(phase))]: named}
+    else:
+        members, opened = [chosen], Scan([_phase(contents, "0", chosen)])
+        placed = {chosen: named} if named else {}
 
-    scanned = read_hounsfield(series.slices)
-    check_hounsfield(scanned, f"the CT in {root}")
-    ct = stack.volume(scanned)
-    return ct, None if structure is None else _fill(structure, ct, series), isocenter, position
+    def mask(one: Phase, series: Series) -> Volume:
+        return _fill(pick_structure(placed[series], series, candidates), one.grid(), series)
 
-
-def _check_frame(named: list[Structure], candidates: list[Series]) -> None:
-    if not any(structure.shares_frame_with(series) for structure in named for series in candidates):
-        raise InputError(f"{named[0].name!r} in {named[0].path} is of another frame of reference than the CT")
-
-
-def _imply_series(candidates: list[Series], named: list[Structure]) -> Series:
-    """The series meant when none was chosen: the only one, or the one the target was drawn on."""
-    options = f"{HOW_TO_CHOOSE}: {listed(candidates)}"
-    drawn_on = list(dict.fromkeys(series for item in named for series in item.drawn_on(candidates)))
-    if named and not drawn_on:
-        raise InputError(
-            f"{named[0].name!r} was drawn on a series that is not here; to use it on another, {options}"
-        )
-    implied = drawn_on or candidates
-    if len(implied) > 1:
-        raise InputError(f"there are {len(candidates)} CT series; {options}")
-    series = implied[0]
-    has_phases = sum(other.frame_of_reference == series.frame_of_reference for other in candidates) > 1
-    if series.is_composite and has_phases:
-        raise InputError(
-            f"{named[0].name!r} was drawn on {series.description!r}, an average or MIP, not a phase; "
-            f"{options}"
-        )
-    return series
+    for one, series in zip(opened.phases, members, strict=True):
+        one.mask = partial(mask, one, series) if series in placed else None
+    opened.position = partial(_position, members[0])
+    opened.isocenter = partial(_plan_isocenter, contents, members[0], candidates)
+    return opened
 
 
-def _pick_structure(named: list[Structure], series: Series, candidates: list[Series]) -> Structure:
-    _check_frame(named, [series])
-    in_frame = [item for item in named if item.shares_frame_with(series)]
-    matches = [item for item in in_frame if series in item.drawn_on(candidates)] or in_frame
-    if len(matches) > 1:
-        names = ", ".join(repr(item.full_name) for item in matches)
-        raise InputError(f"{len(matches)} structures are called {matches[0].name!r}; give one of {names}")
-    if not matches[0].contours:
-        raise InputError(f"the structure {matches[0].name!r} is empty: it has no closed contours")
-    return matches[0]
+def scan_of_phases(contents: Contents, phases: PhaseSet) -> Scan:
+    gap, numbers = phases.naming.gap, ", ".join(str(series.number) for series in phases.series)
+    members = map(partial(_phase, contents), phases.naming.names, phases.series)
+    return Scan(list(members), gap and f"{gap}, among the series {numbers}")
+
+
+def _phase(contents: Contents, name: str, series: Series) -> Phase:
+    @cache
+    def stack() -> Stack:
+        contents.refuse_damaged("CT", {item.path.parent for item in series.slices})
+        return place_slices(series.slices)
+
+    def read() -> Volume:
+        placed, scanned = stack(), read_hounsfield(series.slices)
+        check_hounsfield(scanned, f"the CT in {series.slices[0].path.parent}")
+        return placed.volume(scanned)
+
+    return Phase(name, lambda: stack().grid, read)
 
 
 def _fill(structure: Structure, ct: Volume, series: Series) -> Volume:

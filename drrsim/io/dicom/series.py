@@ -13,10 +13,10 @@ from drrsim.errors import InputError
 from drrsim.io.dicom.phases import split_phases
 from drrsim.io.dicom.slices import Slice, heights_mm
 from drrsim.io.paths import natural_key
+from drrsim.io.phase_names import COMPOSITE
 
 HOW_TO_CHOOSE = "choose one with series=N (--series N)"
 
-_COMPOSITE = re.compile(r"(?<![a-z])(t?mip|min-?ip|maxip|aip|avg(ip)?|ave(ip|raged?)?|mean)(?![a-z])", re.I)
 _PERCENT = re.compile(r"(\d+(?:\.\d+)?)\s*%")
 _SAME_ORIENTATION = 2e-3
 
@@ -66,7 +66,7 @@ class Series:
     @property
     def is_composite(self) -> bool:
         """Whether it is an average or an intensity projection over the phases of a 4D-CT."""
-        return bool(_COMPOSITE.search(f"{self.description} {self.slices[0].text('ImageType')}"))
+        return bool(COMPOSITE.search(f"{self.description} {self.slices[0].text('ImageType')}"))
 
 
 def group_series(slices: list[Slice]) -> list[Series]:

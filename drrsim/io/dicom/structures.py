@@ -107,7 +107,11 @@ def find_structures(structures: list[Structure], name: str) -> list[Structure]:
         wanted = spell(name.strip())
         if matches := [item for item in structures if wanted in (spell(item.name), spell(item.full_name))]:
             return matches
+    return []
+
+
+def unknown_structure(structures: list[Structure], name: str) -> InputError:
     if not structures:
-        raise InputError(f"no structure {name!r}: there is no RTSTRUCT with structures beside the CT")
+        return InputError(f"no structure {name!r}: there is no RTSTRUCT with structures beside the CT")
     names = ", ".join(dict.fromkeys(item.name for item in structures))
-    raise InputError(f"no structure {name!r}; choose from {names}")
+    return InputError(f"no structure {name!r}; choose from {names}")
