@@ -1,5 +1,17 @@
-"""Built-in patients."""
+"""Built-in patients, and edits of any patient's CT."""
 
 from drrsim.phantoms.chest import thorax
+from drrsim.phantoms.markers import dilate_marker, insert_markers, marker_points_mm
+from drrsim.phantoms.rod import dynamic
+from drrsim.phantoms.slices import interpolate_slices
+from drrsim.phantoms.tumors import insert_tumor
 
-__all__ = ["thorax"]
+__all__ = [
+    "dilate_marker",
+    "dynamic",
+    "insert_markers",
+    "insert_tumor",
+    "interpolate_slices",
+    "marker_points_mm",
+    "thorax",
+]

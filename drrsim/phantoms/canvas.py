@@ -1,14 +1,11 @@
 """A CT grid on which shapes are painted, one over another, with partial-volume edges."""
 
-import itertools
-
 import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
 from drrsim.phantoms.shapes import Field, Shape, bounds_mm, tube
-
-Box = tuple[slice, ...]
+from drrsim.phantoms.voxels import Box, spread
 
 _FAR_MM = 1e3
 # Keeps the temporaries of a large shape in the cache.
@@ -70,13 +67,8 @@ class Canvas:
         along = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner] + 0.5) / counts[owner]
         beads = starts[owner] + along[:, None] * spans[owner]
         filled = np.pi * beads[:, 3] ** 2 * (lengths_mm / counts)[owner] / voxel_mm3
-        cell, fraction = np.divmod(((beads[:, :3] - self._first_mm) / self._step_mm)[:, ::-1], 1)
-        corners = np.array(list(itertools.product((0, 1), repeat=3)))[:, None]
-        shares = filled * np.where(corners, fraction, 1 - fraction).prod(axis=-1)
-        touched = np.ravel_multi_index(tuple((cell.astype(int) + corners).T), self.values.shape, mode="clip")
-        voxels, slots = np.unique(touched.ravel(), return_inverse=True)
-        flat = self.values.reshape(-1)
-        flat[voxels] += np.bincount(slots, shares.T.ravel()).clip(0, 1) * (value - flat[voxels])
+        voxels, shares = spread((beads[:, :3] - self._first_mm) / self._step_mm, filled, self.values.shape)
+        self.values[voxels] += shares.clip(0, 1) * (value - self.values[voxels])
 
     def _box(self, low_mm: Floats, high_mm: Floats) -> Box:
         """Slices (z, y, x), with room for the soft edge and for the differences taken across it."""

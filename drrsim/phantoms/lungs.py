@@ -4,7 +4,7 @@ import numpy as np
 
 from drrsim.arguments import Floats
 from drrsim.phantoms.habitus import Habitus
-from drrsim.phantoms.mass import PLEURA_GAP_MM, Mass
+from drrsim.phantoms.mass import PLEURA_GAP_MM, Mass, roomy_place_mm
 from drrsim.phantoms.shapes import Field, Shape, bounds_mm, distance_mm, intersection
 
 _HILUM_RADIUS_MM = 7.0
@@ -74,16 +74,13 @@ def _tree(root_mm: tuple[float, float, float], tips_mm: Floats, rng: np.random.G
 def tumor(lungs: list[Lung], diameter_mm: float, scale: Floats, rng: np.random.Generator) -> Shape:
     """A mass with the volume of a sphere of `diameter_mm` once scaled, clear of the pleura if it fits."""
     mass = Mass(diameter_mm, rng)
-    return mass.shape(_roomy_place_mm(lungs, mass.envelope_mm(PLEURA_GAP_MM) / scale, rng), scale)
+    return mass.shape(_place_mm(lungs, mass.envelope_mm(PLEURA_GAP_MM) / scale, rng), scale)
 
 
-def _roomy_place_mm(lungs: list[Lung], envelope_mm: Floats, rng: np.random.Generator) -> Floats:
+def _place_mm(lungs: list[Lung], envelope_mm: Floats, rng: np.random.Generator) -> Floats:
     """A random point about which all of `envelope_mm` lies in one lung, or else the deepest in the lungs."""
-    least_depth_mm = 0.8 * np.linalg.norm(envelope_mm, axis=1).min()
-    for index in rng.permutation(len(lungs)):
-        lung = lungs[index]
-        for point in rng.permutation(lung.points_mm[lung.depth_mm(lung.points_mm) > least_depth_mm]):
-            if (lung.depth_mm(point + envelope_mm) > 0).all():
-                return point
+    for lung in (lungs[index] for index in rng.permutation(len(lungs))):
+        if (place_mm := roomy_place_mm(lung.points_mm, lung.depth_mm, envelope_mm, rng)) is not None:
+            return place_mm
     depths_mm = np.concatenate([lung.depth_mm(lung.points_mm) for lung in lungs])
     return np.vstack([lung.points_mm for lung in lungs])[depths_mm.argmax()]

@@ -1,4 +1,6 @@
-"""The shape of a synthetic tumour."""
+"""The shape of a synthetic tumour, and a place for it."""
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +12,13 @@ TUMOR_HU = 35
 USUAL_DIAMETERS_MM = (20, 35)
 PLEURA_GAP_MM = 3.0
 
-_LOBES = 11
+_LOBES, _RIPPLES = 11, 6
 # Directions over which the volume is averaged.
 _RAYS = 600
 
 
 class Mass:
-    """An oval with lobes, broad and narrow, that has the volume of a sphere of `diameter_mm`."""
+    """A knobbly oval with lobes, broad and narrow, that has the volume of a sphere of `diameter_mm`."""
 
     def __init__(self, diameter_mm: float, rng: np.random.Generator) -> None:
         axes = rng.normal(size=(_LOBES + 1, 3))
@@ -32,6 +34,7 @@ class Mass:
         radii = self._relative_radius(*self._rays.T)
         self._unit_mm = diameter_mm / 2 / float(np.cbrt(np.mean(radii**3)))
         self._radii_mm = self._unit_mm * radii
+        self.centroid_mm: Floats = np.average(0.75 * self.envelope_mm(0), axis=0, weights=radii**3)
 
     def envelope_mm(self, gap_mm: float) -> Floats:
         """Points `[n, 3]` about the origin, `gap_mm` outside the surface."""
@@ -47,7 +50,7 @@ class Mass:
             return length - self._unit_mm * self._relative_radius(x / length, y / length, z / length)
 
         # The tip of a lobe can lie between the rays.
-        reach = 1.05 * self._radii_mm.max() / stretches
+        reach = 1.1 * self._radii_mm.max() / stretches
         return [Piece(distance, center_mm - reach, center_mm + reach)]
 
     def _relative_radius(self, x: Field, y: Field, z: Field) -> Field:
@@ -55,4 +58,14 @@ class Mass:
             return axis[0] * x + axis[1] * y + axis[2] * z
 
         lobes = [height * np.exp(narrow * (cosine(axis) - 1)) for axis, height, narrow in self._lobes]
-        return 1 + self._stretch * cosine(self._long_axis) ** 2 + np.max(lobes, axis=0)
+        ripples = sum(0.035 * np.sin(narrow * cosine(axis)) for axis, _, narrow in self._lobes[:_RIPPLES])
+        return 1 + self._stretch * cosine(self._long_axis) ** 2 + np.max(lobes, axis=0) + ripples
+
+
+def roomy_place_mm(
+    points_mm: Floats, depth_mm: Callable[[Floats], Floats], envelope_mm: Floats, rng: np.random.Generator
+) -> Floats | None:
+    """A random one of `points_mm` about which all of `envelope_mm` has some depth, if there is one."""
+    least_depth_mm = 0.8 * np.linalg.norm(envelope_mm, axis=1).min()
+    deep_mm = rng.permutation(points_mm[depth_mm(points_mm) > least_depth_mm])
+    return next((point for point in deep_mm if (depth_mm(point + envelope_mm) > 0).all()), None)

@@ -1,0 +1,65 @@
+"""What the edits of a patient's CT have in common."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy.patient import AIR_HU
+from drrsim.arguments import Floats, finite
+from drrsim.errors import InputError
+from drrsim.phantoms.shapes import Field
+from drrsim.phantoms.voxels import is_within
+
+if TYPE_CHECKING:
+    from drrsim.motion import MotionModel
+
+BONE_HU = 200
+
+
+def check_patient(patient: object) -> None:
+    if not isinstance(patient, Patient):
+        raise InputError(f"patient must be a drrsim.Patient, not {type(patient).__name__}")
+
+
+def editable_ct(patient: Patient) -> Volume:
+    """A copy of the CT, in a type that holds any HU."""
+    check_patient(patient)
+    if len(patient.phases) > 1 and patient.motion is None:
+        raise InputError(
+            f"this patient has {len(patient.phases)} phases and no motion model, so an insert has no known "
+            "place in each; build the model first (drrsim motion), or edit one patient.phase(index)"
+        )
+    ct = patient.ct
+    return Volume(ct.array.astype(np.result_type(ct.array, np.int16)), ct.spacing, ct.origin, ct.direction)
+
+
+def edited(
+    patient: Patient, ct: Volume, target: Volume | None, isocenter: Floats, motion: "MotionModel | None"
+) -> Patient:
+    """The scanned phases lack the edit, so they are left behind. The model still deforms `ct` into each."""
+    names = patient.phase_names if len(patient.phases) == 1 else None
+    return Patient(ct, target, isocenter, patient.position, phase_names=names, motion=motion)
+
+
+def blend(ct: Volume, voxels: tuple[Any, ...], shares: Field, hu: Field | float) -> None:
+    """Replace `shares` of `voxels` with `hu`, in place."""
+    before = ct.array[voxels]
+    # Padding far below air would otherwise darken the edge.
+    after = np.minimum(np.maximum(before, AIR_HU) * (1 - shares) + hu * shares, np.iinfo(np.int16).max)
+    ct.array[voxels] = np.where(shares > 0, after if before.dtype.kind == "f" else np.rint(after), before)
+
+
+def scanned_points(name: str, points_mm: ArrayLike, ct: Volume, shape: tuple[int, ...] | None) -> Floats:
+    """Points in LPS, one or `[n, 3]`, that must lie in the scan."""
+    points = finite(name, points_mm, shape)
+    if points.shape[-1:] != (3,) or points.ndim > 2 or not points.size:
+        raise InputError(f"{name} must be one or more points (x, y, z), not of shape {points.shape}")
+    for point in points[~is_within(ct, points)][:1]:
+        ends = np.sort(ct.to_lps(np.outer((0, 1), np.subtract(ct.shape[::-1], 1))), axis=0)
+        place, low, high = (", ".join(f"{value:.1f}" for value in row) for row in (point, *ends))
+        raise InputError(
+            f"{name} ({place}) lies outside the scan, which runs from ({low}) to ({high}) in LPS"
+        )
+    return points

@@ -1,0 +1,99 @@
+"""Fiducial markers in any CT."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim.anatomy import Patient
+from drrsim.anatomy.patient import AIR_HU
+from drrsim.arguments import Floats, whole
+from drrsim.errors import InputError
+from drrsim.phantoms import checks
+from drrsim.phantoms.editing import BONE_HU, blend, check_patient, editable_ct, edited, scanned_points
+from drrsim.phantoms.shapes import ellipsoid
+from drrsim.phantoms.voxels import centers_mm, coverage, spread, values_at
+
+# Gold attenuates a scanner's beam about 300 times as much as water does.
+_GOLD_HU = 300_000
+# Leaves room below the top of int16 for the tissue beneath.
+_MAX_VOXEL_HU = 25_000
+_MAX_MARKERS = 1000
+_FROM_TARGET_MM = (5.0, 20.0)
+_APART_MM = 15.0
+# Darker than this is the air of a bronchus, of the bowel or outside the body.
+_LEAST_TISSUE_HU = -950
+_TRIES = 5000
+_MAX_BEADS_A_SIDE = 48
+
+
+def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
+    """Places `[count, 3]` in LPS for markers: in lung or soft tissue, near the target, and apart.
+
+    They are the ones that `insert_markers` takes for the same `count` and `seed`, nearest the target first.
+    """
+    from scipy.spatial import KDTree
+
+    check_patient(patient)
+    count, rng = whole("count", count, 1, 10), checks.generator(seed)
+    target, target_mm = patient.target, patient.isocenter[None]
+    if target is not None:
+        target = target.cropped().upright()
+        target_mm = centers_mm(target, target.array >= target.array.max() / 2)
+    nearest_mm, farthest_mm = _FROM_TARGET_MM
+    points = rng.uniform(target_mm.min(0) - farthest_mm, target_mm.max(0) + farthest_mm, (_TRIES, 3))
+    gaps_mm, hu = KDTree(target_mm).query(points)[0], values_at(patient.ct, points, AIR_HU)
+    is_free = (gaps_mm > nearest_mm) & (gaps_mm < farthest_mm) & (hu > _LEAST_TISSUE_HU) & (hu < BONE_HU)
+    if target is not None:
+        is_free &= values_at(target, points, 0) == 0
+    chosen: list[int] = []
+    while len(chosen) < count:
+        if not is_free.any():
+            raise InputError(
+                f"found room for only {len(chosen)} of {count} markers in the tissue round the target; "
+                "lower count or give points_mm"
+            )
+        chosen.append(int(is_free.argmax()))
+        is_free &= np.linalg.norm(points - points[chosen[-1]], axis=1) > _APART_MM
+    return points[sorted(chosen, key=lambda index: gaps_mm[index])]
+
+
+def insert_markers(
+    patient: Patient,
+    points_mm: ArrayLike | None = None,
+    count: int | None = None,
+    diameter_mm: float = 1.5,
+    seed: int = 0,
+    *,
+    hu: float = _GOLD_HU,
+) -> Patient:
+    """A new patient with gold balls at `points_mm` in LPS, or else at `count` (3) of `marker_points_mm`.
+
+    A ball keeps its sum of HU and its centroid, even where it is smaller than a voxel. No voxel can hold
+    gold's `hu`, so the ball blooms, as it does in a real scan.
+    """
+    radius_mm = checks.within("diameter_mm", diameter_mm, 0.3, 5) / 2
+    hu, ct = checks.within("hu", hu, 0, 2 * _GOLD_HU), editable_ct(patient)
+    if points_mm is None:
+        points_mm = marker_points_mm(patient, 3 if count is None else count, seed)
+    elif count is not None:
+        raise InputError("give points_mm or count, not both")
+    points = scanned_points("points_mm", points_mm, ct, None).reshape(-1, 3)
+    whole("the number of points_mm", len(points), 1, _MAX_MARKERS)
+
+    bloom_mm = radius_mm * np.cbrt(max(1, hu / _MAX_VOXEL_HU))
+    side = int(np.clip(8 * bloom_mm / ct.spacing.min(), 8, _MAX_BEADS_A_SIDE))
+    beads = (np.indices((side,) * 3).reshape(3, -1).T + 0.5) * 2 / side - 1
+    beads_mm = bloom_mm * beads[np.linalg.norm(beads, axis=1) < 1]
+    amounts = np.full(len(beads_mm), 4 / 3 * np.pi * radius_mm**3 / ct.voxel_mm3 / len(beads_mm))
+    for point in points:
+        voxels, shares = spread(ct.to_index(point + beads_mm), amounts, ct.shape)
+        blend(ct, voxels, shares.clip(0, 1), hu)
+    return edited(patient, ct, patient.target, patient.isocenter, patient.motion)
+
+
+def dilate_marker(patient: Patient, point_mm: ArrayLike, radius_mm: float = 5.0, hu: float = 3000) -> Patient:
+    """A new patient with a ball of `hu` about `point_mm`, to tell that marker from the rest."""
+    radius_mm, hu = checks.within("radius_mm", radius_mm, 1, 30), checks.within("hu", hu, 0, _MAX_VOXEL_HU)
+    ct = editable_ct(patient)
+    ball = ellipsoid(scanned_points("point_mm", point_mm, ct, (3,)), [radius_mm] * 3)
+    blend(ct, *coverage(ball, ct), hu)
+    return edited(patient, ct, patient.target, patient.isocenter, patient.motion)

@@ -1,0 +1,101 @@
+"""The dynamic test phantom: a sphere on a rod that slides through one lung."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy.patient import AIR_HU, MAX_PHASES
+from drrsim.arguments import Floats, whole
+from drrsim.errors import InputError
+from drrsim.motion import MotionModel
+from drrsim.phantoms import checks
+from drrsim.phantoms.canvas import Canvas
+from drrsim.phantoms.editing import blend
+from drrsim.phantoms.mass import USUAL_DIAMETERS_MM
+from drrsim.phantoms.shapes import Loft, Shape, ellipsoid
+from drrsim.phantoms.voxels import coverage, empty_mask
+
+_WATER_HU, _LUNG_HU, _ROD_HU, _MARROW_HU, _CORTEX_HU, _DISC_HU = 0, -790, -750, 220, 850, 80
+_HALF_SCAN_MM = np.array([180.0, 120, 150])
+_LUNG_X_MM, _ROD_RADIUS_MM, _SPINE_Y_MM = 80.0, 32.0, 72.0
+_NODE_MM = 5.0
+# The motion fades from the first distance to the second, across the lung and along the rod. Neither changes
+# along z there, so the shear and the stretch cannot be seen. The fade keeps a cell clear of rod and wall.
+_FADE_ACROSS_MM, _FADE_ALONG_MM = (39.5, 54.0), (80.0, 145.0)
+
+
+def dynamic(
+    seed: int = 0,
+    *,
+    spacing_mm: ArrayLike = (1.25, 1.25, 2.0),
+    diameter_mm: float | None = None,
+    amplitude_mm: float = 20.0,
+    phase_count: int = 10,
+    phases: bool = False,
+) -> Patient:
+    """A thorax-shaped test object with a sphere of water as the target, and its exact `motion`.
+
+    `ct` shows the sphere at mid-travel. Phase i has it `amplitude_mm` / 2 × cos(2π i / `phase_count`) towards
+    the feet. `phases=True` also paints that 4D-CT. The seed draws the lung, the sphere's place across the
+    rod and, unless it is given, `diameter_mm`.
+    """
+    rng, spacing = checks.generator(seed), checks.spacing_mm(spacing_mm)
+    diameter_mm = checks.diameter_mm("diameter_mm", diameter_mm, rng.uniform(*USUAL_DIAMETERS_MM), spacing)
+    amplitude_mm = checks.within("amplitude_mm", amplitude_mm, 1, 50)
+    phase_count = whole("phase_count", phase_count, 2, MAX_PHASES)
+    if phases not in (True, False):
+        raise InputError(f"phases must be True or False, not {phases!r}; their number is phase_count")
+    rod_x_mm, angle = _LUNG_X_MM * rng.choice((-1, 1)), rng.uniform(0, 2 * np.pi)
+    off_axis_mm = rng.uniform() * (_ROD_RADIUS_MM - 2 - diameter_mm / 2)
+    center_mm = np.array([rod_x_mm + off_axis_mm * np.cos(angle), off_axis_mm * np.sin(angle), 0])
+    cosines = np.cos(2 * np.pi * np.arange(phase_count) / phase_count)
+    shifts_mm = np.outer(cosines, (0, 0, -amplitude_mm / 2))
+    body = _without_sphere(rod_x_mm, spacing)
+
+    def scan(sphere_mm: Floats) -> tuple[Volume, Volume]:
+        ct, target = Volume(body.array.copy(), body.spacing, body.origin), empty_mask(body)
+        box, shares = coverage(ellipsoid(sphere_mm, [diameter_mm / 2] * 3), ct)
+        blend(ct, box, shares, _WATER_HU)
+        target.array[box] = shares
+        return ct, target
+
+    cts = targets = None
+    if phases:
+        cts, targets = zip(*map(scan, center_mm + shifts_mm), strict=True)
+    motion = _motion(rod_x_mm, shifts_mm)
+    return Patient(*scan(center_mm), center_mm, phases=cts, phase_targets=targets, motion=motion)
+
+
+def _without_sphere(rod_x_mm: float, spacing_mm: Floats) -> Volume:
+    canvas = Canvas(-_HALF_SCAN_MM, _HALF_SCAN_MM, spacing_mm, np.ones(3), AIR_HU)
+    canvas.paint(_column(0, 0, 165, 105, squareness=2.6), _WATER_HU)
+    for x_mm in (-_LUNG_X_MM, _LUNG_X_MM):
+        canvas.paint(_column(x_mm, 0, 63, 76), _LUNG_HU)
+    canvas.paint(_column(rod_x_mm, 0, _ROD_RADIUS_MM, _ROD_RADIUS_MM), _ROD_HU)
+    canvas.paint(_column(0, _SPINE_Y_MM, 17, 15), _DISC_HU)
+    for z_mm in range(-150, 151, 25):
+        canvas.paint(_column(0, _SPINE_Y_MM, 18, 16, (z_mm - 10, z_mm + 10)), _MARROW_HU, (1.5, _CORTEX_HU))
+    return canvas.rounded()
+
+
+def _column(
+    x: float,
+    y: float,
+    half_width: float,
+    half_depth: float,
+    ends_z: tuple[float, float] = (-500, 500),
+    squareness: float = 2.0,
+) -> Shape:
+    section = (x - half_width, x + half_width, y - half_depth, y + half_depth)
+    return Loft([(z, *section) for z in ends_z], squareness).shape
+
+
+def _motion(rod_x_mm: float, shifts_mm: Floats) -> MotionModel:
+    def placed(array: Floats) -> Volume:
+        return Volume(array.astype(np.float32), [_NODE_MM] * 3, -_HALF_SCAN_MM)
+
+    x, y, z = (np.arange(-half, half + 1, _NODE_MM) for half in _HALF_SCAN_MM)
+    across = np.interp(np.hypot(x - rod_x_mm, y[:, None]), _FADE_ACROSS_MM, (1, 0))
+    shares = np.interp(abs(z), _FADE_ALONG_MM, (1, 0))[:, None, None] * across
+    fields = [placed(shares[..., None] * -shift) for shift in shifts_mm]
+    return MotionModel(fields, "rod", mobility=placed(shares), heartbeat=placed(np.zeros((*shares.shape, 3))))
