@@ -8,12 +8,19 @@ from typing import Annotated
 import typer
 
 import drrsim
-from drrsim.cli import diagnostics, inspection, rendering
+from drrsim.cli import diagnostics, inspection, motion, rendering
 from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (rendering.demo, inspection.inspect, rendering.render, diagnostics.check, diagnostics.bench):
+for command in (
+    rendering.demo,
+    inspection.inspect,
+    rendering.render,
+    motion.motion,
+    diagnostics.check,
+    diagnostics.bench,
+):
     app.command()(command)
 
 

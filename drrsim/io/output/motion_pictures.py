@@ -1,0 +1,139 @@
+"""The figures of a motion report."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy.patient import AIR_HU
+from drrsim.anatomy.resampling import resampled
+from drrsim.motion.assessment import PhaseFit
+from drrsim.motion.regions import Regions
+from drrsim.motion.warping import NO_MOTION, empty_grid, on_grid, warped
+
+_PIXEL_MM = 1.0
+_MOST_PIXELS = 600
+_GREY = {"cmap": "gray", "vmin": AIR_HU, "vmax": 400}
+_DIFFERENCE = {"cmap": "RdBu_r", "vmin": -500, "vmax": 500}
+_WIDTH_IN = 12
+_PHASES_A_ROW = 5
+_LONGEST_NAME = 16
+
+
+class MotionPictures:
+    """Coronal and sagittal planes through the target, or else through the right lung where it moves most."""
+
+    def __init__(self, patient: Patient, fields: list[Volume], fits: list[PhaseFit]) -> None:
+        self._patient, self._fields, self._fits = patient, fields, fits
+        self._names = [fit.name[:_LONGEST_NAME] for fit in fits]
+        # A field pulls back, so it points up where the tissue has gone down.
+        depths = [field.array[..., 2].mean() for field in fields]
+        self._exhale, self._inhale = int(np.argmin(depths)), int(np.argmax(depths))
+        travel = np.linalg.norm(fields[self._inhale].array - fields[self._exhale].array, axis=-1)
+        self._travel = on_grid(travel, fields[0])
+        regions = Regions(patient.ct)
+        if patient.target is not None:
+            self.through_mm = patient.target.centroid_mm()
+        else:
+            in_lungs = resampled(regions.lungs, self._travel, outside=0).array
+            weights = on_grid((travel * in_lungs) ** 2 + 1e-9, self._travel)
+            weights.array[..., np.arange(weights.shape[2]) > weights.to_index(weights.centroid_mm())[0]] = 0
+            self.through_mm = weights.centroid_mm()
+        box = regions.body.cropped() if regions.body.array.any() else regions.body
+        corners = box.to_lps([*product(*((0, side - 1) for side in box.shape[::-1]))])
+        self._planes = [self._plane(corners.min(axis=0), corners.max(axis=0), axis) for axis in (1, 0)]
+        self._ct = on_grid(patient.ct.array.astype(np.float32), patient.ct)
+
+    def worst_phase(self) -> Figure:
+        index = int(np.argmax([fit.error_before_hu or 0 for fit in self._fits]))
+        figure, axes = self._panels(self._planes, 4)
+        for plane, row in zip(self._planes, axes, strict=True):
+            scanned, still, deformed = self._comparison(index, plane)
+            _show(row[0], still, "The model's CT", **_GREY)
+            _show(row[1], scanned, f"Phase {self._names[index]}", **_GREY)
+            _show(row[2], still - scanned, "Difference before", **_DIFFERENCE)
+            shown = _show(row[3], deformed - scanned, "Difference after", **_DIFFERENCE)
+        figure.colorbar(shown, ax=axes, label="HU", shrink=0.8)
+        return figure
+
+    def every_phase(self) -> Figure:
+        count = len(self._fields)
+        figure, axes = self._panels(self._planes[:1] * 2 * -(-count // _PHASES_A_ROW), _PHASES_A_ROW)
+        for index, name in enumerate(self._names):
+            row, column = divmod(index, _PHASES_A_ROW)
+            scanned, still, deformed = self._comparison(index, self._planes[0])
+            _show(axes[2 * row, column], still - scanned, f"{name}, before", **_DIFFERENCE)
+            shown = _show(axes[2 * row + 1, column], deformed - scanned, f"{name}, after", **_DIFFERENCE)
+        figure.colorbar(shown, ax=axes, label="HU", shrink=0.6)
+        return figure
+
+    def breath(self) -> Figure:
+        figure, axes = self._panels(self._planes, 3)
+        travels = [_flat(resampled(self._travel, plane)) for plane in self._planes]
+        colours = {"cmap": "turbo", "vmin": 0, "vmax": max(1, *(travel.max() for travel in travels))}
+        for plane, travel, row in zip(self._planes, travels, axes, strict=True):
+            for panel, state, index in ((row[0], "Exhale", self._exhale), (row[1], "Inhale", self._inhale)):
+                hu = _slice(self._ct, self._fields[index], plane)
+                _show(panel, hu, f"{state}, phase {self._names[index]}", **_GREY)
+                if self._patient.target is not None:
+                    mask = _slice(self._patient.target, self._fields[index], plane)
+                    if (mask > 0.5).any():
+                        panel.contour(np.nan_to_num(mask), [0.5], colors="lime", linewidths=0.8)
+            _show(row[2], _slice(self._ct, NO_MOTION, plane), "", **_GREY)
+            shown = _show(row[2], travel, "Travel between them", alpha=0.55, **colours)
+        figure.colorbar(shown, ax=axes, label="mm", shrink=0.8)
+        return figure
+
+    def target_path(self) -> Figure:
+        path_mm = np.array([fit.target_mm for fit in self._fits])
+        path_mm -= path_mm.mean(axis=0)
+        figure = Figure((_WIDTH_IN, 3.8), layout="constrained")
+        in_time, from_side = figure.subplots(1, 2, width_ratios=(2, 1))
+        in_time.plot(path_mm, "o-", label=("left (x)", "posterior (y)", "superior (z)"))
+        step = -(-len(path_mm) // 12)
+        in_time.set_xticks(range(0, len(path_mm), step), self._names[::step])
+        in_time.set(xlabel="Phase", ylabel="mm from the mean position")
+        in_time.legend()
+        from_side.plot(*np.vstack([path_mm, path_mm[:1]]).T[1:], "o-", color="black")
+        for name, point in zip(self._names[::step], path_mm[::step], strict=True):
+            from_side.annotate(name, point[1:], xytext=(6, 0), textcoords="offset points", va="center")
+        from_side.set(xlabel="posterior, mm", ylabel="superior, mm", aspect="equal", adjustable="datalim")
+        return figure
+
+    def _comparison(self, index: int, plane: Volume) -> list[NDArray[np.float32]]:
+        """The scanned phase, and the model's CT before and after its field."""
+        scanned = _slice(self._patient.phases[index], NO_MOTION, plane)
+        return [scanned, *(_slice(self._ct, field, plane) for field in (NO_MOTION, self._fields[index]))]
+
+    def _plane(self, low: NDArray[Any], high: NDArray[Any], normal: int) -> Volume:
+        pixel_mm = max(_PIXEL_MM, (high - low).max() / _MOST_PIXELS)
+        size = ((high - low) / pixel_mm).astype(int) + 2
+        size[normal], low[normal] = 1, self.through_mm[normal]
+        return empty_grid(size, (pixel_mm,) * 3, low)
+
+    def _panels(self, planes: list[Volume], columns: int) -> tuple[Figure, Any]:
+        """One row for each plane, as high as the coronal one, so that all are at one scale."""
+        height, _, width = self._planes[0].shape
+        row_in = 0.9 * _WIDTH_IN / columns * min(height / width, 1.5) + 0.3
+        figure = Figure((_WIDTH_IN, row_in * len(planes)), layout="constrained")
+        axes = figure.subplots(len(planes), columns, squeeze=False)
+        for panel in axes.flat:
+            panel.set_axis_off()
+        return figure, axes
+
+
+def _slice(volume: Volume, field: Volume, plane: Volume) -> NDArray[np.float32]:
+    """Blank where it would show what was not scanned."""
+    return np.maximum(_flat(warped(volume, field, plane, marks_outside=True)), AIR_HU)
+
+
+def _flat(plane: Volume) -> NDArray[np.float32]:
+    return plane.array.reshape(len(plane.array), -1)
+
+
+def _show(panel: Any, image: NDArray[np.float32], title: str, **style: Any) -> Any:
+    panel.set_title(title, fontsize=10)
+    return panel.imshow(image, origin="lower", **style)

@@ -1,0 +1,82 @@
+"""Giving a patient a motion model."""
+
+from collections.abc import Sequence
+
+from drrsim.anatomy import Patient, Volume
+from drrsim.arguments import one_of
+from drrsim.errors import InputError
+from drrsim.motion.contours import carried_target
+from drrsim.motion.model import MotionModel
+from drrsim.motion.own_fields import adopted_fields
+from drrsim.motion.phase_models import Progress, end_exhale_model, mid_position_model, unreported
+from drrsim.motion.registration import Registration
+from drrsim.motion.single_ct import single_ct_model
+
+_PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
+MODELS = ("auto", *_PHASE_MODELS, "single-ct")
+
+
+def build(
+    patient: Patient,
+    model: str = "auto",
+    *,
+    fields: Sequence[Volume] | None = None,
+    amplitude_mm: float | None = None,
+    progress: Progress | None = None,
+) -> Patient:
+    """A new patient whose `motion` deforms its `ct` and `target` through a breath.
+
+    "mid-position" and "end-exhale" register the phases, and replace `ct` and `target` by those of that state.
+    "single-ct" invents a breath, of `amplitude_mm` if given. "auto" keeps a model that the patient has, and
+    is otherwise "mid-position" for a 4D-CT and "single-ct" for one phase. `fields`, one for each phase, take
+    the place of a model, and pull `patient.ct` back. The isocentre and the phases stay as they are.
+    `progress(items, description)`, such as `tqdm`, wraps each slow loop.
+    """
+    if not isinstance(patient, Patient):
+        raise InputError(f"build takes a drrsim.Patient, not {type(patient).__name__}")
+    model, progress = one_of("motion model", model, MODELS), progress or unreported
+    if fields is not None and (model != "auto" or amplitude_mm is not None):
+        raise InputError("fields are a motion model already, so they take no model or amplitude")
+    if model == "auto" and fields is None:
+        if patient.motion is not None and amplitude_mm is None:
+            return _with_model(patient, patient.ct, patient.target, patient.motion)
+        model = "mid-position" if len(patient.phases) > 1 else "single-ct"
+    if model == "single-ct":
+        return _with_model(patient, patient.ct, patient.target, single_ct_model(patient, amplitude_mm))
+    if fields is not None:
+        ct, motion = patient.ct, MotionModel(adopted_fields(patient, fields, progress), "custom")
+    elif amplitude_mm is not None:
+        raise InputError(f"the {model} model breathes as the phases do; only single-ct takes an amplitude")
+    elif len(patient.phases) < 2:
+        raise InputError(f"the {model} model needs a 4D-CT, but this patient has one phase; use single-ct")
+    else:
+        ct, fields = _PHASE_MODELS[model](patient.phases, progress)
+        motion = MotionModel(fields, model)
+    return _with_model(patient, ct, _target_on(ct, patient, motion.fields), motion)
+
+
+def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | None:
+    """A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say."""
+    for scan, mask in zip(
+        [patient.ct, *patient.phases], [patient.target, *patient.phase_targets], strict=True
+    ):
+        if scan is ct and mask is not None:
+            return mask
+    if drawn := {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}:
+        return carried_target(list(drawn.values()), [fields[index] for index in drawn])
+    if patient.target is None:
+        return None
+    return carried_target([patient.target], [Registration(ct, fields[0]).field_of(patient.ct)])
+
+
+def _with_model(patient: Patient, ct: Volume, target: Volume | None, motion: MotionModel) -> Patient:
+    return Patient(
+        ct,
+        target,
+        patient.isocenter,
+        patient.position,
+        phases=patient.phases,
+        phase_targets=patient.phase_targets,
+        phase_names=patient.phase_names,
+        motion=motion,
+    )

@@ -1,0 +1,50 @@
+"""Carrying a target from the phases on which it was drawn to a model's own CT."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from drrsim.anatomy import Volume
+from drrsim.anatomy.resampling import resampled
+from drrsim.engine.fields import deformed_centroids_mm
+from drrsim.motion.warping import empty_grid, inverted, on_grid, warped
+
+# A small mask is subdivided to about this many voxels a side, so that interpolating it does not wear it down.
+_FINE_SIDE = 48
+_MOST_SUBDIVISIONS = 4
+
+
+def carried_target(masks: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
+    """The mean of `masks`, each moved back through the field that deforms the CT into its phase.
+
+    Deformed again, it has the drawn volume and, on average over the masks, exactly the drawn centroid.
+    """
+    boxes = [_bordered(mask) for mask in masks]
+    grid = _grid_around(boxes, fields)
+    total = sum(warped(box, inverted(field), grid).array for box, field in zip(boxes, fields, strict=True))
+    target = on_grid(np.divide(total, len(masks)).clip(0, 1), grid).cropped()
+    drawn_mm = np.array([box.centroid_mm() for box in boxes])
+    for _ in range(2):
+        target.origin += (drawn_mm - deformed_centroids_mm(target, list(fields))).mean(axis=0)
+    return on_grid(target.array.copy(), target)
+
+
+def _bordered(mask: Volume) -> Volume:
+    box = mask.cropped()
+    return Volume(np.pad(box.array, 1), box.spacing, box.to_lps((-1, -1, -1)), box.direction)
+
+
+def _grid_around(boxes: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
+    """Finer than the first box, and large enough for all of them once they have moved."""
+    first, ends = boxes[0], []
+    for box, field in zip(boxes, fields, strict=True):
+        size = np.minimum(box.shape[::-1], _FINE_SIDE)
+        spacing = box.spacing * np.subtract(box.shape[::-1], 1) / (size - 1)
+        lattice = empty_grid(size, spacing, box.origin, box.direction)
+        points = lattice.to_lps(np.moveaxis(np.indices(lattice.shape)[::-1], 0, -1))
+        index = first.to_index(points + resampled(field, lattice).array).reshape(-1, 3)
+        ends += [index.min(axis=0), index.max(axis=0)]
+    low, high = np.floor(np.min(ends, axis=0)), np.ceil(np.max(ends, axis=0))
+    factors = np.minimum(np.ceil(_FINE_SIDE / np.array(first.shape[::-1])), _MOST_SUBDIVISIONS)
+    size = ((high - low) * factors).astype(int) + 1
+    return empty_grid(size, first.spacing / factors, first.to_lps(low), first.direction)
