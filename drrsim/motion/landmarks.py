@@ -20,6 +20,8 @@ _BONE_HU = (80, 230)
 _VERTEBRA_RADIUS_MM = 24.0
 _SPINE_FROM_MIDLINE_MM = 45.0
 _VERTEBRA_LENGTH_MM = 72.0
+# Bone is still only if the nodes on both sides of its surface are.
+_SPINE_MARGIN_MM = 8.0
 
 
 def ramp(values: ArrayLike, zero_at: ArrayLike, one_at: ArrayLike) -> Floats:
@@ -152,7 +154,7 @@ class Landmarks:
             return np.full(self.z.shape, center_x), np.full(self.z.shape, y[-1])
         spine_x, front_y = (
             np.interp(np.arange(len(bone)), found, median_filter(line[found], 7, mode="nearest"))
-            for line in (x[columns], y[is_spine.argmax(axis=1)] - STEP_MM / 2)
+            for line in (x[columns], y[is_spine.argmax(axis=1)] - _SPINE_MARGIN_MM)
         )
         # A few vertebrae that are porous, or streaked by metal, must not dent the line.
         front_y = grey_opening(front_y, 13, mode="nearest")
