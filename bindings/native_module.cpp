@@ -19,6 +19,8 @@ struct CudaEntry {
 const CudaEntry& cuda_entry(const Launch& launch) {
 #define DRRSIM_ENTRY(name, Arguments) {"drrsim_" #name, cuda::name##_shape},
   static constexpr CudaEntry entries[] = {DRRSIM_KERNELS(DRRSIM_ENTRY)};
+  if (std::size_t(launch.kernel) >= std::size(entries))
+    throw py::value_error("this kernel runs only on the host");
   return entries[int(launch.kernel)];
 }
 
@@ -44,6 +46,9 @@ py::dict layout() {
   DRRSIM_LAYOUT(Grid, value_per_count)
   DRRSIM_LAYOUT(View, last_column)
   DRRSIM_LAYOUT(ProjectArguments, label_threshold_mm)
+  DRRSIM_LAYOUT(Fields, index_per_mm)
+  DRRSIM_LAYOUT(Blend, shrinkage)
+  DRRSIM_LAYOUT(ComposeArguments, mm_per_node)
   DRRSIM_LAYOUT(MorphologyArguments, last)
   DRRSIM_LAYOUT(ToneArguments, window)
   DRRSIM_LAYOUT(DegradeArguments, mist_weights)
@@ -64,6 +69,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("threads",
                              [](const Launch& launch) { return cuda_entry(launch).shape.threads; });
   module.attr("LAYOUT") = layout();
+  bind_deformation(module);
   bind_projection(module);
   bind_imaging(module);
   module.def("instruction_sets", &cpu::instruction_sets);

@@ -1,10 +1,10 @@
-// Checks and fills the arguments of the three ray-casting kernels.
+// Checks and fills the arguments of the kernels that read a grid.
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include <cstring>
 
-#include "launch.h"
+#include "bound_fields.h"
 #include "view_reduction.h"
 
 namespace py = pybind11;
@@ -12,12 +12,8 @@ namespace py = pybind11;
 namespace drrsim {
 namespace {
 
-using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
-template <int rows, int columns>
-using Matrix = std::array<std::array<double, columns>, rows>;
-
-// Views travel as rows of float32, a type that every array library can upload.
-constexpr int kViewWords = sizeof(View) / sizeof(float);
+// Field, chord in mm, and the least and the greatest displacement in indices.
+constexpr int kBendColumns = 8;
 
 class BoundGrid {
  public:
@@ -33,8 +29,8 @@ class BoundGrid {
       grid_.size[axis] = size[axis];
       grid_.stride[axis] = int(elements);
       elements *= size[axis];
-      std::copy(mm_per_index[axis].begin(), mm_per_index[axis].end(), grid_.mm_per_index[axis]);
     }
+    narrow(mm_per_index, grid_.mm_per_index);
     elements_ = elements + kTailVoxels;
     if (elements_ > INT32_MAX) throw py::value_error("a grid must have fewer than 2³¹ voxels");
     if (voxels.has_value() == (texture != 0))
@@ -42,21 +38,26 @@ class BoundGrid {
     if (voxels) grid_.voxels = Buffer("voxels", *voxels, kUint16, {elements_}).data<uint16>();
     grid_.texture = texture;
     for (int slab = 0; slab < kHullSlabs; ++slab) {
-      grid_.hull_low[slab] = float(hull[slab][0]);
-      grid_.hull_high[slab] = float(hull[slab][1]);
+      hull_.low[slab] = float(hull[slab][0]);
+      hull_.high[slab] = float(hull[slab][1]);
     }
     grid_.value_per_count = float(value_per_count);
   }
 
   py::array_t<float> reduce_views(const Doubles& vectors, const Doubles& index_from_table, bool parallel,
-                                  const std::array<double, 2>& center_px, int least_taps) const {
+                                  const std::array<double, 2>& center_px, int least_taps,
+                                  const std::optional<Doubles>& bends) const {
     if (vectors.ndim() != 3 || vectors.shape(1) != 4 || vectors.shape(2) != 3 ||
         index_from_table.size() != 16) {
       throw py::value_error("vectors must be [N, 4, 3], and index_from_table 4×4");
     }
+    if (bends &&
+        (bends->ndim() != 2 || bends->shape(0) != vectors.shape(0) || bends->shape(1) != kBendColumns)) {
+      throw py::value_error("bends must be [N, 8]");
+    }
     const double* matrix = index_from_table.data();
     const Vector origin{matrix[3], matrix[7], matrix[11]};
-    py::array_t<float> reduced({vectors.shape(0), py::ssize_t(kViewWords)});
+    py::array_t<float> reduced({vectors.shape(0), py::ssize_t(kWords<View>)});
     for (py::ssize_t index = 0; index < vectors.shape(0); ++index) {
       const auto step = [&](int which) {
         const double* from = vectors.data(index, which);
@@ -66,20 +67,25 @@ class BoundGrid {
         return Vector{part(matrix), part(matrix + 4), part(matrix + 8)};
       };
       const Beam beam{origin + step(0), origin + step(1), step(2), step(3), parallel};
-      const View view = reduce_view(grid_, beam, center_px, roughness_, least_taps);
+      std::optional<Bend> bend;
+      if (bends) {
+        const double* row = bends->data(index);
+        bend = Bend{int(row[0]), row[1], {row[2], row[3], row[4]}, {row[5], row[6], row[7]}};
+      }
+      const View view = reduce_view(grid_, hull_, beam, bend, center_px, roughness_, least_taps);
       std::memcpy(reduced.mutable_data(index), &view, sizeof view);
     }
     return reduced;
   }
 
-  Launch project(Kernel kernel, const py::capsule& views, const Field& field, const py::capsule& integral,
-                 const py::capsule* label = nullptr, double label_threshold_mm = -1) const {
-    Launch launch = start_launch(kernel, "integral", integral, kFloat32, field);
-    if (voxels_) launch.use("voxels", *voxels_, kUint16, {elements_});
-    launch.reads_texture = grid_.texture != 0;
+  Launch project(Kernel straight, Kernel bent, const py::capsule& views, const BoundFields* fields,
+                 const Field& field, const py::capsule& integral, const py::capsule* label = nullptr,
+                 double label_threshold_mm = -1) const {
+    Launch launch = start_launch(fields ? bent : straight, "integral", integral, kFloat32, field);
     ProjectArguments arguments{};
-    arguments.grid = grid_;
-    arguments.views = launch.use("views", views, kFloat32, {launch.panel.count, kViewWords}).data<View>();
+    arguments.grid = for_launch(launch);
+    if (fields) arguments.fields = fields->for_launch(launch);
+    arguments.views = launch.use("views", views, kFloat32, {launch.panel.count, kWords<View>}).data<View>();
     arguments.integral = launch.use_images<float>("integral", integral, kFloat32);
     if (label) arguments.label = launch.use_images<uint8>("label", *label, kBool);
     arguments.label_threshold_mm = float(label_threshold_mm);
@@ -87,8 +93,27 @@ class BoundGrid {
     return launch;
   }
 
+  Launch locate(const BoundFields& fields, const py::capsule& locations) const {
+    Launch launch{Kernel::locate, {}, {}, {}, {}};
+    LocateArguments arguments{};
+    arguments.grid = for_launch(launch);
+    arguments.fields = fields.for_launch(launch);
+    launch.panel = {arguments.fields.count, 1, 1, 0, 0, 0};
+    arguments.locations =
+        launch.use("locations", locations, kFloat32, {launch.panel.count, 3, 3}).data<Location>();
+    launch.set_arguments(arguments);
+    return launch;
+  }
+
  private:
+  const Grid& for_launch(Launch& launch) const {
+    if (voxels_) launch.use("voxels", *voxels_, kUint16, {elements_});
+    launch.reads_texture = grid_.texture != 0;
+    return grid_;
+  }
+
   Grid grid_{};
+  Hull hull_;
   Roughness roughness_;
   int64 elements_;
   std::optional<py::capsule> voxels_;
@@ -107,17 +132,22 @@ void bind_projection(py::module_& module) {
                     const Matrix<2, 3>&, double, const std::optional<py::capsule>&, uint64>(),
            "size"_a, "mm_per_index"_a, "hull"_a, "roughness"_a, "value_per_count"_a, "voxels"_a, "texture"_a)
       .def("reduce_views", &BoundGrid::reduce_views)
-      .def(
-          "trilinear",
-          [](const BoundGrid& grid, const py::capsule& views, const Field& field,
-             const py::capsule& integral) { return grid.project(Kernel::trilinear, views, field, integral); })
+      .def("locate", &BoundGrid::locate)
+      .def("trilinear",
+           [](const BoundGrid& grid, const py::capsule& views, const BoundFields* fields, const Field& field,
+              const py::capsule& integral) {
+             return grid.project(Kernel::trilinear, Kernel::bent_trilinear, views, fields, field, integral);
+           })
       .def("siddon",
-           [](const BoundGrid& grid, const py::capsule& views, const Field& field,
-              const py::capsule& integral) { return grid.project(Kernel::siddon, views, field, integral); })
+           [](const BoundGrid& grid, const py::capsule& views, const BoundFields* fields, const Field& field,
+              const py::capsule& integral) {
+             return grid.project(Kernel::siddon, Kernel::bent_siddon, views, fields, field, integral);
+           })
       .def("target",
-           [](const BoundGrid& grid, const py::capsule& views, const Field& field,
+           [](const BoundGrid& grid, const py::capsule& views, const BoundFields* fields, const Field& field,
               const py::capsule& thickness, const py::capsule& label, std::optional<double> threshold_mm) {
-             return grid.project(Kernel::target, views, field, thickness, &label, threshold_mm.value_or(-1));
+             return grid.project(Kernel::target, Kernel::bent_target, views, fields, field, thickness, &label,
+                                 threshold_mm.value_or(-1));
            });
 }
 

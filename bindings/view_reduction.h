@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include "tap_choice.h"
 
@@ -26,6 +27,32 @@ struct Beam {
   bool parallel;
 };
 
+// How a view's rays are bent. The displacements are in the grid's indices.
+struct Bend {
+  int field;
+  double chord_mm;
+  std::array<double, 3> least, greatest;
+};
+
+inline double length_mm(const Grid& grid, const Vector& step) {
+  const auto part = [&](const float* row) { return step.dot({row[kX], row[kY], row[kZ]}); };
+  return std::hypot(part(grid.mm_per_index[0]), part(grid.mm_per_index[1]), part(grid.mm_per_index[2]));
+}
+
+// The points that such displacements can take into the hull.
+inline Hull widened(Hull hull, const Bend& bend) {
+  const auto widen = [&](int slab, double least, double greatest) {
+    hull.low[slab] -= float(greatest), hull.high[slab] -= float(least);
+  };
+  for (int axis = 0; axis < 3; ++axis) {
+    const int next = (axis + 1) % 3, sum = 3 + 2 * axis;
+    widen(axis, bend.least[axis], bend.greatest[axis]);
+    widen(sum, bend.least[axis] + bend.least[next], bend.greatest[axis] + bend.greatest[next]);
+    widen(sum + 1, bend.least[axis] - bend.greatest[next], bend.greatest[axis] - bend.least[next]);
+  }
+  return hull;
+}
+
 inline void fill(PanelVector& destination, Vector center, Vector per_column, Vector per_row) {
   const auto narrow = [](float* to, Vector from) { to[kX] = from.x, to[kY] = from.y, to[kZ] = from.z; };
   narrow(destination.center, center);
@@ -33,13 +60,17 @@ inline void fill(PanelVector& destination, Vector center, Vector per_column, Vec
   narrow(destination.per_row, per_row);
 }
 
-// The central ray's speeds on the three axes, raised by the fan's spread over the grid.
-inline std::array<double, 3> typical_speeds(const Grid& grid, const Beam& beam, double share) {
+// The central ray's speeds on the three axes, raised by the fan's spread over the grid and by bending.
+inline std::array<double, 3> typical_speeds(const Grid& grid, const Beam& beam, double share, bool is_bent) {
+  constexpr double kTypicalShear = 0.15;
   const Vector direction = beam.center - beam.source;
   std::array<double, 3> speeds{std::abs(direction.x), std::abs(direction.y), std::abs(direction.z)};
   const double fastest = *std::max_element(speeds.begin(), speeds.end());
-  for (int axis = 0; axis < 3 && !beam.parallel; ++axis) {
-    speeds[axis] = std::fmin(std::hypot(speeds[axis], grid.size[axis] / 4.0 / share), fastest);
+  for (int axis = 0; axis < 3; ++axis) {
+    const double spread = beam.parallel ? 0 : grid.size[axis] / 4.0 / share;
+    const double voxel_mm = length_mm(grid, {double(axis == kX), double(axis == kY), double(axis == kZ)});
+    const double shear = is_bent ? kTypicalShear * length_mm(grid, direction) / voxel_mm : 0;
+    speeds[axis] = std::fmin(std::hypot(speeds[axis], spread, shear), fastest);
   }
   return speeds;
 }
@@ -49,9 +80,8 @@ inline bool is_inside(const Grid& grid, const Vector& point) {
   return within(point.x, kX) && within(point.y, kY) && within(point.z, kZ);
 }
 
-// Finds the pixels that the grid's box can shade.
-inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px,
-                         View& view) {
+// Finds the pixels that the hull's box can shade.
+inline void bound_shadow(const Beam& beam, const std::array<double, 2>& center_px, View& view) {
   const Vector direction = beam.center - beam.source;
   const Vector normal = beam.column_step.cross(beam.row_step);
   const double volume = normal.dot(direction);
@@ -59,7 +89,7 @@ inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<do
   double low[] = {far_px, far_px}, high[] = {-far_px, -far_px};
   for (int corner = 0; corner < 8; ++corner) {
     const auto side = [&](int axis) {
-      return corner >> axis & 1 ? grid.hull_high[axis] : grid.hull_low[axis];
+      return corner >> axis & 1 ? view.hull.high[axis] : view.hull.low[axis];
     };
     const Vector offset = Vector{side(kX), side(kY), side(kZ)} - beam.source;
     const double depth = beam.parallel ? 1 : normal.dot(offset) / volume;
@@ -75,8 +105,8 @@ inline void bound_shadow(const Grid& grid, const Beam& beam, const std::array<do
   view.first_row = int(std::floor(low[1])), view.last_row = int(std::ceil(high[1]));
 }
 
-inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<double, 2>& center_px,
-                        const Roughness& roughness, int least_taps) {
+inline View reduce_view(const Grid& grid, const Hull& hull, const Beam& beam, const std::optional<Bend>& bend,
+                        const std::array<double, 2>& center_px, const Roughness& roughness, int least_taps) {
   const Vector direction = beam.center - beam.source;
   const Vector normal = beam.column_step.cross(beam.row_step);
   const Vector middle{grid.size[kX] / 2.0, grid.size[kY] / 2.0, grid.size[kZ] / 2.0};
@@ -89,9 +119,16 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::array<dou
   fill(view.direction, direction, beam.column_step * direction_spread, beam.row_step * direction_spread);
   view.source_t = float(-share);
   view.detector_t = float(1 - share);
-  view.taps = choose_taps(grid, roughness, typical_speeds(grid, beam, share),
+  const auto speeds = typical_speeds(grid, beam, share, bend.has_value());
+  view.taps = choose_taps(grid, roughness, speeds,
                           is_inside(grid, beam.source) || is_inside(grid, beam.center), least_taps);
-  bound_shadow(grid, beam, center_px, view);
+  view.hull = bend ? widened(hull, *bend) : hull;
+  if (bend) {
+    const double planes_per_mm = *std::max_element(speeds.begin(), speeds.end()) / length_mm(grid, direction);
+    view.field = bend->field;
+    view.slab_planes = int(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide));
+  }
+  bound_shadow(beam, center_px, view);
   return view;
 }
 

@@ -11,7 +11,11 @@ _Table = Sequence[Any] | NDArray[Any]
 BORDER_BEFORE: int
 BORDER_AFTER: int
 LAYOUT: dict[str, int]
+MAX_CONTROL_POINTS: int
+MAX_NODES: int
 MAX_TAPS: int
+NODE_FLOATS: int
+TAIL_FLOATS: int
 TAIL_VOXELS: int
 MAX_ELEMENT_PX: int
 DIFFUSION_RADIUS: int
@@ -26,6 +30,11 @@ class Launch:
     arguments: bytes
     blocks: int
     threads: int
+
+class Fields:
+    def __init__(
+        self, nodes: _Capsule, first: _Table, node_from_index: _Table, index_per_mm: _Table, /
+    ) -> None: ...
 
 class Grid:
     def __init__(
@@ -45,13 +54,20 @@ class Grid:
         parallel: bool,
         center_px: tuple[float, float],
         least_taps: int,
+        bends: NDArray[np.float64] | None,
         /,
     ) -> NDArray[np.float32]: ...
-    def trilinear(self, views: _Capsule, field: Field, integral: _Capsule, /) -> Launch: ...
-    def siddon(self, views: _Capsule, field: Field, integral: _Capsule, /) -> Launch: ...
+    def locate(self, fields: Fields, locations: _Capsule, /) -> Launch: ...
+    def trilinear(
+        self, views: _Capsule, fields: Fields | None, field: Field, integral: _Capsule, /
+    ) -> Launch: ...
+    def siddon(
+        self, views: _Capsule, fields: Fields | None, field: Field, integral: _Capsule, /
+    ) -> Launch: ...
     def target(
         self,
         views: _Capsule,
+        fields: Fields | None,
         field: Field,
         thickness: _Capsule,
         label: _Capsule,
@@ -83,6 +99,20 @@ class NoiseModel:
         self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, first_index: int, /
     ) -> Launch: ...
 
+def pack_blend(
+    weights: _Table, points: _Table, affine: _Table, shrinkage: _Table, /
+) -> NDArray[np.float32]: ...
+def compose(
+    basis: _Capsule,
+    planes: int,
+    size: _Table,
+    mm_per_node: _Table,
+    blends: _Capsule,
+    first: _Table,
+    nodes: _Capsule,
+    /,
+) -> Launch: ...
+def survey(nodes: _Capsule, mm_per_node: _Table, planes: _Capsule, /) -> Launch: ...
 def morphology(
     source: _Capsule, field: Field, result: _Capsule, opens: bool, element_rows: _Table, /
 ) -> Launch: ...

@@ -21,6 +21,10 @@ constexpr int kTailVoxels = 64;
 constexpr int kHullSlabs = 9;
 constexpr int kMaxTaps = 32;
 
+struct Hull {
+  float low[kHullSlabs], high[kHullSlabs];
+};
+
 // A volume stored [y][x][z], so that the patient's long axis runs fastest. Coordinates are indices.
 struct Grid {
   const uint16* voxels;
@@ -28,8 +32,6 @@ struct Grid {
   int size[3];
   int stride[3];
   float mm_per_index[3][3];
-  float hull_low[kHullSlabs];
-  float hull_high[kHullSlabs];
   float value_per_count;
 };
 
@@ -47,8 +49,11 @@ struct View {
   PanelVector direction;
   float source_t;
   float detector_t;
-  int taps;  // Samples per voxel plane.
-  // No ray outside these pixels meets the grid.
+  int taps;         // Samples per voxel plane.
+  int field;        // For bent rays: which of the launch's fields,
+  int slab_planes;  // and how many planes lie between two readings of it.
+  Hull hull;        // Beyond it the volume, as deformed, is zero.
+  // No ray outside these pixels meets the hull.
   int first_row, last_row, first_column, last_column;
 };
 
@@ -61,13 +66,88 @@ struct Panel {
   float field_radius_squared;
 };
 
+// A node holds a displacement in mm LPS, and a spare float.
+constexpr int kNodeFloats = 4;
+
+// Displacement fields [count][z][y][x], which may be only a box of their grid. No side is less than 2.
+struct Fields {
+  const float* nodes;
+  int count;
+  int first[3], size[3];
+  float node_from_index[3][4];  // From a Grid's indices.
+  float index_per_mm[3][3];
+};
+
 struct ProjectArguments {
   Grid grid;
+  Fields fields;  // For the bent kernels only.
   Panel panel;
   const View* views;
   float* integral;
   uint8* label;              // For the target kernel only.
   float label_threshold_mm;  // Negative: the label is where the mask reaches one half.
+};
+
+constexpr int kMaxTerms = 16;
+constexpr int kMaxControlPoints = 64;
+// Spare floats after a basis, which a SIMD load may run into.
+constexpr int kTailFloats = 16;
+
+// Space is stretched evenly out to inner_mm, and the displacement then falls to nothing at outer_mm.
+struct Shrinkage {
+  float center_mm[3];
+  float inner_mm, outer_mm, stretch;
+};
+
+// The makings of one field. Positions are from the grid's first node.
+struct Blend {
+  int term_count, point_count;
+  struct {
+    int plane;
+    float weight[3];
+  } terms[kMaxTerms];
+  struct {
+    float position_mm[3], weight[3];
+  } points[kMaxControlPoints];
+  float affine[3][4];
+  Shrinkage shrinkage;
+};
+
+struct ComposeArguments {
+  Panel panel;
+  const float* basis;  // Scalar volumes [plane][z][y][x], which terms weight with vectors.
+  const Blend* blends;
+  float* nodes;
+  int basis_planes;
+  int basis_size[3];
+  int first[3];
+  int rows_per_plane;
+  float mm_per_node[3][3];
+};
+
+struct PlaneSurvey {
+  float jacobian, worst_node;
+  float bend_power, bend_peak;  // The sum and the largest of the squared curvatures, per mm².
+  float low_mm[3], high_mm[3];
+};
+
+struct SurveyArguments {
+  Panel panel;
+  Fields fields;
+  float mm_per_node[3][3];
+  PlaneSurvey* planes;
+};
+
+struct Location {
+  float low_mm[3], high_mm[3];  // Given for the whole field, and narrowed to the mask.
+  float centroid[3];            // In the grid's indices.
+};
+
+struct LocateArguments {
+  Panel panel;
+  Grid grid;
+  Fields fields;
+  Location* locations;
 };
 
 constexpr int kMaxElementPx = 25;
@@ -128,17 +208,26 @@ struct DegradeArguments {
 };
 
 // Every kernel with its arguments. The launchers expand this list into their tables.
-#define DRRSIM_KERNELS(X)            \
-  X(trilinear, ProjectArguments)     \
-  X(siddon, ProjectArguments)        \
-  X(target, ProjectArguments)        \
-  X(morphology, MorphologyArguments) \
-  X(tone, ToneArguments)             \
-  X(degrade, DegradeArguments)       \
+#define DRRSIM_KERNELS(X)             \
+  X(trilinear, ProjectArguments)      \
+  X(siddon, ProjectArguments)         \
+  X(target, ProjectArguments)         \
+  X(bent_trilinear, ProjectArguments) \
+  X(bent_siddon, ProjectArguments)    \
+  X(bent_target, ProjectArguments)    \
+  X(compose, ComposeArguments)        \
+  X(morphology, MorphologyArguments)  \
+  X(tone, ToneArguments)              \
+  X(degrade, DegradeArguments)        \
   X(noise_maps, DegradeArguments)
 
+// These answer the host's questions, so they run there whatever the backend.
+#define DRRSIM_HOST_KERNELS(X) \
+  X(survey, SurveyArguments)   \
+  X(locate, LocateArguments)
+
 #define DRRSIM_ENUMERATE(name, Arguments) name,
-enum class Kernel : int { DRRSIM_KERNELS(DRRSIM_ENUMERATE) count };
+enum class Kernel : int { DRRSIM_KERNELS(DRRSIM_ENUMERATE) DRRSIM_HOST_KERNELS(DRRSIM_ENUMERATE) count };
 #undef DRRSIM_ENUMERATE
 
 }  // namespace drrsim

@@ -8,6 +8,7 @@
 #include "cuda/lanes.cuh"
 #else
 #include "cpu/lanes.h"
+#include "cpu/nodes.h"
 #endif
 
 namespace drrsim::DRRSIM_TARGET {

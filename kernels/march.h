@@ -15,6 +15,7 @@ enum class Rule { trilinear, siddon, target };
 struct Sums {
   Float integral;  // In counts × planes.
   Float peak;      // In counts; with Rule::target only.
+  Float moment;    // The integral with each plane weighted by its place from the end: 1 for the last.
 };
 
 // The interpolated volume is a sum over planes of (a tent in depth) × (the plane, interpolated). Each term
@@ -76,7 +77,7 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
   const Mask slopes_agree = ray.a_slope * ray.b_slope >= 0.0f;
   const Float a_at_zero = fma(splat(tap.offset), ray.a_slope, ray.a_at_zero);
   const Float b_at_zero = fma(splat(tap.offset), ray.b_slope, ray.b_at_zero);
-  Float sum = splat(0.0f), peak = sums.peak, plane_depth = splat(float(first));
+  Float sum = splat(0.0f), moment = sum, peak = sums.peak, plane_depth = splat(float(first));
   // A GPU hides the latency of its fetches by having four in flight.
   [[maybe_unused]] constexpr int kUnroll = trimmed || rule == Rule::siddon || !Sampler::kFilters ? 1 : 4;
   DRRSIM_UNROLL_MARCH
@@ -105,9 +106,10 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
       value = bilinear(sampler, plane, a, b);
     }
     sum += trimmed ? value * share : value;
+    moment += sum;
     if constexpr (rule == Rule::target) peak = max(trimmed ? (share >= 0.5f ? value : peak) : value, peak);
   }
-  sums = {fma(sum, splat(tap.weight), sums.integral), peak};
+  sums = {fma(sum, splat(tap.weight), sums.integral), peak, fma(moment, splat(tap.weight), sums.moment)};
 }
 
 DRRSIM_INLINE Float integral_of(const Grid& grid, const Ray& ray, const Sums& sums) {

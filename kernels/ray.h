@@ -14,6 +14,7 @@ struct Ray {
   Float a_at_zero, a_slope;
   Float b_at_zero, b_slope;
   Float low_end, high_end;  // The depths of the source and the detector, sorted.
+  Float entry, exit;        // The same of its ends in the hull.
   Int first_plane, last_plane;
   Float mm_per_plane;
 };
@@ -31,6 +32,43 @@ DRRSIM_INLINE Float component_at(const PanelVector& vector, int axis, Float row,
 DRRSIM_INLINE bool may_meet_grid(const View& view, int top, int left, int rows, int columns) {
   return top <= view.last_row && top + rows > view.first_row && left <= view.last_column &&
          left + columns > view.first_column;
+}
+
+// No other ray is marched.
+DRRSIM_INLINE Mask is_finite(const Ray& ray) {
+  return abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f;
+}
+
+// The ray point + t · direction, which can meet matter only from enter_t to leave_t.
+DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float* direction, Float source_t,
+                              Float detector_t, Float enter_t, Float leave_t, Float mm_per_t) {
+  const Mask along_z = abs(direction[kZ]) > max(abs(direction[kX]), abs(direction[kY]));
+  const Mask along_x = (!along_z) & (abs(direction[kX]) > abs(direction[kY]));
+  const auto on_axis = [&](auto x, auto y, auto z) { return along_z ? z : along_x ? x : y; };
+  const Float depth = on_axis(point[kX], point[kY], point[kZ]);
+  const Float speed = on_axis(direction[kX], direction[kY], direction[kZ]);
+
+  Ray ray;
+  ray.a_slope = (along_x ? direction[kY] : direction[kX]) / speed;
+  ray.b_slope = (along_z ? direction[kY] : direction[kZ]) / speed;
+  ray.a_at_zero = fma(-depth, ray.a_slope, along_x ? point[kY] : point[kX]);
+  ray.b_at_zero = fma(-depth, ray.b_slope, along_z ? point[kY] : point[kZ]);
+  ray.mm_per_plane = mm_per_t / abs(speed);
+
+  const Float source = fma(source_t, speed, depth);
+  const Float detector = fma(detector_t, speed, depth);
+  ray.low_end = min(source, detector);
+  ray.high_end = max(source, detector);
+
+  const Int size = on_axis(splat(grid.size[kX]), splat(grid.size[kY]), splat(grid.size[kZ]));
+  const Float first = splat(float(kBorderBefore)), last = to_float(size - 1 - kBorderAfter);
+  const Float entry = fma(enter_t, speed, depth), exit = fma(leave_t, speed, depth);
+  ray.entry = min(entry, exit), ray.exit = max(entry, exit);
+  ray.first_plane = truncate(clamp(ray.entry, first, last));
+  ray.last_plane = truncate(clamp(ray.exit + 1.0f, first, last));
+  const Mask hits = (enter_t < leave_t) & is_finite(ray);
+  ray.axis = hits ? on_axis(splat(int(kX)), splat(int(kY)), splat(int(kZ))) : splat(kMissed);
+  return ray;
 }
 
 DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column) {
@@ -53,8 +91,8 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
   for (int slab = 0; slab < kHullSlabs; ++slab) {
     // A ray along a slab would give 0 × infinity on its face.
     const Float per_index = 1.0f / (abs(direction[slab]) < 1e-20f ? splat(1e-20f) : direction[slab]);
-    const Float low_t = (grid.hull_low[slab] - point[slab]) * per_index;
-    const Float high_t = (grid.hull_high[slab] - point[slab]) * per_index;
+    const Float low_t = (view.hull.low[slab] - point[slab]) * per_index;
+    const Float high_t = (view.hull.high[slab] - point[slab]) * per_index;
     enter_t = max(min(low_t, high_t), enter_t);
     leave_t = min(max(low_t, high_t), leave_t);
   }
@@ -67,34 +105,8 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     length_squared = fma(part, part, length_squared);
   }
 
-  const Mask along_z = abs(direction[kZ]) > max(abs(direction[kX]), abs(direction[kY]));
-  const Mask along_x = (!along_z) & (abs(direction[kX]) > abs(direction[kY]));
-  const auto on_axis = [&](auto x, auto y, auto z) { return along_z ? z : along_x ? x : y; };
-  const Float depth = on_axis(point[kX], point[kY], point[kZ]);
-  const Float speed = on_axis(direction[kX], direction[kY], direction[kZ]);
-
-  Ray ray;
-  ray.a_slope = (along_x ? direction[kY] : direction[kX]) / speed;
-  ray.b_slope = (along_z ? direction[kY] : direction[kZ]) / speed;
-  ray.a_at_zero = fma(-depth, ray.a_slope, along_x ? point[kY] : point[kX]);
-  ray.b_at_zero = fma(-depth, ray.b_slope, along_z ? point[kY] : point[kZ]);
-  ray.mm_per_plane = sqrt(length_squared) / abs(speed);
-
-  const Float source = fma(splat(view.source_t), speed, depth);
-  const Float detector = fma(splat(view.detector_t), speed, depth);
-  ray.low_end = min(source, detector);
-  ray.high_end = max(source, detector);
-
-  const Int size = on_axis(splat(grid.size[kX]), splat(grid.size[kY]), splat(grid.size[kZ]));
-  const Float first = splat(float(kBorderBefore)), last = to_float(size - 1 - kBorderAfter);
-  const Float entry = fma(enter_t, speed, depth), exit = fma(leave_t, speed, depth);
-  ray.first_plane = truncate(clamp(min(entry, exit), first, last));
-  ray.last_plane = truncate(clamp(max(entry, exit) + 1.0f, first, last));
-  // NaN and infinity fail these comparisons, so no such ray is marched.
-  const Mask hits =
-      (enter_t < leave_t) & (abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f);
-  ray.axis = hits ? on_axis(splat(int(kX)), splat(int(kY)), splat(int(kZ))) : splat(kMissed);
-  return ray;
+  return ray_between(grid, point, direction, splat(view.source_t), splat(view.detector_t), enter_t, leave_t,
+                     sqrt(length_squared));
 }
 
 // Whether the source or the detector cuts into the ray's planes.

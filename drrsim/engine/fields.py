@@ -1,50 +1,65 @@
-"""Displacement fields on the host."""
+"""Checking the displacement fields that users bring, and measuring what they do to a mask."""
 
-from itertools import product
+from collections.abc import Sequence
 
 import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
+from drrsim.engine.deformation import Deformation, Extent, FieldBasis, Survey
+from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
+
+MAX_DISPLACEMENT_MM = 1000
+
+
+class GivenField(Deformation):
+    """A copy of a user's array, which is used once."""
+
+    def __init__(self, name: str, field: object) -> None:
+        if not isinstance(field, Volume) or field.array.ndim != 4:
+            kind = field if isinstance(field, Volume) else type(field).__name__
+            raise InputError(f"{name} must be a drrsim.Volume of [z, y, x, 3], not {kind}")
+        super().__init__(FieldBasis([field]), np.eye(3))
+        largest_mm = np.maximum(self.basis.floats.max(), -self.basis.floats.min())
+        if not largest_mm <= MAX_DISPLACEMENT_MM:
+            raise InputError(
+                f"{name} holds NaN, or displacements past the limit of {MAX_DISPLACEMENT_MM:,} mm"
+            )
+
+    @property
+    def extent(self) -> Extent:
+        return self.survey
+
+
+def refuse_folding(name: str, survey: Survey, advice: str) -> None:
+    if not survey.jacobian > 0:
+        place = ", ".join(f"{value:.0f}" for value in survey.worst_mm)
+        raise InputError(
+            f"{name} folds space: its Jacobian falls to {survey.jacobian:.2g} near ({place}) mm LPS; {advice}"
+        )
+
+
+def as_deformation(name: str, field: object) -> Deformation:
+    """Refuses what is no field, or folds. Whoever makes a `Deformation` has seen to that already."""
+    if isinstance(field, Deformation):
+        return field
+    given = GivenField(name, field)
+    refuse_folding(name, given.survey, "smooth or weaken it")
+    return given
+
+
+def check_field(name: str, field: object) -> float:
+    """As `as_deformation`, but returns the smallest Jacobian."""
+    return as_deformation(name, field).survey.jacobian
 
 
 def smallest_jacobian(field: Volume) -> float:
     """The least local ratio of volumes, at any corner of any cell. The field folds unless it is positive."""
-    points = field.array + field.to_lps(np.moveaxis(np.indices(field.array.shape[:3])[::-1], 0, -1))
-    points = points.astype(np.float32)
-    edges = [np.diff(points, axis=axis) for axis in (2, 1, 0)]
-    least, sides = np.inf, (slice(None, -1), slice(1, None))
-    for z, y, x in product(sides, repeat=3):
-        volumes = (np.cross(edges[0][z, y], edges[1][z, :, x]) * edges[2][:, y, x]).sum(-1)
-        least = min(least, float((volumes / np.linalg.det(field.affine)).min()))
-    return least
+    return GivenField("the field", field).survey.jacobian
 
 
-def check_field(name: str, field: object) -> float:
-    """Refuses what is no field, or folds. Returns the smallest Jacobian."""
-    if not isinstance(field, Volume) or field.array.ndim != 4 or not np.isfinite(field.array).all():
-        raise InputError(f"{name} must be a finite drrsim.Volume [z, y, x, 3]")
-    if (least := smallest_jacobian(field)) <= 0:
-        raise InputError(f"{name} folds space: its Jacobian falls to {least:.2g}")
-    return least
-
-
-def deformed_centroids_mm(mask: Volume, fields: list[Volume]) -> Floats:
+def deformed_centroids_mm(mask: Volume, fields: Sequence[Volume]) -> Floats:
     """The centroid of the mask under each field, `[N, 3]`."""
-    from scipy.ndimage import map_coordinates
-
-    mask, found = mask.cropped(), []
-    for field in fields:
-        reach = np.abs(field.array).max() + 4
-        ends = mask.to_lps([[0, 0, 0], np.array(mask.array.shape[::-1]) - 1])
-        axes = [
-            np.arange(low - reach, high + reach, 2.0) for low, high in zip(*np.sort(ends, 0), strict=True)
-        ]
-        points = np.stack(np.meshgrid(*axes), -1).reshape(-1, 3)
-        index = field.to_index(points).T[::-1]
-        moves = [map_coordinates(field.array[..., axis], index, order=1, mode="nearest") for axis in range(3)]
-        index = mask.to_index(points + np.stack(moves, -1)).T[::-1]
-        weights = map_coordinates(mask.array.astype(np.float32), index, order=1, mode="grid-constant")
-        found.append(np.average(points, 0, weights))
-    return np.array(found)
+    locator = Locator(mask)
+    return np.concatenate([locator.find([as_deformation("the field", field)])[0] for field in fields])

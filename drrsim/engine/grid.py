@@ -1,22 +1,31 @@
 """A volume as the kernels read it: 16-bit counts, bordered by zeros, with the patient's long axis fastest."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from drrsim import _native
 from drrsim.anatomy import Volume
-from drrsim.engine.backends import Backend
+from drrsim.arguments import Floats
+from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 from drrsim.geometry.transforms import lps_from_table
+
+if TYPE_CHECKING:
+    from drrsim.engine.bending import Bend
 
 # Roughness is estimated from about this many lines of voxels a side.
 _LINES_PER_SIDE = 64
 # Objects of only a few voxels reach this; a CT stays more than ten times below it.
 _SHARP_ROUGHNESS = 0.5
+# A ray that grazes the face of a constant voxel gains or loses it whole, so it must stray less.
+_SIDDON_CHORD_SHARE = 0.55
+# A power of two, so that a mask's half is exact.
+_FULL_COUNTS = 32768
 
 
 class PreparedGrid:
@@ -30,6 +39,7 @@ class PreparedGrid:
         placement: Placement,
         backend: Backend,
         least_taps: int = 1,
+        keeps_counts: bool = False,
     ) -> None:
         border = _native.BORDER_BEFORE
         nz, ny, nx = (side + border + _native.BORDER_AFTER for side in volume.array.shape)
@@ -43,16 +53,20 @@ class PreparedGrid:
         depth, height, width = volume.array.shape
         shadows = [np.zeros(shape, bool) for shape in ((width, height), (height, depth), (depth, width))]
         for y in range(height):
-            counts = to_counts(volume.array[:, y])
-            voxels[y] = counts.T
-            occupied = counts > 0
+            plane = to_counts(volume.array[:, y])
+            voxels[y] = plane.T
+            occupied = plane > 0
             shadows[0][:, y], shadows[1][y] = occupied.any(axis=0), occupied.any(axis=1)
             shadows[2] |= occupied
 
-        lps_from_index = volume.affine
+        self.lps_from_index = lps_from_index = volume.affine
         lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
         self.size_bytes = flat.nbytes
         self._backend, self._least_taps = backend, least_taps
+        self._value_per_count, self._placement = value_per_count, placement
+        counts = Volume(np.moveaxis(voxels, 2, 0), volume.spacing, volume.origin, volume.direction)
+        self.counts = counts if keeps_counts else None
+        self._index_per_mm: Floats = np.linalg.inv(lps_from_index[:3, :3]).astype(np.float64)
         self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
         bend_power, line_power = roughness = _roughness(bordered)
         is_sharp = least_taps > 1 or bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
@@ -67,11 +81,57 @@ class PreparedGrid:
             texture=self._stored.texture,
         )
 
-    def upload_views(self, views: Views) -> object:
-        reduced = self.kernels.reduce_views(
-            views.vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps
+    def with_counts(self, counts: Volume) -> "PreparedGrid":
+        """Another grid in the same units, on the same device."""
+        return PreparedGrid(
+            counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps
         )
-        return self._backend.capsule(self._backend.upload(reduced))
+
+    def project(self, method: str, views: Views, bend: "Bend | None", integral: Array) -> None:
+        if bend is not None and method == "siddon":
+            bend = replace(bend, chord_mm=bend.chord_mm * _SIDDON_CHORD_SHARE)
+        kernel = self.kernels.siddon if method == "siddon" else self.kernels.trilinear
+        field = _native.Field(views.center_px, None)
+        self._backend.run(kernel(*self.rays(views, bend), field, self._backend.capsule(integral)))
+
+    def rays(self, views: Views, bend: "Bend | None") -> tuple[object, _native.Fields | None]:
+        """The first two arguments of a ray-casting kernel."""
+        bends = fields = None
+        if bend is not None:
+            reach = mapped_bounds(self._index_per_mm, bend.reach_mm).reshape(-1, 6)
+            bends = np.column_stack([np.arange(len(reach)), bend.chord_mm, reach])[bend.field_of_view]
+            fields = self.bind_fields(bend.deformations[0].basis.node_from_lps, bend.nodes)
+        reduced = self.kernels.reduce_views(
+            views.vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps, bends
+        )
+        return self._backend.capsule(self._backend.upload(reduced)), fields
+
+    def bind_fields(
+        self, node_from_lps: Floats, nodes: Array, first: Sequence[int] = (0, 0, 0)
+    ) -> _native.Fields:
+        node_from_index = (node_from_lps @ self.lps_from_index).tolist()
+        return _native.Fields(
+            self._backend.capsule(nodes), first, node_from_index, self._index_per_mm.tolist()
+        )
+
+
+def mask_grid(
+    mask: Volume, placement: Placement, backend: Backend, keeps_counts: bool = False
+) -> PreparedGrid:
+    def to_counts(values: NDArray[Any]) -> NDArray[np.uint16]:
+        return _rounded(values.astype(np.float32).clip(0, 1) * _FULL_COUNTS)
+
+    return PreparedGrid(mask, to_counts, 1 / _FULL_COUNTS, placement, backend, keeps_counts=keeps_counts)
+
+
+def _rounded(counts: NDArray[np.float32]) -> NDArray[np.uint16]:
+    return (counts + np.float32(0.5)).astype(np.uint16)
+
+
+def mapped_bounds(matrix: Floats, bounds: Floats) -> Floats:
+    """The bounds `[..., 2, 3]` of a box's image under a 3×3 matrix, or a 3×4 one that also shifts."""
+    ends = bounds[..., None, :] * matrix[:, :3]
+    return np.sort(ends, axis=-3).sum(axis=-1) + matrix[:, 3:].sum(axis=1)
 
 
 def _hull(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:

@@ -1,5 +1,7 @@
 """From a patient and views to radiographs and labels."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,9 +11,11 @@ from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import finite, one_of, whole
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, select_backend
+from drrsim.engine.bending import Bend, Composer, Displacement
 from drrsim.engine.cut_ends import CutEnds
 from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
+from drrsim.engine.levels import Levels
 from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
@@ -28,6 +32,7 @@ class Renderer:
     `backend` is `cpu` (NumPy), `cuda` (torch), `cupy`, or `auto` for the fastest present. `device` picks a
     GPU, and `threads` limits the CPU. `energy_kev` is the photon energy of the attenuation.
     `min_samples_per_voxel` makes `trilinear` sample more finely than it would choose to.
+    `antialias` averages over each pixel, in place of casting one ray through its centre.
     """
 
     def __init__(
@@ -40,11 +45,14 @@ class Renderer:
         threads: int | None = None,
         energy_kev: float = DEFAULT_ENERGY_KEV,
         min_samples_per_voxel: int = 1,
+        antialias: bool = False,
     ) -> None:
         if not isinstance(patient, Patient):
             raise InputError(f"a Renderer takes a drrsim.Patient, not {type(patient).__name__}")
         self.method = one_of("method", method, METHODS)
         least_taps = whole("min_samples_per_voxel", min_samples_per_voxel, 1, _native.MAX_TAPS)
+        if antialias and self.method != "trilinear":
+            raise InputError("antialias blurs the volume, so it needs the method trilinear")
         self.attenuation = Attenuation(energy_kev)
         self.backend = select_backend(backend, device, threads)
         self._placement = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
@@ -56,10 +64,15 @@ class Renderer:
             self._placement,
             self.backend,
             least_taps,
+            keeps_counts=antialias,
         )
+        self._levels = Levels(self._grid) if antialias else None
+        self._composer = Composer(self.backend)
         self._cut_ends = CutEnds(ct, self._placement)
         self._target = (
-            None if patient.target is None else TargetRenderer(patient.target, self._placement, self.backend)
+            None
+            if patient.target is None
+            else TargetRenderer(patient.target, self._placement, self.backend, antialias)
         )
 
     @property
@@ -67,20 +80,24 @@ class Renderer:
         """The memory that the prepared CT takes."""
         return self._grid.size_bytes
 
-    def project(self, views: Views) -> Array:
-        """Line integrals of attenuation, float32 `[N, H, W]`, inside the field and outside it."""
+    def project(self, views: Views, displacement: Displacement | None = None) -> Array:
+        """Line integrals of attenuation, float32 `[N, H, W]`, inside the field and outside it.
+
+        `displacement` is one field for all views, or one for each. The CT at p + u(p) then shows at p.
+        """
         self._check_views(views, np.dtype(np.float32).itemsize)
         integral = self.backend.empty((len(views), *views.shape), "float32")
-        kernel = self._grid.kernels.siddon if self.method == "siddon" else self._grid.kernels.trilinear
-        field = _native.Field(views.center_px, None)
-        self.backend.run(kernel(self._grid.upload_views(views), field, self.backend.capsule(integral)))
+        grid = self._grid_for(views)
+        for run, bend in self._runs(views, displacement):
+            grid.project(self.method, views[run], bend, integral[run])
         return integral
 
     def render(
         self,
         views: Views,
-        *,
+        displacement: Displacement | None = None,
         label_threshold_mm: float | None = None,
+        *,
         label_opening_px: int = 0,
         label_closing_px: int = 0,
         window: ArrayLike | None = None,
@@ -93,23 +110,38 @@ class Renderer:
         """
         self._check_views(views, _RENDER_BYTES_PER_PIXEL)
         limits = WINDOW_QUANTILES if window is None else _check_window(window)
-        backend, target = self.backend, {}
-        if self._target is not None:
-            centroid_mm = self._target.centroid_mm
-            target["thickness"], target["label"] = self._target.render(
-                views, LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
-            )
-            target["target_px"] = backend.upload(views.project(centroid_mm, self._placement))
-            target["target_mm"] = backend.upload(centroid_mm[None].repeat(len(views), axis=0))
-        elif label_threshold_mm is not None or label_opening_px or label_closing_px:
+        options = LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
+        if self._target is None and options != LabelOptions(None, 0, 0):
             raise InputError("the label options need a patient with a target")
 
-        integral = self.project(views)
+        backend, shape, grid = self.backend, (len(views), *views.shape), self._grid_for(views)
+        integral, centroids_mm, target = backend.empty(shape, "float32"), np.empty((len(views), 3)), {}
+        if self._target is not None:
+            target = {"thickness": backend.empty(shape, "float32"), "label": backend.empty(shape, "bool")}
+        for run, bend in self._runs(views, displacement):
+            some = views[run]
+            grid.project(self.method, some, bend, integral[run])
+            if self._target is not None:
+                centroids_mm[run] = self._target.render(
+                    some, bend, options, target["thickness"][run], target["label"][run]
+                )
+        if self._target is not None:
+            target["target_px"] = backend.upload(views.project_each(centroids_mm, self._placement))
+            target["target_mm"] = backend.upload(centroids_mm)
+
         image, windows = backend.empty(integral.shape, "uint8"), backend.empty((len(views), 2), "float32")
         field = _native.Field(views.center_px, views.field_radius_px)
         outputs = backend.capsule(image), backend.capsule(windows)
         backend.run(_native.tone(backend.capsule(integral), field, *outputs, limits, window is None))
         return Frames(views, self._cut_ends, integral, image, windows, **target)
+
+    def _grid_for(self, views: Views) -> PreparedGrid:
+        return self._grid if self._levels is None else self._levels.for_views(views)
+
+    def _runs(self, views: Views, displacement: Displacement | None) -> Iterable[tuple[slice, Bend | None]]:
+        if displacement is None:
+            return [(slice(None), None)]
+        return ((bend.views, bend) for bend in self._composer.bends(displacement, len(views)))
 
     def _check_views(self, views: Views, bytes_per_pixel: int) -> None:
         if not isinstance(views, Views):

@@ -1,21 +1,23 @@
 """The target's thickness and label in each view."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from drrsim import _native
 from drrsim.anatomy import Volume
-from drrsim.arguments import finite, whole
-from drrsim.engine.backends import Array, Backend
-from drrsim.engine.grid import PreparedGrid
+from drrsim.arguments import Floats, finite, whole
+from drrsim.engine.backends import Array, Backend, CpuBackend
+from drrsim.engine.bending import Bend
+from drrsim.engine.grid import mask_grid
+from drrsim.engine.levels import Levels
+from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 
-# A power of two, so that one half is exact.
-_FULL_COUNTS = 32768
+_LONGEST_CHORD_MM = 6.0
 # The kernel samples the mask only on its voxel planes, so coarse and small masks are subdivided.
 _LEAST_PLANES = 48
 _MAX_SUBDIVIDED_VOXELS = 4_000_000
@@ -35,13 +37,31 @@ class LabelOptions:
 
 
 class TargetRenderer:
-    def __init__(self, mask: Volume, placement: Placement, backend: Backend) -> None:
+    def __init__(self, mask: Volume, placement: Placement, backend: Backend, antialias: bool) -> None:
         mask = mask.cropped().upright()
-        self.centroid_mm = mask.centroid_mm()
+        self._mask = Volume(mask.array.copy(), mask.spacing, mask.origin, mask.direction)
+        self._centroid_mm = mask.centroid_mm()
         self._backend = backend
-        self._grid = PreparedGrid(_subdivided(mask), _to_counts, 1 / _FULL_COUNTS, placement, backend)
+        self._grid = mask_grid(_subdivided(mask), placement, backend, keeps_counts=antialias)
+        self._levels = Levels(self._grid) if antialias else None
 
-    def render(self, views: Views, options: LabelOptions) -> tuple[Array, Array]:
+    @cached_property
+    def _locator(self) -> Locator:
+        return Locator(self._mask, self._backend if isinstance(self._backend, CpuBackend) else None)
+
+    def render(
+        self, views: Views, bend: Bend | None, options: LabelOptions, thickness: Array, label: Array
+    ) -> Floats:
+        """Fills the two arrays, and returns the target's centroid in each view."""
+        centroids_mm, near_bend = self._centroid_mm[None].repeat(len(views), axis=0), None
+        if bend is not None:
+            centroids_mm, reach_mm = self._locator.find(bend.deformations)
+            centroids_mm = centroids_mm[bend.field_of_view]
+            # Few rays meet the target, so they can afford to follow the field closely.
+            near_bend = replace(
+                bend, reach_mm=reach_mm, chord_mm=np.minimum(bend.chord_mm, _LONGEST_CHORD_MM)
+            )
+
         steps = ((True, options.opening_px), (False, options.closing_px))
         passes = [(opens, ellipse_rows(size_px)) for opens, size_px in steps if size_px > 1]
         # The field cuts the label last, or its rim would be opened too.
@@ -49,19 +69,24 @@ class TargetRenderer:
             _native.Field(views.center_px, radius)
             for radius in [None] * len(passes) + [views.field_radius_px]
         ]
-
-        backend, shape = self._backend, (len(views), *views.shape)
-        thickness, label = backend.empty(shape, "float32"), backend.empty(shape, "bool")
-        outputs = backend.capsule(thickness), backend.capsule(label)
+        backend = self._backend
+        labels = [*(backend.empty(label.shape, "bool") for _ in passes), label]
+        outputs = backend.capsule(thickness), backend.capsule(labels[0])
         backend.run(
             self._grid.kernels.target(
-                self._grid.upload_views(views), fields[0], *outputs, options.threshold_mm
+                *self._grid.rays(views, near_bend), fields[0], *outputs, options.threshold_mm
             )
         )
-        for (opens, element), field in zip(passes, fields[1:], strict=True):
-            source, label = backend.capsule(label), backend.empty(shape, "bool")
-            backend.run(_native.morphology(source, field, backend.capsule(label), opens, element))
-        return thickness, label
+        for (opens, element), field, (source, result) in zip(
+            passes, fields[1:], pairwise(labels), strict=True
+        ):
+            backend.run(
+                _native.morphology(backend.capsule(source), field, backend.capsule(result), opens, element)
+            )
+        if self._levels is not None:
+            # A level is wider than the mask, so the range of the field over the mask does not bound it.
+            self._levels.for_views(views).project("trilinear", views, bend, thickness)
+        return centroids_mm
 
 
 def ellipse_rows(size_px: int) -> list[tuple[int, int]]:
@@ -69,10 +94,6 @@ def ellipse_rows(size_px: int) -> list[tuple[int, int]]:
     offsets = np.arange(size_px) - (size_px - 1) / 2
     firsts = (np.hypot(offsets[:, None], offsets) <= size_px / 2).argmax(axis=1).tolist()
     return [(first, size_px - 1 - first) for first in firsts]
-
-
-def _to_counts(mask: NDArray[Any]) -> NDArray[np.uint16]:
-    return (mask.astype(np.float32).clip(0, 1) * _FULL_COUNTS + 0.5).astype(np.uint16)
 
 
 def _subdivided(mask: Volume) -> Volume:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import Placement, lps_from_table
+from drrsim.geometry.transforms import Placement, X, Y, lps_from_table, rotation
 
 POSE = np.dtype(
     [
@@ -103,10 +103,26 @@ class Views:
         points = finite("points_mm", points_mm)
         if points.shape[-1:] != (3,):
             raise InputError(f"points_mm must end in an axis of 3, not be of shape {points.shape}")
+        pixels = self._pixels_of(points.reshape(-1, 3), patient)
+        return pixels.reshape(len(self), *points.shape[:-1], 2)
+
+    def project_each(self, points_mm: ArrayLike, patient: Placement) -> Floats:
+        """One LPS point for each view, `[N, 3]`, as (column, row) in that view."""
+        return self._pixels_of(finite("points_mm", points_mm, (len(self), 3))[:, None], patient)[:, 0]
+
+    def _pixels_of(self, points_mm: Floats, patient: Placement) -> Floats:
         matrices = self.matrices(patient)
-        scaled = points.reshape(-1, 3) @ matrices[..., :3].transpose(0, 2, 1) + matrices[:, None, :, 3]
-        depth = np.where(scaled[..., 2:] > 0, scaled[..., 2:], np.nan)
-        return (scaled[..., :2] / depth).reshape(len(self), *points.shape[:-1], 2)
+        scaled = points_mm @ matrices[..., :3].transpose(0, 2, 1) + matrices[:, None, :, 3]
+        return scaled[..., :2] / np.where(scaled[..., 2:] > 0, scaled[..., 2:], np.nan)
+
+    def pixel_at_isocenter_mm(self) -> Floats:
+        """`[N]`: the side of a square of one pixel's area, at the machine's isocentre."""
+        source, center, column_step, row_step = self.vectors.transpose(1, 0, 2)
+        normal = np.cross(column_step, row_step)
+        tilt = rotation(X, self.poses["pitch_deg"]) @ rotation(Y, self.poses["roll_deg"])
+        isocenter = -(self.poses["shift_mm"][:, None] @ tilt)[:, 0]
+        share = np.vecdot(isocenter - source, normal) / np.vecdot(center - source, normal)
+        return np.sqrt(np.linalg.norm(normal, axis=1)) * (1 if self.parallel else np.abs(share))
 
     def rays(self, pixels: ArrayLike, patient: Placement) -> tuple[Floats, Floats]:
         """Where the rays of `pixels` (`[N, ..., 2]`, column and row) start and end, in LPS."""

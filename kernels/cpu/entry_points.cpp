@@ -1,10 +1,13 @@
 // Compiled once for each instruction set, with DRRSIM_TARGET as its namespace. It uses nothing from the
 // standard library, whose inline functions the linker could share between instruction sets.
+#include "../compose.h"
 #include "../degrade.h"
 #include "../morphology.h"
 #include "../tone.h"
 #include "kernel_table.h"
+#include "locate.h"
 #include "project.h"
+#include "survey.h"
 
 namespace drrsim::DRRSIM_TARGET {
 namespace {
@@ -14,6 +17,11 @@ constexpr int kImageTilePx = 128;
 
 int image_tiles(const Panel& panel) { return tiles_per_image(panel, kImageTilePx, kImageTilePx); }
 int whole_image(const Panel&) { return 1; }
+int each_row(const Panel& panel) { return panel.rows; }
+
+void compose_task(const ComposeArguments& arguments, int index, NoScratch&) {
+  compose_tile<kImageTilePx>(arguments, index);
+}
 
 template <auto task, class Arguments, class Scratch>
 constexpr auto erase_types(void (*)(const Arguments&, int, Scratch&)) {
@@ -28,9 +36,15 @@ constexpr auto erase_types(void (*)(const Arguments&, int, Scratch&)) {
 template <auto tasks_per_image, auto task>
 constexpr cpu::Entry kEntry{tasks_per_image, erase_types<task>(task)};
 
-constexpr auto trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear>>;
-constexpr auto siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon>>;
-constexpr auto target_entry = kEntry<tasks_per_view, project_tile<Rule::target>>;
+constexpr auto trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear, ProjectScratch>>;
+constexpr auto siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon, ProjectScratch>>;
+constexpr auto target_entry = kEntry<tasks_per_view, project_tile<Rule::target, ProjectScratch>>;
+constexpr auto bent_trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear, BentScratch>>;
+constexpr auto bent_siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon, BentScratch>>;
+constexpr auto bent_target_entry = kEntry<tasks_per_view, project_tile<Rule::target, BentScratch>>;
+constexpr auto compose_entry = kEntry<image_tiles, compose_task>;
+constexpr auto survey_entry = kEntry<each_row, survey_plane>;
+constexpr auto locate_entry = kEntry<whole_image, locate_mask>;
 constexpr auto morphology_entry = kEntry<image_tiles, morph_tile<kImageTilePx>>;
 constexpr auto tone_entry = kEntry<whole_image, tone_image>;
 constexpr auto degrade_entry = kEntry<image_tiles, degrade_tile<kImageTilePx>>;
@@ -39,6 +53,6 @@ constexpr auto noise_maps_entry = kEntry<image_tiles, map_tile_noise<kImageTileP
 }  // namespace
 
 #define DRRSIM_ENTRY(name, Arguments) name##_entry,
-const cpu::KernelTable kKernels{{DRRSIM_KERNELS(DRRSIM_ENTRY)}};
+const cpu::KernelTable kKernels{{DRRSIM_KERNELS(DRRSIM_ENTRY) DRRSIM_HOST_KERNELS(DRRSIM_ENTRY)}};
 
 }  // namespace drrsim::DRRSIM_TARGET

@@ -54,13 +54,18 @@ struct Footprint {
   DRRSIM_INLINE bool is_empty() const { return first_plane > last_plane; }
 };
 
+DRRSIM_INLINE Footprint footprint_on(const Ray& ray, Mask active, int first, int last) {
+  // Taps reach up to one plane further.
+  const float from = float(first - 1), to = float(last + 1);
+  return {first, last, band_of(ray.a_at_zero, ray.a_slope, active, from, to),
+          band_of(ray.b_at_zero, ray.b_slope, active, from, to), any(active & ends_inside(ray))};
+}
+
 DRRSIM_INLINE Footprint footprint_of(const Ray& ray, int axis) {
   const Mask active = ray.axis == axis;
   if (!any(active)) return {};
-  const float first = least(to_float(ray.first_plane), active), last = most(to_float(ray.last_plane), active);
-  // Taps reach up to one plane further.
-  return {int(first), int(last), band_of(ray.a_at_zero, ray.a_slope, active, first - 1, last + 1),
-          band_of(ray.b_at_zero, ray.b_slope, active, first - 1, last + 1), any(active & ends_inside(ray))};
+  return footprint_on(ray, active, int(least(to_float(ray.first_plane), active)),
+                      int(most(to_float(ray.last_plane), active)));
 }
 
 // Marches the packet's rays that follow `axis`, and leaves the others as they are.
@@ -71,6 +76,7 @@ DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler
   march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums);
   const Mask active = packet.ray.axis == axis;
   packet.sums.integral = active ? sums.integral : packet.sums.integral;
+  packet.sums.moment = sums.moment;
   if constexpr (rule == Rule::target) packet.sums.peak = active ? sums.peak : packet.sums.peak;
 }
 

@@ -1,7 +1,7 @@
 // Ray casting on a CPU. A task covers one tile of pixels, cut into packets of the shape that suits the view.
 #pragma once
 
-#include "slabs.h"
+#include "bent.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -49,8 +49,9 @@ inline PacketShape choose_shape(const ProjectArguments& arguments, const View& v
   return best;
 }
 
-template <Rule rule>
-void project_tile(const ProjectArguments& arguments, int task, ProjectScratch& scratch) {
+// The kind of scratch decides whether rays are bent.
+template <Rule rule, class Scratch>
+void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch) {
   const Grid& grid = arguments.grid;
   const Panel& panel = arguments.panel;
   const int image = task / tasks_per_view(panel);
@@ -86,9 +87,7 @@ void project_tile(const ProjectArguments& arguments, int task, ProjectScratch& s
     axes |= any(ray.axis == int(kX)) << kX | any(ray.axis == int(kY)) << kY | any(ray.axis == int(kZ)) << kZ;
   });
 
-  if (axes >> kX & 1) march_slabs<rule, kX>(grid, tap_count<rule>(view), count, scratch);
-  if (axes >> kY & 1) march_slabs<rule, kY>(grid, tap_count<rule>(view), count, scratch);
-  if (axes >> kZ & 1) march_slabs<rule, kZ>(grid, tap_count<rule>(view), count, scratch);
+  march_tile<rule>(arguments, view, count, axes, scratch);
 
   for (int index = 0; index < count; ++index) {
     const Packet& packet = scratch.packets[index];

@@ -21,53 +21,90 @@ void march_by_loads(const Grid& grid, Packet& packet, Tap tap, int first, int la
   march_packet<rule, trimmed>(packet, axis, LoadSampler<axis>{grid}, tap, first, last);
 }
 
+// Takes packets whose footprints and windows are in the scratch.
 template <Rule rule, int axis>
-void march_slabs(const Grid& grid, int taps, int count, ProjectScratch& scratch) {
-  constexpr int a_axis = kAxisA<axis>;
-  Planes planes{
-      grid.voxels, 0, grid.stride[axis], grid.stride[a_axis], grid.size[a_axis], grid.size[kAxisB<axis>]};
+class SlabMarcher {
+ public:
+  DRRSIM_INLINE SlabMarcher(const Grid& grid, int taps, int count, ProjectScratch& scratch)
+      : grid_(grid),
+        taps_(taps),
+        count_(count),
+        scratch_(scratch),
+        planes_{grid.voxels,
+                0,
+                grid.stride[axis],
+                grid.stride[kAxisA<axis>],
+                grid.size[kAxisA<axis>],
+                grid.size[kAxisB<axis>]},
+        queue_(axis, planes_) {}
+
+  __attribute__((noinline)) void cross(int start, int planes) {
+    const auto for_each_crossing = [&](auto body) {
+      for (int index = 0; index < count_; ++index) {
+        const Footprint& footprint = scratch_.footprints[index];
+        const int first = max(start, footprint.first_plane);
+        const int last = min(start + planes - 1, footprint.last_plane);
+        if (first <= last) body(scratch_.packets[index], footprint, scratch_.windows[index], first, last);
+      }
+    };
+    bool has_rows = true;
+    if constexpr (axis == kZ) {
+      queue_.flush();
+      Box box;
+      for_each_crossing([&](Packet&, const Footprint& footprint, int window, int first, int last) {
+        if (window < kWindowCount) box.add(grid_, footprint, kWindows[window].rows, first, last);
+      });
+      has_rows = box.low_a < box.high_a && stage(grid_, box, start, planes, scratch_.staged, planes_);
+    }
+    for (int tap_index = 0; tap_index < taps_; ++tap_index) {
+      const Tap tap = tent_tap(taps_, tap_index);
+      for_each_crossing([&](Packet& packet, const Footprint& footprint, int window, int first, int last) {
+        if (has_rows && window < kWindowCount) {
+          queue_.push(packet, footprint, window, tap, first, last);
+        } else if (footprint.is_trimmed) {
+          march_by_loads<rule, axis, true>(grid_, packet, tap, first, last);
+        } else {
+          march_by_loads<rule, axis, false>(grid_, packet, tap, first, last);
+        }
+      });
+    }
+  }
+
+  // Only then are the packets' sums complete.
+  DRRSIM_INLINE void finish() { queue_.flush(); }
+
+ private:
+  const Grid& grid_;
+  const int taps_, count_;
+  ProjectScratch& scratch_;
+  Planes planes_;
+  WindowQueue<rule> queue_;
+};
+
+template <Rule rule, int axis>
+void march_straight(const Grid& grid, int taps, int count, ProjectScratch& scratch) {
   int first_plane = grid.size[axis], last_plane = 0;
   for (int index = 0; index < count; ++index) {
     const Footprint& footprint = scratch.footprints[index] = footprint_of(scratch.packets[index].ray, axis);
     if (footprint.is_empty()) continue;
     first_plane = min(first_plane, footprint.first_plane);
     last_plane = max(last_plane, footprint.last_plane);
-    scratch.windows[index] = window_for(footprint, planes.a_size);
+    scratch.windows[index] = window_for(footprint, grid.size[kAxisA<axis>]);
   }
-
-  WindowQueue<rule> queue(axis, planes);
+  SlabMarcher<rule, axis> marcher(grid, taps, count, scratch);
   for (int start = first_plane / kSlabPlanes * kSlabPlanes; start <= last_plane; start += kSlabPlanes) {
-    const auto for_each_crossing = [&](auto body) {
-      for (int index = 0; index < count; ++index) {
-        const Footprint& footprint = scratch.footprints[index];
-        const int first = max(start, footprint.first_plane);
-        const int last = min(start + kSlabPlanes - 1, footprint.last_plane);
-        if (first <= last) body(scratch.packets[index], footprint, scratch.windows[index], first, last);
-      }
-    };
-    bool has_rows = true;
-    if constexpr (axis == kZ) {
-      queue.flush();
-      Box box;
-      for_each_crossing([&](Packet&, const Footprint& footprint, int window, int first, int last) {
-        if (window < kWindowCount) box.add(grid, footprint, kWindows[window].rows, first, last);
-      });
-      has_rows = box.low_a < box.high_a && stage(grid, box, start, scratch.staged, planes);
-    }
-    for (int tap_index = 0; tap_index < taps; ++tap_index) {
-      const Tap tap = tent_tap(taps, tap_index);
-      for_each_crossing([&](Packet& packet, const Footprint& footprint, int window, int first, int last) {
-        if (has_rows && window < kWindowCount) {
-          queue.push(packet, footprint, window, tap, first, last);
-        } else if (footprint.is_trimmed) {
-          march_by_loads<rule, axis, true>(grid, packet, tap, first, last);
-        } else {
-          march_by_loads<rule, axis, false>(grid, packet, tap, first, last);
-        }
-      });
-    }
+    marcher.cross(start, kSlabPlanes);
   }
-  queue.flush();
+  marcher.finish();
+}
+
+// `axes` has a bit for each axis that some ray follows.
+template <Rule rule>
+void march_tile(const ProjectArguments& arguments, const View& view, int count, uint32 axes,
+                ProjectScratch& scratch) {
+  if (axes >> kX & 1) march_straight<rule, kX>(arguments.grid, tap_count<rule>(view), count, scratch);
+  if (axes >> kY & 1) march_straight<rule, kY>(arguments.grid, tap_count<rule>(view), count, scratch);
+  if (axes >> kZ & 1) march_straight<rule, kZ>(arguments.grid, tap_count<rule>(view), count, scratch);
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

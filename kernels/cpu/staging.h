@@ -25,8 +25,9 @@ struct Box {
   }
 };
 
-// Fills `buffer` with the box's planes from `start`, unless they do not fit.
-DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, uint16* buffer, Planes& planes) {
+// Fills `buffer` with the box's `count` planes from `start`, unless they do not fit.
+DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, int count, uint16* buffer,
+                         Planes& planes) {
   constexpr int run = 2 * kLanes;
   const int row_stride = (box.high_b - box.low_b + run - 1) / run * run;
   // An odd number of cache lines, so that the planes fall in different cache sets.
@@ -39,7 +40,7 @@ DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, uint16* bu
       const uint16* source = grid.voxels + a * grid.stride[kX] + start;
       const uint16* later = source + min(3, box.high_a - 1 - a) * grid.stride[kX] + kSlabPlanes - 1;
       for (const int row : rows) __builtin_prefetch(later + row);
-      for (int plane = 0; plane < kSlabPlanes; plane += 8) {
+      for (int plane = 0; plane < count; plane += 8) {
         Wide blocks[8];
         DRRSIM_UNROLL
         for (int index = 0; index < 8; ++index) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #define DRRSIM_CUDA
+#include "../compose.h"
 #include "../degrade.h"
 #include "../morphology.h"
 #include "../tone.h"
@@ -15,11 +16,23 @@ namespace drrsim::cuda {
   extern "C" __global__ void __launch_bounds__(name##_shape.threads, 1) \
       drrsim_##name(const __grid_constant__ Arguments arguments)
 
-DRRSIM_ENTRY_POINT(trilinear, ProjectArguments) { project_tile<Rule::trilinear>(arguments, blockIdx.x); }
+DRRSIM_ENTRY_POINT(trilinear, ProjectArguments) {
+  project_tile<Rule::trilinear, false>(arguments, blockIdx.x);
+}
 
-DRRSIM_ENTRY_POINT(siddon, ProjectArguments) { project_tile<Rule::siddon>(arguments, blockIdx.x); }
+DRRSIM_ENTRY_POINT(siddon, ProjectArguments) { project_tile<Rule::siddon, false>(arguments, blockIdx.x); }
 
-DRRSIM_ENTRY_POINT(target, ProjectArguments) { project_tile<Rule::target>(arguments, blockIdx.x); }
+DRRSIM_ENTRY_POINT(target, ProjectArguments) { project_tile<Rule::target, false>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(bent_trilinear, ProjectArguments) {
+  project_tile<Rule::trilinear, true>(arguments, blockIdx.x);
+}
+
+DRRSIM_ENTRY_POINT(bent_siddon, ProjectArguments) { project_tile<Rule::siddon, true>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(bent_target, ProjectArguments) { project_tile<Rule::target, true>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(compose, ComposeArguments) { compose_tile<compose_shape.tile_px>(arguments, blockIdx.x); }
 
 DRRSIM_ENTRY_POINT(morphology, MorphologyArguments) {
   __shared__ MorphologyScratch<morphology_shape.tile_px> scratch;

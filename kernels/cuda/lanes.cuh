@@ -58,6 +58,21 @@ DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int
   second = __ldg(voxels + index + 1);
 }
 
+using NodeIndices = Int;
+
+// Each lane's node of a field, and the next one in x.
+DRRSIM_INLINE void gather_node_pairs(const float* nodes, NodeIndices index, Float (&low)[3],
+                                     Float (&high)[3]) {
+  const float4* pair = reinterpret_cast<const float4*>(nodes) + index;
+  const float4 first = __ldg(pair), second = __ldg(pair + 1);
+  low[0] = first.x, low[1] = first.y, low[2] = first.z;
+  high[0] = second.x, high[1] = second.y, high[2] = second.z;
+}
+
+DRRSIM_INLINE void store_nodes(float* nodes, const Float (&parts)[3], int) {
+  *reinterpret_cast<float4*>(nodes) = {parts[0], parts[1], parts[2], 0.0f};
+}
+
 DRRSIM_INLINE void tally(uint32* histogram, Int bin, Mask counts) {
   if (counts) atomicAdd(histogram + bin, 1u);
 }

@@ -1,7 +1,7 @@
 // Ray casting on a GPU. A block covers 8×8 pixels; a warp holds 8×4 of them, all on the same slabs.
 #pragma once
 
-#include "../march.h"
+#include "../bend.h"
 #include "block_shapes.h"
 #include "texture_sampler.cuh"
 
@@ -9,36 +9,74 @@ namespace drrsim::cuda {
 
 constexpr int kTileRays = kProjectTilePx * kProjectTilePx;
 
-// Sums every kRayParts-th slab of a ray.
 template <Rule rule, class Sampler>
-DRRSIM_INLINE Sums march_part(const Ray& ray, const Sampler& sampler, int taps, int part) {
-  Sums sums{0.0f, 0.0f};
+DRRSIM_INLINE void march_taps(const Ray& ray, const Sampler& sampler, int taps, int first, int last,
+                              Sums& sums) {
   const bool trimmed = ends_inside(ray);
-  const int first_slab = ray.first_plane / kSlabPlanes / kRayParts * kRayParts + part;
-  for (int start = first_slab * kSlabPlanes; start <= ray.last_plane; start += kRayParts * kSlabPlanes) {
-    const int first = max(start, ray.first_plane), last = min(start + kSlabPlanes - 1, ray.last_plane);
-    for (int tap = 0; tap < taps; ++tap) {
-      if (trimmed) {
-        march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums);
-      } else {
-        march<rule, false>(ray, sampler, tent_tap(taps, tap), first, last, sums);
-      }
+  for (int tap = 0; tap < taps; ++tap) {
+    if (trimmed) {
+      march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums);
+    } else {
+      march<rule, false>(ray, sampler, tent_tap(taps, tap), first, last, sums);
     }
   }
+}
+
+template <template <int> class Sampler, class Body>
+DRRSIM_INLINE void on_axis(const Grid& grid, int axis, Body body) {
+  if (axis == kX) body(Sampler<kX>{grid});
+  if (axis == kY) body(Sampler<kY>{grid});
+  if (axis == kZ) body(Sampler<kZ>{grid});
+}
+
+template <class Body>
+DRRSIM_INLINE void with_sampler(const Grid& grid, int axis, Body body) {
+  grid.texture ? on_axis<TextureSampler>(grid, axis, body) : on_axis<LoadSampler>(grid, axis, body);
+}
+
+// Sums every kRayParts-th slab of a ray.
+template <Rule rule>
+DRRSIM_INLINE Sums march_straight(const Grid& grid, const Ray& ray, int taps, int part) {
+  Sums sums{};
+  with_sampler(grid, ray.axis, [&](const auto& sampler) {
+    const int first_slab = ray.first_plane / kSlabPlanes / kRayParts * kRayParts + part;
+    for (int start = first_slab * kSlabPlanes; start <= ray.last_plane; start += kRayParts * kSlabPlanes) {
+      march_taps<rule>(ray, sampler, taps, max(start, ray.first_plane),
+                       min(start + kSlabPlanes - 1, ray.last_plane), sums);
+    }
+  });
   return sums;
 }
 
-template <Rule rule, template <int> class Sampler>
-DRRSIM_INLINE Sums march_on_axis(const Grid& grid, const Ray& ray, int taps, int part) {
-  if (ray.axis == kX) return march_part<rule>(ray, Sampler<kX>{grid}, taps, part);
-  if (ray.axis == kY) return march_part<rule>(ray, Sampler<kY>{grid}, taps, part);
-  if (ray.axis == kZ) return march_part<rule>(ray, Sampler<kZ>{grid}, taps, part);
-  return {0.0f, 0.0f};
+// Each knot follows from the last, so a part is one stretch of the ray. The sum is in counts × mm.
+template <Rule rule>
+DRRSIM_INLINE Sums march_bent(const ProjectArguments& arguments, const View& view, const Ray& ray, int part) {
+  Sums total{};
+  if (ray.axis == kMissed) return total;
+  const Bender bender(arguments, view, ray.axis);
+  const auto joint = [&](int index) { return lerp(ray.entry, ray.exit, float(index) / kRayParts); };
+  Path path = start_path(bender, ray, part == 0 ? ray.low_end : joint(part),
+                         part == kRayParts - 1 ? ray.high_end : joint(part + 1));
+  while (path.goes_on()) {
+    Segment segment{};
+    segment.axis = kMissed;
+    const auto keep = [&](const Segment& found) { segment = found; };
+    advance<rule>(bender, ray, path, true, keep, keep);
+    Sums sums{};
+    with_sampler(arguments.grid, segment.axis, [&](const auto& sampler) {
+      march_taps<rule>(segment, sampler, tap_count<rule>(view), segment.first_plane, segment.last_plane,
+                       sums);
+    });
+    add_segment(segment, sums, total);
+  }
+  return total;
 }
 
-template <Rule rule>
+template <Rule rule, bool is_bent>
 DRRSIM_INLINE void project_tile(const ProjectArguments& arguments, int index) {
-  __shared__ Sums parts[kRayParts][kTileRays];
+  __shared__ struct {
+    float integral, peak;
+  } parts[kRayParts][kTileRays];
   const Grid& grid = arguments.grid;
   const Panel& panel = arguments.panel;
   const Tile tile = tile_at(panel, kProjectTilePx, kProjectTilePx, index);
@@ -47,17 +85,23 @@ DRRSIM_INLINE void project_tile(const ProjectArguments& arguments, int index) {
   const int row = tile.top + slot / kProjectTilePx, column = tile.left + slot % kProjectTilePx;
 
   float integral = 0.0f;
-  Sums sums{0.0f, 0.0f};
+  Sums sums{};
   // The whole block takes the same branch, so the barrier inside it is safe.
   if (may_meet_grid(view, tile.top, tile.left, tile.rows, tile.columns)) {
-    const Ray ray = make_ray(grid, panel, view, row, column);
-    const int taps = tap_count<rule>(view);
-    parts[part][slot] = grid.texture ? march_on_axis<rule, TextureSampler>(grid, ray, taps, part)
-                                     : march_on_axis<rule, LoadSampler>(grid, ray, taps, part);
+    Ray ray = make_ray(grid, panel, view, row, column);
+    if constexpr (is_bent) {
+      sums = march_bent<rule>(arguments, view, ray, part);
+      ray.mm_per_plane = 1.0f;
+    } else {
+      sums = march_straight<rule>(grid, ray, tap_count<rule>(view), part);
+    }
+    parts[part][slot] = {sums.integral, sums.peak};
     __syncthreads();
     if (part > 0) return;
-    for (const auto& other : parts)
-      sums = {sums.integral + other[slot].integral, max(sums.peak, other[slot].peak)};
+    sums = {};
+    for (const auto& other : parts) {
+      sums.integral += other[slot].integral, sums.peak = max(sums.peak, other[slot].peak);
+    }
     integral = integral_of(grid, ray, sums);
   }
   if (part > 0 || row >= panel.rows || column >= panel.columns) return;

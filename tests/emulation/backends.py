@@ -11,7 +11,8 @@ from tests.emulation.build import emulated_extension
 MEMORY_BYTES = 8 << 30
 # New arrays are filled with this, so that a pixel that no thread writes shows.
 RUBBISH = 77
-ENTRY_POINTS = ("trilinear", "siddon", "target", "morphology", "tone", "degrade", "noise_maps")
+_RAY_CASTERS = [f"{shape}{rule}" for shape in ("", "bent_") for rule in ("trilinear", "siddon", "target")]
+ENTRY_POINTS = (*_RAY_CASTERS, "compose", "morphology", "tone", "degrade", "noise_maps")
 
 
 class EmulatedCuda(CudaBackend):

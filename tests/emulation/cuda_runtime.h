@@ -22,6 +22,10 @@ struct dim3 {
 };
 extern dim3 threadIdx, blockIdx, blockDim;
 
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
 void __syncthreads();
 
 inline unsigned atomicAdd(unsigned* counter, unsigned amount) { return (*counter += amount) - amount; }

@@ -30,8 +30,8 @@ def test_grid_must_fit_its_voxels_and_the_cpu_refuses_a_texture():
     with pytest.raises(ValueError, match="shape"):
         _native.Grid(*geometry, np.zeros(63, np.uint16).__dlpack__(), 0)
     grid = _native.Grid(*geometry, None, 1234)
-    views = grid.reduce_views(Imager.linac().views().vectors, np.eye(4), False, (0, 0), 1)
-    launch = grid.trilinear(views.__dlpack__(), FIELD, np.zeros((1, 8, 8), np.float32).__dlpack__())
+    views = grid.reduce_views(Imager.linac().views().vectors, np.eye(4), False, (0, 0), 1, None)
+    launch = grid.trilinear(views.__dlpack__(), None, FIELD, np.zeros((1, 8, 8), np.float32).__dlpack__())
     with pytest.raises(ValueError, match="GPU's memory"):
         CpuBackend().run(launch)
 

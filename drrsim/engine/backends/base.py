@@ -26,8 +26,8 @@ GPU_SAMPLERS = ("texture", "loads")
 
 
 @dataclass(frozen=True, eq=False)
-class StoredVoxels:
-    """A grid's voxels on a device, for as long as this object lives."""
+class Resident:
+    """An array or a texture on a device, for as long as this object lives."""
 
     array: Array | None = None
     texture: int = 0
@@ -60,12 +60,16 @@ class Backend(ABC):
     def run(self, launch: _native.Launch) -> None:
         """Queue a launch on the current stream."""
 
-    @abstractmethod
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
-        """Keep a flat array that begins with a grid of `shape`. It is ready for any stream on return.
+    def keep(self, array: NDArray[Any]) -> Resident:
+        """Copy an array to the device. It is ready for any stream on return."""
+        return Resident(array)
+
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> Resident:
+        """Keep a flat array that begins with a grid of `shape`.
 
         A sharp grid needs finer interpolation weights than a texture's 8 bits.
         """
+        return self.keep(voxels)
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
@@ -95,17 +99,21 @@ class GpuBackend(Backend):
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
         """A texture's handle, and the function that frees it."""
 
-    def _upload_volume(self, voxels: NDArray[np.uint16]) -> Array:
-        return self.upload(voxels)
+    def _upload_volume(self, array: NDArray[Any]) -> Array:
+        return self.upload(array)
 
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
-        if self.sampler == "texture" and not is_sharp:
-            texture, free = self._create_texture(voxels[: np.prod(shape)].reshape(shape))
-            stored = StoredVoxels(texture=texture)
-        else:
-            # The finaliser holds the array, so the allocator cannot reuse it before the release.
-            holder = [self._upload_volume(voxels)]
-            stored, free = StoredVoxels(array=holder[0]), holder.clear
+    def keep(self, array: NDArray[Any]) -> Resident:
+        # The finaliser holds the array, so the allocator cannot reuse it before the release.
+        holder = [self._upload_volume(array)]
+        return self._settled(Resident(array=holder[0]), holder.clear)
+
+    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> Resident:
+        if self.sampler != "texture" or is_sharp:
+            return self.keep(voxels)
+        texture, free = self._create_texture(voxels[: np.prod(shape)].reshape(shape))
+        return self._settled(Resident(texture=texture), free)
+
+    def _settled(self, stored: Resident, free: Callable[[], object]) -> Resident:
         self.synchronize()
         weakref.finalize(stored, self._release, free, os.getpid()).atexit = False
         return stored

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from drrsim import _native
 from drrsim.arguments import one_of, whole
-from drrsim.engine.backends.base import Backend, StoredVoxels
+from drrsim.engine.backends.base import Backend
 
 MAX_THREADS = 1024
 
@@ -46,9 +46,6 @@ class CpuBackend(Backend):
 
     def run(self, launch: _native.Launch) -> None:
         _native.run_on_cpu(launch, self.instruction_set, self.threads)
-
-    def store(self, voxels: NDArray[np.uint16], shape: tuple[int, ...], is_sharp: bool) -> StoredVoxels:
-        return StoredVoxels(voxels)
 
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array

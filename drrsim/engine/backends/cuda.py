@@ -79,9 +79,9 @@ class CudaBackend(GpuBackend):
         with self._torch.cuda.device(self._index):
             return function(*arguments, self._index)
 
-    def _upload_volume(self, voxels: NDArray[np.uint16]) -> "Tensor":
+    def _upload_volume(self, array: NDArray[Any]) -> "Tensor":
         # Pinned memory of this size would stay in torch's cache.
-        return self._torch.from_numpy(voxels).to(self._device)
+        return self._torch.from_numpy(array).to(self._device)
 
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:
         texture, array = self._call(self._extension.create_texture, voxels)

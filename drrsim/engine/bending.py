@@ -1,0 +1,111 @@
+"""Which field bends each view, and getting those fields to the device a few at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from drrsim import _native
+from drrsim.anatomy import Volume
+from drrsim.arguments import Floats
+from drrsim.engine.backends import Array, Backend, CpuBackend
+from drrsim.engine.backends.base import Resident
+from drrsim.engine.deformation import Deformation, FieldBasis
+from drrsim.engine.fields import GivenField, as_deformation
+from drrsim.errors import InputError
+
+Displacement = Volume | Sequence[Volume]
+
+# A CPU keeps this many nodes in its cache until the rays read them. A GPU wants few launches.
+_CPU_NODES, _GPU_NODES = 600_000, 32_000_000
+# A chord of length h strays from its arc by h² / 8 × the curvature. These limits on that, for the typical
+# and the peak curvature, were fitted against the reference.
+_STRAY_MM = np.array([0.125, 5.0])
+_LONGEST_CHORD_MM = 16.0
+
+
+@dataclass(frozen=True)
+class Bend:
+    """A run of views, and their fields on the device."""
+
+    views: slice
+    deformations: list[Deformation]
+    field_of_view: list[int]
+    nodes: Array
+    reach_mm: Floats
+    """`[fields, 2, 3]`: the least and the greatest displacement."""
+    chord_mm: Floats
+    """`[fields]`: how far a ray may run straight."""
+
+
+class Composer:
+    """Keeps each basis on the device for as long as its owner keeps it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._resident: WeakKeyDictionary[FieldBasis, Resident] = WeakKeyDictionary()
+
+    def bends(self, displacement: Displacement, view_count: int) -> Iterator[Bend]:
+        """Each takes over the last one's memory."""
+        start = 0
+        for _, group in groupby(_runs(displacement, view_count), lambda run: _family(run[0])):
+            runs = [
+                (
+                    as_deformation("the displacement" + f" of view {start}" * (count < view_count), field),
+                    count,
+                )
+                for field, count in group
+            ]
+            basis = runs[0][0].basis
+            floats = self._on_device(runs[0][0])
+            budget = _CPU_NODES if isinstance(self._backend, CpuBackend) else _GPU_NODES
+            step = min(max(1, budget // int(np.prod(basis.shape))), len(runs))
+            nodes = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
+            for first in range(0, len(runs), step):
+                deformations, counts = map(list, zip(*runs[first : first + step], strict=True))
+                field_of_view = [index for index, count in enumerate(counts) for _ in range(count)]
+                basis.compose(deformations, self._backend, floats, nodes[: len(counts)])
+                views = slice(start, start := start + len(field_of_view))
+                reach_mm = np.array([item.extent.reach_mm for item in deformations])
+                yield Bend(
+                    views,
+                    deformations,
+                    field_of_view,
+                    nodes[: len(counts)],
+                    reach_mm,
+                    _chords_mm(deformations),
+                )
+
+    def _on_device(self, deformation: Deformation) -> Array:
+        basis = deformation.basis
+        if isinstance(deformation, GivenField):
+            return self._backend.upload(basis.floats)
+        if basis not in self._resident:
+            self._resident[basis] = self._backend.keep(basis.floats)
+        return self._resident[basis].array
+
+
+def _chords_mm(deformations: list[Deformation]) -> Floats:
+    curvature = np.array([item.extent.curvature_per_mm for item in deformations])
+    chord_mm = np.sqrt(8 * _STRAY_MM / np.maximum(curvature, 1e-9)).min(axis=1)
+    # Between its nodes a field is nearly linear, however rough it is.
+    return np.minimum(np.maximum(chord_mm, deformations[0].spacing.min()), _LONGEST_CHORD_MM)
+
+
+def _runs(displacement: Displacement, view_count: int) -> list[tuple[object, int]]:
+    """Each field, and how many views in a row it serves."""
+    if not isinstance(displacement, Sequence) or isinstance(displacement, str):
+        return [(displacement, view_count)]
+    if len(displacement) != view_count:
+        raise InputError(
+            f"displacement must be one field or one for each view, but there are {len(displacement)} fields "
+            f"for {view_count} views; with several tubes, repeat each field for each tube"
+        )
+    return [(run[0], len(run)) for run in (list(same) for _, same in groupby(displacement, id))]
+
+
+def _family(field: object) -> int:
+    """Equal for fields that can be composed in one launch."""
+    return id(field.basis if isinstance(field, Deformation) else field)

@@ -1,0 +1,59 @@
+"""Where a mask goes under a deformation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from drrsim import _native
+from drrsim.anatomy import Volume
+from drrsim.arguments import Floats
+from drrsim.engine.backends import CpuBackend
+from drrsim.engine.deformation import Deformation
+from drrsim.engine.grid import mapped_bounds, mask_grid
+from drrsim.engine.prefilter import blurred
+from drrsim.geometry import Setup
+
+# The deformed mask is summed on a lattice of about this many points across it.
+_POINTS_ACROSS = 16
+_MAX_POINTS = 2_000_000
+_BATCH_NODES = 500_000
+
+
+class Locator:
+    """Works on the host, on only the nodes around the mask."""
+
+    def __init__(self, mask: Volume, backend: CpuBackend | None = None) -> None:
+        mask = mask.cropped().upright()
+        voxels = max(
+            mask.array.sum(dtype=np.float64) / _POINTS_ACROSS**3, np.prod(np.add(mask.shape, 1)) / _MAX_POINTS
+        )
+        # Blurring keeps the centroid, and makes the sum indifferent to where the lattice falls.
+        mask = blurred(mask, np.cbrt(voxels * mask.voxel_mm3), subdivides=True)
+        self._backend = backend or CpuBackend()
+        self._grid = mask_grid(mask, Setup(np.zeros(3)), self._backend)
+        index_box = np.array([(0, 0, 0), np.add(mask.shape[::-1], 1)])
+        self._box_mm = mapped_bounds(self._grid.lps_from_index[:3], index_box)
+
+    def find(self, deformations: Sequence[Deformation]) -> tuple[Floats, Floats]:
+        """The centroids `[N, 3]`, and each field's reach over the mask `[N, 2, 3]`. All share a basis."""
+        basis, backend = deformations[0].basis, self._backend
+        reach_mm = np.array([item.extent.reach_mm for item in deformations])
+        sources_mm = self._box_mm - (reach_mm[:, 1].max(axis=0), reach_mm[:, 0].min(axis=0))
+        low, high = mapped_bounds(basis.node_from_lps, sources_mm)
+        size = np.array(basis.shape[::-1])
+        first = np.clip(low - 1, 0, size - 2).astype(int)
+        shape = np.clip(high + 3, first + 2, size).astype(int)[::-1] - first[::-1]
+
+        # The rows of `Location` in kernels/arguments.h.
+        locations = np.zeros((len(deformations), 3, 3), np.float32)
+        locations[:, :2] = reach_mm
+        step = min(max(1, _BATCH_NODES // shape.prod()), len(deformations))
+        nodes = np.empty((step, *shape, _native.NODE_FLOATS), np.float32)
+        for start in range(0, len(deformations), step):
+            batch = deformations[start : start + step]
+            basis.compose(batch, backend, basis.floats, nodes[: len(batch)], first.tolist())
+            fields = self._grid.bind_fields(basis.node_from_lps, nodes[: len(batch)], first.tolist())
+            backend.run(self._grid.kernels.locate(fields, backend.capsule(locations[start : start + step])))
+        lps_from_index = self._grid.lps_from_index
+        centroids_mm = (locations[:, 2, None] * lps_from_index[:3, :3]).sum(axis=-1) + lps_from_index[:3, 3]
+        return centroids_mm, locations[:, :2].astype(np.float64)

@@ -1,0 +1,62 @@
+// Evaluates deformations at the nodes of their grid: a blend of stored fields, a thin-plate spline, and the
+// target's shrinkage.
+#pragma once
+
+#include "field.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+DRRSIM_INLINE void add_weighted(Triple& sum, const float (&weight)[3], Float value) {
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) sum[axis] = fma(splat(weight[axis]), value, sum[axis]);
+}
+
+DRRSIM_INLINE Triple offset_from(const float (&center)[3], const Triple& point) {
+  return by_axis([&](int axis) { return point[axis] - center[axis]; });
+}
+
+// It acts after the rest, in the stored CT, so it stays on the target wherever that has gone.
+DRRSIM_INLINE void add_shrinkage(const Shrinkage& shrinkage, const Triple& point_mm, Triple& mm) {
+  const Triple offset =
+      offset_from(shrinkage.center_mm, by_axis([&](int axis) { return point_mm[axis] + mm[axis]; }));
+  const Float radius = max(sqrt(dot(offset, offset)), splat(1e-6f));
+  const Float fade = saturate((shrinkage.outer_mm - radius) / (shrinkage.outer_mm - shrinkage.inner_mm));
+  const Float stretch = shrinkage.stretch * min(shrinkage.inner_mm * fade / radius, splat(1.0f));
+  mm = by_axis([&](int axis) { return fma(stretch, offset[axis], mm[axis]); });
+}
+
+// The panel's rows run through y and then z, and its columns through x.
+template <int tile_px>
+DRRSIM_INLINE void compose_tile(const ComposeArguments& arguments, int index) {
+  const Panel& panel = arguments.panel;
+  const Tile tile = tile_at(panel, tile_px, tile_px, index);
+  const Blend& blend = arguments.blends[tile.image];
+  const int* size = arguments.basis_size;
+  const int64 plane_floats = int64(size[kX]) * size[kY] * size[kZ];
+  const int terms = min(blend.term_count, kMaxTerms), points = min(blend.point_count, kMaxControlPoints);
+  for_each_run(tile.rows, tile.columns, [&](int row, int column) {
+    const int count = tile.columns - column;
+    row += tile.top, column += tile.left;
+    const int x = arguments.first[kX] + column, y = arguments.first[kY] + row % arguments.rows_per_plane;
+    const int z = arguments.first[kZ] + row / arguments.rows_per_plane;
+    const Triple node{{to_float(x + lane_index()), splat(float(y)), splat(float(z))}};
+    const Triple point_mm =
+        by_axis([&](int axis) { return add_product(splat(0.0f), arguments.mm_per_node[axis], node); });
+
+    Triple mm = transform(blend.affine, point_mm);
+    const float* values = arguments.basis + (int64(z) * size[kY] + y) * size[kX] + x;
+    for (int term = 0; term < terms; ++term) {
+      const int plane = max(0, min(blend.terms[term].plane, arguments.basis_planes - 1));
+      add_weighted(mm, blend.terms[term].weight, load(values + plane * plane_floats));
+    }
+    for (int point = 0; point < points; ++point) {
+      const Triple offset = offset_from(blend.points[point].position_mm, point_mm);
+      add_weighted(mm, blend.points[point].weight, sqrt(dot(offset, offset)));
+    }
+    if (blend.shrinkage.stretch != 0) add_shrinkage(blend.shrinkage, point_mm, mm);
+    store_nodes(arguments.nodes + pixel_offset(panel, tile.image, row, column) * kNodeFloats, mm.parts,
+                count);
+  });
+}
+
+}  // namespace drrsim::DRRSIM_TARGET

@@ -1,0 +1,105 @@
+// Marches the bent rays of one tile. Each slab gives every packet a new straight segment, and with it a new
+// footprint; the slab is then crossed just as by straight rays.
+#pragma once
+
+#include "../bend.h"
+#include "slabs.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+struct BentPacket {
+  Ray straight;
+  Path path;
+  Float mm_taper;  // Of the segment that is being marched.
+  Sums total;
+};
+
+struct BentScratch : ProjectScratch {
+  BentPacket bent[kTilePackets];
+};
+
+template <Rule rule, int axis>
+void march_loose_on(const Grid& grid, int taps, Packet& packet) {
+  const Mask active = packet.ray.axis == axis;
+  if (!any(active)) return;
+  const int first = int(least(to_float(packet.ray.first_plane), active));
+  const int last = int(most(to_float(packet.ray.last_plane), active));
+  for (int tap = 0; tap < taps; ++tap) {
+    march_by_loads<rule, axis, true>(grid, packet, tent_tap(taps, tap), first, last);
+  }
+}
+
+template <Rule rule>
+__attribute__((noinline)) void march_loose(const Grid& grid, int taps, const Segment& segment, Sums& total) {
+  Packet packet{segment, Sums{}, 0, 0};
+  march_loose_on<rule, kX>(grid, taps, packet);
+  march_loose_on<rule, kY>(grid, taps, packet);
+  march_loose_on<rule, kZ>(grid, taps, packet);
+  add_segment(segment, packet.sums, total);
+}
+
+template <Rule rule, int axis>
+void march_bent(const ProjectArguments& arguments, const View& view, int count, BentScratch& scratch) {
+  const Grid& grid = arguments.grid;
+  const Bender bender(arguments, view, axis);
+  const int taps = tap_count<rule>(view);
+  int slab = 1 << 30;
+  for (int index = 0; index < count; ++index) {
+    BentPacket& bent = scratch.bent[index];
+    bent.path = start_path(bender, bent.straight, bent.straight.low_end, bent.straight.high_end);
+    slab = min(slab, int(min(least(to_float(bent.path.slab), bent.path.goes_on()), 1e6f)));
+    scratch.footprints[index] = {};
+  }
+
+  SlabMarcher<rule, axis> marcher(grid, taps, count, scratch);
+  for (bool goes_on = true; goes_on; ++slab) {
+    goes_on = false;
+    for (int index = 0; index < count; ++index) {
+      BentPacket& bent = scratch.bent[index];
+      Packet& packet = scratch.packets[index];
+      Footprint& footprint = scratch.footprints[index];
+      if (!footprint.is_empty()) add_segment({packet.ray, bent.mm_taper}, packet.sums, bent.total);
+      footprint.first_plane = 1, footprint.last_plane = 0;
+      if (!any(bent.path.goes_on())) continue;
+      // One more round collects this slab's sums.
+      goes_on = true;
+      const auto on_whole = [&](const Segment& segment) {
+        packet.ray = segment, bent.mm_taper = segment.mm_taper, packet.sums = Sums{};
+        const Mask active = segment.axis == axis;
+        if (!any(active)) return;
+        const int lane = __builtin_ctz(lane_bits(active));
+        footprint = footprint_on(segment, active, segment.first_plane[lane], segment.last_plane[lane]);
+        scratch.windows[index] = window_for(footprint, grid.size[kAxisA<axis>]);
+      };
+      const auto on_loose = [&](const Segment& segment) {
+        march_loose<rule>(grid, taps, segment, bent.total);
+      };
+      for (Mask active; active = bent.path.goes_on() & (bent.path.slab == slab), any(active);) {
+        advance<rule>(bender, bent.straight, bent.path, active, on_whole, on_loose);
+      }
+    }
+    marcher.cross(slab * bender.slab_planes, bender.slab_planes);
+    marcher.finish();
+  }
+}
+
+// Leaves each packet as a straight one would be left, with one mm to a plane.
+template <Rule rule>
+void march_tile(const ProjectArguments& arguments, const View& view, int count, uint32 axes,
+                BentScratch& scratch) {
+  for (int index = 0; index < count; ++index) {
+    scratch.bent[index].straight = scratch.packets[index].ray;
+    scratch.bent[index].total = Sums{};
+  }
+  if (axes >> kX & 1) march_bent<rule, kX>(arguments, view, count, scratch);
+  if (axes >> kY & 1) march_bent<rule, kY>(arguments, view, count, scratch);
+  if (axes >> kZ & 1) march_bent<rule, kZ>(arguments, view, count, scratch);
+  for (int index = 0; index < count; ++index) {
+    Packet& packet = scratch.packets[index];
+    packet.ray.axis = scratch.bent[index].straight.axis;
+    packet.ray.mm_per_plane = splat(1.0f);
+    packet.sums = scratch.bent[index].total;
+  }
+}
+
+}  // namespace drrsim::DRRSIM_TARGET
