@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.patient import MAX_PHASES
 from drrsim.engine.fields import check_field
 from drrsim.errors import InputError
-
-MAX_PHASES = 100
 
 
 class MotionModel:

@@ -1,0 +1,79 @@
+"""The deformations of a sequence, made one by one as they are read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import overload
+
+import numpy as np
+
+from drrsim.arguments import Floats, whole
+from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
+
+# Frames this alike, in mm of each motion, differ too little in their Jacobians for one to fold unseen.
+_ALIKE_MM = 1.0
+_SAFE_JACOBIAN = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Course(Sequence[Deformation]):
+    """`basis` holds the fields, then the heartbeat if there is one, and last the mobility."""
+
+    basis: FieldBasis
+    shares: Floats
+    """`[N, fields]`, with the heartbeat's."""
+    shifts_mm: Floats
+    shrinkage: Shrinkage | None
+    repeats: range
+    """Which entries this is of the frames, when each is given `times` times."""
+    times: int = 1
+
+    def repeated(self, times: int) -> "Course":
+        """Each field `times` in a row, as the views of an imager with that many tubes need."""
+        frames = np.array(self.repeats, int) // self.times
+        times = whole("times", times, 1, 1000)
+        return Course(
+            self.basis,
+            self.shares[frames],
+            self.shifts_mm[frames],
+            self.shrinkage,
+            range(len(frames) * times),
+            times,
+        )
+
+    def __len__(self) -> int:
+        return len(self.repeats)
+
+    @overload
+    def __getitem__(self, index: int) -> Deformation: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Course": ...
+    def __getitem__(self, index: int | slice) -> "Deformation | Course":
+        if isinstance(index, slice):
+            return replace(self, repeats=self.repeats[index])
+        return self._frame(self.repeats[index] // self.times)
+
+    def __iter__(self) -> Iterator[Deformation]:
+        # Repeats are one object, so that the renderer evaluates it once.
+        last = -1
+        for entry in self.repeats:
+            if entry // self.times != last:
+                deformation = self._frame(last := entry // self.times)
+            yield deformation
+
+    def __repr__(self) -> str:
+        return f"Course({len(self):,} deformations)"
+
+    def riskiest(self, motions_mm: Floats) -> Iterator[int]:
+        """The frames that could fold. `motions_mm` has a row that describes each."""
+        _, groups = np.unique(np.rint(motions_mm / _ALIKE_MM), axis=0, return_inverse=True)
+        order = np.argsort(groups, kind="stable")
+        for frames in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+            if self[frames[0]].survey.jacobian < _SAFE_JACOBIAN:
+                yield from frames.tolist()
+
+    def _frame(self, frame: int) -> Deformation:
+        weights = np.zeros((self.basis.plane_count, 3))
+        weights[:-1].reshape(-1, 9)[:, ::4] = self.shares[frame, :, None]
+        # Fields pull back, so moving the tissue one way reads it from the other.
+        weights[-1] = -self.shifts_mm[frame]
+        return Deformation(self.basis, weights, shrinkage=self.shrinkage)

@@ -1,0 +1,93 @@
+"""From the target's height and the breath's direction to a blend of a model's fields."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from drrsim.anatomy import Volume
+from drrsim.arguments import Floats
+from drrsim.engine.fields import as_deformation
+from drrsim.engine.locator import Locator
+from drrsim.errors import InputError
+from drrsim.motion.warping import on_grid, unfolded
+
+# A phase that takes the target less far than this along its branch is left out.
+_LEAST_STEP_MM = 0.005
+# Deeper breaths than the model's scale its extreme field, about the mean one, by these factors.
+_DEEPER = (1.5, 2, 3, 4, 6, 8, 12, 16)
+_DEEPEST_MM = 60
+_DEEP_JACOBIAN = 0.25
+
+
+class Cycle:
+    """`fields` starts as the model's, and gains deeper breaths as they are asked for."""
+
+    def __init__(self, fields: list[Volume], locator: Locator) -> None:
+        self.fields, self._locator = list(fields), locator
+        self.path_mm = np.array([self._centroid_mm(field) for field in fields])
+        self._heights_mm = self.path_mm[:, 2].tolist()
+        self._mean = np.mean([field.array for field in fields], axis=0, dtype=np.float32)
+        inhale, exhale = int(np.argmin(self._heights_mm)), int(np.argmax(self._heights_mm))
+        count = len(fields)
+        # Both branches are listed upwards, from inhale to exhale.
+        self._branches = [
+            self._rising(
+                [(inhale + way * step) % count for step in range(way * (exhale - inhale) % count + 1)]
+            )
+            for way in (-1, 1)
+        ]
+        self._deeper = {end: self._scaled(fields[phase]) for end, phase in ((0, inhale), (-1, exhale))}
+
+    @property
+    def _range_mm(self) -> tuple[float, float]:
+        """The lowest and the highest that the fields take the target."""
+        return self._heights_mm[self._branches[0][0]], self._heights_mm[self._branches[0][-1]]
+
+    def reached(self, heights_mm: Floats) -> Floats:
+        """The nearest heights that a breath can take the target to. It adds the fields that they need."""
+        if len(self._branches[0]) < 2:
+            raise InputError(
+                "the motion model does not move the target up or down, so no signal can drive it"
+            )
+        for end, sign, wanted_mm in ((0, -1, heights_mm.min()), (-1, 1, heights_mm.max())):
+            while sign * (wanted_mm - self._range_mm[end]) > 0 and (field := next(self._deeper[end], None)):
+                height_mm = self._centroid_mm(field)[2]
+                if sign * (height_mm - self._range_mm[end]) > _LEAST_STEP_MM:
+                    for branch in self._branches:
+                        branch.insert(len(branch) if end else 0, len(self.fields))
+                    self.fields.append(field)
+                    self._heights_mm.append(height_mm)
+        return heights_mm.clip(*self._range_mm)
+
+    def shares(self, heights_mm: Floats, inhaling: Floats) -> Floats:
+        """`[N, fields]`. `inhaling` is each frame's share of the inhale branch."""
+        shares, frames = np.zeros((len(heights_mm), len(self.fields))), np.arange(len(heights_mm))
+        for branch, weight in zip(map(np.array, self._branches), (inhaling, 1 - inhaling), strict=True):
+            knots_mm = np.take(self._heights_mm, branch)
+            upper = np.searchsorted(knots_mm, heights_mm).clip(1, len(branch) - 1)
+            along = ((heights_mm - knots_mm[upper - 1]) / np.diff(knots_mm)[upper - 1]).clip(0, 1)
+            shares[frames, branch[upper - 1]] += weight * (1 - along)
+            shares[frames, branch[upper]] += weight * along
+        return shares
+
+    def _centroid_mm(self, field: Volume) -> Floats:
+        return self._locator.find([as_deformation("the field", field)])[0][0]
+
+    def _rising(self, phases: list[int]) -> list[int]:
+        kept, top_mm = phases[:1], self._heights_mm[phases[-1]]
+        for phase in phases[1:-1]:
+            if (
+                self._heights_mm[kept[-1]] + _LEAST_STEP_MM
+                < self._heights_mm[phase]
+                < top_mm - _LEAST_STEP_MM
+            ):
+                kept.append(phase)
+        return kept + phases[-1:] * (top_mm > self._heights_mm[phases[0]] + _LEAST_STEP_MM)
+
+    def _scaled(self, extreme: Volume) -> Iterator[Volume]:
+        """Where scaling would fold the field, it is smoothed."""
+        stroke = extreme.array.astype(np.float32) - self._mean
+        for factor in _DEEPER:
+            yield unfolded(on_grid(self._mean + factor * stroke, extreme), _DEEP_JACOBIAN)
+            if factor * np.abs(stroke).max() > _DEEPEST_MM / 1.5:
+                return
