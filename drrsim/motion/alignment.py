@@ -7,17 +7,18 @@ import numpy as np
 
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
-from drrsim.anatomy.resampling import resampled
+from drrsim.anatomy.resampling import reduced, resampled
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.motion.assessment import follows_phases
 from drrsim.motion.model import MotionModel
 from drrsim.motion.phase_models import Progress, mean_path, mid_position_model, unreported
-from drrsim.motion.regions import Regions
+from drrsim.motion.regions import body_mask
 from drrsim.motion.registration import blurred_for, clamped, to_image
 from drrsim.motion.warping import NO_MOTION, empty_grid, inverted, on_grid, warped
 
 _LEVELS_MM = (12.0, 6.0, 3.0)
+_MARGIN_VOXELS = 13
 _LEAST_OVERLAP = 0.5
 _LEAST_CORRELATION = 0.6
 
@@ -41,7 +42,8 @@ def rigid_transform(patient: Patient, reference: Patient, *, progress: Progress 
         method = sitk.ImageRegistrationMethod()
         method.SetMetricAsMeanSquares()
         method.SetInterpolator(sitk.sitkLinear)
-        method.SetOptimizerAsRegularStepGradientDescent(spacing_mm / 2, spacing_mm / 300, 100, 0.5, 1e-12)
+        # ITK's default of halving the step at each turn runs out of steps half a degree short.
+        method.SetOptimizerAsRegularStepGradientDescent(spacing_mm / 2, spacing_mm / 300, 100, 0.7, 1e-12)
         # A turn of one radian moves the chest wall by some 120 mm.
         method.SetOptimizerScales([120.0**2] * 3 + [1.0] * 3)
         method.SetInitialTransform(transform, inPlace=True)
@@ -109,13 +111,13 @@ def _body_alone(ct: Volume) -> tuple[Volume, Volume]:
     """The CT at about 3 mm, and its body. The couch goes, since the patient lies elsewhere on it each day."""
     from scipy.ndimage import grey_dilation
 
-    regions = Regions(ct)
-    if not regions.body.array.any():
+    body, hu = body_mask(ct), reduced(clamped(ct).upright(), _LEVELS_MM[-1])
+    if not body.array.any():
         raise InputError("a CT shows no body to align")
-    hu = np.where(grey_dilation(regions.body.array, 3), clamped(regions.hu).array, np.float32(AIR_HU))
-    margin = np.ceil(_LEVELS_MM[0] * 2 / regions.hu.spacing * (1, 1, 0)).astype(int)
-    hu = np.pad(hu, [(side, side) for side in margin[::-1]], constant_values=AIR_HU)
-    return Volume(hu, regions.hu.spacing, regions.hu.to_lps(-margin), regions.hu.direction), regions.body
+    is_kept = grey_dilation(resampled(body, hu, outside=0).array > 0.5, 3)
+    # The air round the body is kept too, since the skin's outline needs both of its sides.
+    box = on_grid(grey_dilation(is_kept, (1, _MARGIN_VOXELS, _MARGIN_VOXELS)), hu).cropped()
+    return resampled(on_grid(np.where(is_kept, hu.array, np.float32(AIR_HU)), hu), box), body
 
 
 def _at(volume: Volume, spacing_mm: float) -> Volume:

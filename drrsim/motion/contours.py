@@ -7,7 +7,7 @@ import numpy as np
 from drrsim.anatomy import Volume
 from drrsim.anatomy.resampling import resampled
 from drrsim.engine.fields import deformed_centroids_mm
-from drrsim.motion.warping import empty_grid, inverted, on_grid, warped
+from drrsim.motion.warping import empty_grid, inverted, nodes_mm, on_grid, warped
 
 # A small mask is subdivided to about this many voxels a side, so that interpolating it does not wear it down.
 _FINE_SIDE = 48
@@ -41,8 +41,7 @@ def _grid_around(boxes: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
         size = np.minimum(box.shape[::-1], _FINE_SIDE)
         spacing = box.spacing * np.subtract(box.shape[::-1], 1) / (size - 1)
         lattice = empty_grid(size, spacing, box.origin, box.direction)
-        points = lattice.to_lps(np.moveaxis(np.indices(lattice.shape)[::-1], 0, -1))
-        index = first.to_index(points + resampled(field, lattice).array).reshape(-1, 3)
+        index = first.to_index(nodes_mm(lattice) + resampled(field, lattice).array).reshape(-1, 3)
         ends += [index.min(axis=0), index.max(axis=0)]
     low, high = np.floor(np.min(ends, axis=0)), np.ceil(np.max(ends, axis=0))
     factors = np.minimum(np.ceil(_FINE_SIDE / np.array(first.shape[::-1])), _MOST_SUBDIVISIONS)

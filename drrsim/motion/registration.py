@@ -1,20 +1,55 @@
 """Deformable registration of two CTs of one patient, by SimpleITK's demons."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.patient import AIR_HU, Patient
 from drrsim.anatomy.resampling import reduced, resampled
+from drrsim.arguments import Floats
 from drrsim.errors import InputError
-from drrsim.motion.regions import model_grid
-from drrsim.motion.warping import empty_grid, on_grid, unfolded, zero_field
+from drrsim.motion.regions import Regions, model_grid
+from drrsim.motion.warping import (
+    NO_MOTION,
+    composed,
+    corners_mm,
+    empty_grid,
+    nodes_mm,
+    on_grid,
+    unfolded,
+    warped,
+    zero_field,
+)
 
+
+class _Pass(NamedTuple):
+    voxel_mm: float
+    iterations: int
+    smoothing_voxels: float
+    step_voxels: float
+    lungs_only: bool = False
+
+
+# Demons smooths its whole field at every step, which flattens the shear along the chest wall. So each pass
+# starts from zero, on the CT as the earlier passes have warped it, and finds only what they left.
+_PASSES = (
+    _Pass(24, 30, 1.5, 0.5),
+    _Pass(12, 40, 1.5, 0.5),
+    _Pass(6, 30, 1.5, 1),
+    _Pass(3, 15, 2, 1.5, lungs_only=True),
+    _Pass(3, 15, 2, 1.5, lungs_only=True),
+    _Pass(2, 8, 2, 1.5, lungs_only=True),
+    _Pass(2, 8, 2, 1.5, lungs_only=True),
+)
+# A coarse CT has nothing more to show to finer passes.
+_COARSE_FROM_MM = 3.5
+_COARSE_PASSES = (*_PASSES[:3], *[_Pass(4, 12, 1.5, 1, lungs_only=True)] * 2)
 # Metal and dense bone would otherwise outweigh the lungs' vessels.
 _BRIGHTEST_HU = 1000
-# Coarse to fine: the voxel in steps of the model's grid, the iterations, and the field's smoothing in voxels.
-_LEVELS = ((4, 40, 1.5), (2, 40, 1.25), (1, 20, 1.25), (0.5, 10, 1.5))
+# Demons follows faint gradients as hard as steep ones, so noise would set the air adrift.
+_FLAT_BELOW_HU = -960
+_LUNG_MARGIN_MM = 18.0
 _BLUR_VOXELS = 0.4
 _FEWEST_VOXELS = 4
 
@@ -27,7 +62,7 @@ def register(fixed: Volume, moving: Volume) -> Volume:
     # A patient checks its CT.
     fixed, moving = Patient(fixed).ct, Patient(moving).ct
     grid = model_grid(fixed)
-    if np.any(np.abs(moving.to_index(grid.center_mm) / moving.shape[::-1] - 0.5) > 0.5):
+    if np.any(np.abs((moving.to_index(grid.center_mm) + 0.5) / moving.shape[::-1] - 0.5) > 0.5):
         raise InputError("the moving CT does not reach the middle of the fixed one; align them rigidly first")
     return Registration(moving, grid).field_of(fixed)
 
@@ -37,34 +72,57 @@ class Registration:
 
     def __init__(self, moving: Volume, grid: Volume) -> None:
         self._grid = grid
+        self._passes = _PASSES if np.median(moving.spacing) < _COARSE_FROM_MM else _COARSE_PASSES
         self._moving = self._pyramid(moving)
 
     def field_of(self, fixed: Volume) -> Volume:
-        import SimpleITK as sitk
+        field, pyramid = zero_field(self._grid), self._pyramid(fixed)
+        regions = Regions(fixed)
+        body = corners_mm(self._grid)
+        lungs = corners_mm(regions.lungs.cropped()) if regions.lungs.array.any() else body
+        low, high = lungs.min(axis=0) - _LUNG_MARGIN_MM, lungs.max(axis=0) + _LUNG_MARGIN_MM
+        nodes = nodes_mm(field)
+        depths = np.minimum(nodes - low, high - nodes) / _LUNG_MARGIN_MM
+        fading = depths.clip(0, 1).prod(axis=-1, keepdims=True, dtype=np.float32)
+        whole = body.min(axis=0), body.max(axis=0)
+        for one in self._passes:
+            box = np.clip([low, high], *whole) if one.lungs_only else whole
+            grid = _grid_between(box[0], box[1], one.voxel_mm)
+            images = _comparable(pyramid[one.voxel_mm], self._moving[one.voxel_mm], field, grid)
+            rest = resampled(_demons(*images, one), field)
+            field = composed(on_grid(rest.array * fading, field) if one.lungs_only else rest, field)
+        return unfolded(field)
 
-        field = zero_field(self._grid)
-        for goal, moving, level in zip(self._pyramid(fixed), self._moving, _LEVELS, strict=True):
-            demons = sitk.FastSymmetricForcesDemonsRegistrationFilter()
-            demons.SetNumberOfIterations(level[1])
-            demons.SetStandardDeviations(level[2])
-            # The default stops once the mean step is small, while the diaphragm still has far to go.
-            demons.SetMaximumRMSError(0)
-            start = on_grid(resampled(field, goal).array.astype(np.float64), goal)
-            found = demons.Execute(to_image(goal), to_image(moving), to_image(start))
-            field = on_grid(sitk.GetArrayFromImage(found).astype(np.float32), goal)
-        return unfolded(resampled(field, self._grid))
+    def _pyramid(self, ct: Volume) -> dict[float, Volume]:
+        sizes_mm = {one.voxel_mm for one in self._passes}
+        finest = reduced(clamped(ct), min(sizes_mm))
+        return {mm: blurred_for(reduced(finest, mm / 2.5), mm) for mm in sizes_mm}
 
-    def _pyramid(self, ct: Volume) -> list[Volume]:
-        """Every level spans the model's grid exactly, so the finest has a voxel on each of its nodes."""
-        grid = self._grid
-        cells = np.subtract(grid.shape[::-1], 1)
-        levels = [reduced(clamped(ct), grid.spacing.min() * _LEVELS[-1][0] / 1.5)]
-        for steps, *_ in reversed(_LEVELS):
-            size = np.maximum(np.rint(cells / steps).astype(int) + 1, _FEWEST_VOXELS)
-            spacing = cells * grid.spacing / (size - 1)
-            level = empty_grid(size, spacing, grid.origin, grid.direction)
-            levels.append(resampled(blurred_for(levels[-1], grid.spacing.min() * steps), level))
-        return levels[:0:-1]
+
+def _grid_between(low_mm: Floats, high_mm: Floats, voxel_mm: float) -> Volume:
+    size = np.maximum(np.rint((high_mm - low_mm) / voxel_mm).astype(int) + 1, _FEWEST_VOXELS)
+    return empty_grid(size, (voxel_mm,) * 3, (low_mm + high_mm - (size - 1) * voxel_mm) / 2)
+
+
+def _comparable(fixed: Volume, moving: Volume, field: Volume, grid: Volume) -> tuple[Volume, Volume]:
+    """Both on `grid`. Where either was not scanned they are made equal, so that nothing pulls there."""
+    goal = warped(fixed, NO_MOTION, grid, cubic=True).array
+    so_far = warped(moving, field, grid, marks_outside=True, cubic=True).array
+    is_unseen = np.isnan(so_far + warped(fixed, NO_MOTION, grid, marks_outside=True).array)
+    so_far[is_unseen] = goal[is_unseen]
+    return on_grid(goal.clip(_FLAT_BELOW_HU), grid), on_grid(so_far.clip(_FLAT_BELOW_HU), grid)
+
+
+def _demons(fixed: Volume, moving: Volume, settings: _Pass) -> Volume:
+    import SimpleITK as sitk
+
+    demons = sitk.FastSymmetricForcesDemonsRegistrationFilter()
+    demons.SetNumberOfIterations(settings.iterations)
+    demons.SetStandardDeviations(settings.smoothing_voxels)
+    demons.SetMaximumUpdateStepLength(settings.step_voxels)
+    # The default stops once the mean step is small, while the diaphragm still has far to go.
+    demons.SetMaximumRMSError(0)
+    return on_grid(sitk.GetArrayFromImage(demons.Execute(to_image(fixed), to_image(moving))), fixed)
 
 
 def clamped(ct: Volume) -> Volume:
@@ -83,7 +141,7 @@ def blurred_for(volume: Volume, spacing_mm: float) -> Volume:
 def to_image(volume: Volume) -> Any:
     import SimpleITK as sitk
 
-    image = sitk.GetImageFromArray(volume.array, isVector=volume.array.ndim == 4)
+    image = sitk.GetImageFromArray(volume.array, isVector=False)
     image.SetSpacing(volume.spacing.tolist())
     image.SetOrigin(volume.origin.tolist())
     image.SetDirection(volume.direction.ravel().tolist())

@@ -1,11 +1,13 @@
 """Warping, composing and inverting on the host, for the work that is done once for a patient."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.anatomy import Volume
+from drrsim.arguments import Floats
 from drrsim.engine.fields import smallest_jacobian
 
 # Frames blend and extrapolate fields, so those that we make stay well clear of folding.
@@ -26,6 +28,15 @@ def empty_grid(size: Any, spacing: Any, origin: Any, direction: Any = None) -> V
 
 def on_grid(array: NDArray[Any], grid: Volume) -> Volume:
     return Volume(array, grid.spacing, grid.origin, grid.direction)
+
+
+def corners_mm(grid: Volume) -> Floats:
+    return grid.to_lps([*product(*((0, side - 1) for side in grid.shape[::-1]))])
+
+
+def nodes_mm(grid: Volume) -> Floats:
+    """Where each voxel lies, `[z, y, x, 3]`."""
+    return grid.to_lps(np.moveaxis(np.indices(grid.shape)[::-1], 0, -1))
 
 
 def zero_field(grid: Volume) -> Volume:
@@ -67,14 +78,14 @@ def inverted(field: Volume) -> Volume:
     return inverse
 
 
-def unfolded(field: Volume) -> Volume:
-    """`field`, smoothed where its Jacobian is below `LEAST_JACOBIAN` until it is so nowhere."""
+def unfolded(field: Volume, least: float = LEAST_JACOBIAN) -> Volume:
+    """`field`, smoothed where its Jacobian is below `least` until it is so nowhere."""
     from scipy.ndimage import gaussian_filter
 
     sigma = 0.7
-    while smallest_jacobian(field) < LEAST_JACOBIAN:
+    while smallest_jacobian(field) < least:
         tight = np.zeros(field.shape, np.float32)
-        _mark_tight(field, tight)
+        _mark_tight(field, tight, least)
         share = np.minimum(2 * gaussian_filter(tight, sigma, mode="nearest"), 1)[..., None]
         smooth = gaussian_filter(field.array, (sigma, sigma, sigma, 0), mode="nearest")
         field = on_grid(field.array + share * (smooth - field.array), field)
@@ -83,9 +94,9 @@ def unfolded(field: Volume) -> Volume:
     return field
 
 
-def _mark_tight(field: Volume, marks: NDArray[np.float32]) -> None:
+def _mark_tight(field: Volume, marks: NDArray[np.float32], least: float) -> None:
     """Halves the grid again and again, to find the few cells that are short of the margin."""
-    if smallest_jacobian(field) >= LEAST_JACOBIAN:
+    if smallest_jacobian(field) >= least:
         return
     axis = int(np.argmax(field.shape))
     if field.shape[axis] <= _SMALLEST_BOX_NODES:
@@ -94,4 +105,4 @@ def _mark_tight(field: Volume, marks: NDArray[np.float32]) -> None:
     middle = field.shape[axis] // 2
     for half in (slice(middle + 1), slice(middle, None)):
         box = (*(slice(None),) * axis, half)
-        _mark_tight(on_grid(field.array[box], field), marks[box])
+        _mark_tight(on_grid(field.array[box], field), marks[box], least)

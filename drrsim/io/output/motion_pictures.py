@@ -1,6 +1,5 @@
 """The figures of a motion report."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
 from drrsim.motion.assessment import PhaseFit
 from drrsim.motion.regions import Regions
-from drrsim.motion.warping import NO_MOTION, empty_grid, on_grid, warped
+from drrsim.motion.warping import NO_MOTION, corners_mm, empty_grid, nodes_mm, on_grid, warped
 
 _PIXEL_MM = 1.0
 _MOST_PIXELS = 600
@@ -29,21 +28,21 @@ class MotionPictures:
     def __init__(self, patient: Patient, fields: list[Volume], fits: list[PhaseFit]) -> None:
         self._patient, self._fields, self._fits = patient, fields, fits
         self._names = [fit.name[:_LONGEST_NAME] for fit in fits]
+        regions = Regions(patient.ct)
+        # The floor leaves something to weigh in a CT without lungs.
+        in_lungs = resampled(regions.lungs, fields[0], outside=0).array + 1e-6
         # A field pulls back, so it points up where the tissue has gone down.
-        depths = [field.array[..., 2].mean() for field in fields]
+        depths = [np.sum(field.array[..., 2] * in_lungs) for field in fields]
         self._exhale, self._inhale = int(np.argmin(depths)), int(np.argmax(depths))
         travel = np.linalg.norm(fields[self._inhale].array - fields[self._exhale].array, axis=-1)
         self._travel = on_grid(travel, fields[0])
-        regions = Regions(patient.ct)
         if patient.target is not None:
             self.through_mm = patient.target.centroid_mm()
         else:
-            in_lungs = resampled(regions.lungs, self._travel, outside=0).array
-            weights = on_grid((travel * in_lungs) ** 2 + 1e-9, self._travel)
-            weights.array[..., np.arange(weights.shape[2]) > weights.to_index(weights.centroid_mm())[0]] = 0
+            weights = on_grid((travel**2 + 1e-6) * in_lungs, fields[0])
+            weights.array *= nodes_mm(weights)[..., 0] <= weights.centroid_mm()[0]
             self.through_mm = weights.centroid_mm()
-        box = regions.body.cropped() if regions.body.array.any() else regions.body
-        corners = box.to_lps([*product(*((0, side - 1) for side in box.shape[::-1]))])
+        corners = corners_mm(regions.body.cropped() if regions.body.array.any() else regions.body)
         self._planes = [self._plane(corners.min(axis=0), corners.max(axis=0), axis) for axis in (1, 0)]
         self._ct = on_grid(patient.ct.array.astype(np.float32), patient.ct)
 
