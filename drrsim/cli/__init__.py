@@ -8,16 +8,17 @@ from typing import Annotated
 import typer
 
 import drrsim
-from drrsim.cli import diagnostics, inspection, motion, rendering
+from drrsim.cli import demonstration, diagnostics, inspection, motion, rendering, simulation
 from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
-    rendering.demo,
+    demonstration.demo,
     inspection.inspect,
     rendering.render,
     motion.motion,
+    simulation.simulate,
     diagnostics.check,
     diagnostics.bench,
 ):

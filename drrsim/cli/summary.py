@@ -1,5 +1,7 @@
-"""What `drrsim render` says when it has finished."""
+"""What `drrsim render` and `drrsim simulate` say when they have finished."""
 
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +9,7 @@ from drrsim.cli.display import print_json, printable
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
+    from drrsim.arguments import Floats
     from drrsim.io.output import Batch, Destination
 
 _NOTABLE_TRUNCATION = 0.01
@@ -20,32 +23,31 @@ class RenderSummary:
     truncated_views: int = 0
     max_truncated_share: float = 0.0
 
-    def add(self, batch: "Batch") -> None:
-        self.blank_views += int((~batch.layers["line_integral"].any(axis=(1, 2))).sum())
-        if "label" in batch.layers:
-            self.empty_labels += int((~batch.layers["label"].any(axis=(1, 2))).sum())
-        shares = batch.facts["truncated_share"]
-        self.truncated_views += int((shares > _NOTABLE_TRUNCATION).sum())
-        self.max_truncated_share = max(self.max_truncated_share, float(shares.max()))
+    def save(self, batches: Iterable["Batch"], destination: "Destination") -> None:
+        """Takes note of the batches on their way. If all views are blank, nothing is saved."""
 
-    def refuse_if_blank(self) -> None:
-        if self.blank_views == self.settings["views"]:
-            raise InputError(
-                f"no ray meets the patient; check --shift and the isocentre, {self._isocenter()}"
-            )
+        def noted() -> Iterator["Batch"]:
+            for batch in batches:
+                self._add(batch)
+                yield batch
+            if self.blank_views == self.settings["views"]:
+                raise InputError(
+                    f"no ray meets the patient; check --shift and the isocentre, {self._isocenter()}"
+                )
+
+        destination.save(noted(), json.dumps(self.settings, indent=2))
+
+    def report(self, destination: "Destination", seconds: float) -> dict[str, Any]:
+        figures = {name: value for name, value in vars(self).items() if name != "settings" and name[0] != "_"}
+        return {"output": str(destination.path), "seconds": seconds, **self.settings, **figures}
 
     def show(self, destination: "Destination", seconds: float, as_json: bool) -> None:
-        settings, path = self.settings, destination.path
         if as_json:
-            counts = {name: value for name, value in vars(self).items() if name != "settings"}
-            print_json({"output": str(path), "seconds": seconds, **settings, **counts})
+            print_json(self.report(destination, seconds))
             return
-        views, (rows, columns) = settings["views"], settings["shape"]
-        what = f"{views} view{'s' * (views > 1)} of {rows}×{columns}"
-        print(f"Wrote {what} to {printable(path)} in {seconds:.1f} s, on {settings['backend']}.")
+        settings, path = self.settings, printable(destination.path)
+        print(f"Wrote {self._contents()} to {path} in {seconds:.1f} s, on {settings['backend']}.")
         print(f"The patient lies {settings['position']}, with the isocentre at {self._isocenter()}.")
-        if settings.get("phase"):
-            print(f"This is phase {printable(settings['phase'])} of a 4D-CT; --phase chooses another.")
         truncation = (
             f"up to {self.max_truncated_share:.0%} of the rays cross the CT's cut ends inside the patient, "
             "and so look too bright"
@@ -57,8 +59,70 @@ class RenderSummary:
         ):
             if count:
                 print(f"In {count} of the views, {remark}.")
+        for line in self._remarks(destination):
+            print(printable(line))
+
+    def _add(self, batch: "Batch") -> None:
+        self.blank_views += int((~batch.layers["line_integral"].any(axis=(1, 2))).sum())
+        if "label" in batch.layers:
+            self.empty_labels += int((~batch.layers["label"].any(axis=(1, 2))).sum())
+        shares = batch.facts["truncated_share"]
+        self.truncated_views += int((shares > _NOTABLE_TRUNCATION).sum())
+        self.max_truncated_share = max(self.max_truncated_share, float(shares.max()))
+
+    def _contents(self) -> str:
+        return "{} of {}×{}".format(_counted(self.settings["views"], "view"), *self.settings["shape"])
+
+    def _remarks(self, destination: "Destination") -> Iterator[str]:
+        from drrsim.io.output.sequence import SHEET_NAME
+
+        if self.settings["phase"]:
+            yield f"This is phase {self.settings['phase']} of a 4D-CT; --phase chooses another."
         if destination.is_folder:
-            print(f"Look at {printable(path / 'contact_sheet.png')}")
+            yield f"Look at {destination.path / SHEET_NAME}"
 
     def _isocenter(self) -> str:
-        return "({:.1f}, {:.1f}, {:.1f}) mm LPS".format(*self.settings["isocenter_mm"])
+        return "({:z.1f}, {:z.1f}, {:z.1f}) mm LPS".format(*self.settings["isocenter_mm"])
+
+
+@dataclass
+class SequenceSummary(RenderSummary):
+    travel_mm: list[float] | None = None
+    """The range of the target's centroid along L, P and S."""
+    _bounds_mm: "tuple[Floats, ...]" = ()
+
+    def _add(self, batch: "Batch") -> None:
+        import numpy as np
+
+        super()._add(batch)
+        if "target_mm" in batch.facts:
+            seen_mm = np.vstack([batch.facts["target_mm"], *self._bounds_mm])
+            self._bounds_mm = seen_mm.min(axis=0), seen_mm.max(axis=0)
+            self.travel_mm = np.ptp(seen_mm, axis=0).tolist()
+
+    def _contents(self) -> str:
+        settings, (rows, columns) = self.settings, self.settings["shape"]
+        frames, tubes = _counted(settings["frames"], "frame"), _counted(len(settings["tubes"]), "tube")
+        return f"{settings['frames'] / settings['fps']:g} s, as {frames} of {rows}×{columns} from {tubes},"
+
+    def _remarks(self, destination: "Destination") -> Iterator[str]:
+        from drrsim.io.output.sequence import ANIMATION_NAME, TRAJECTORY_NAME
+        from drrsim.io.output.stack import stack_suffix
+
+        model, signal, path = self.settings["model"], self.settings["signal"], destination.path
+        origin = ", which is inferred from the anatomy and was not measured" * (model == "single-ct")
+        yield f"The signal {signal} drives the {model} model{origin}."
+        if self.travel_mm is None:
+            yield "There is no target, so there are no labels, and the trajectory is only the signal."
+        else:
+            yield "The target travels {:.1f} mm left-right, {:.1f} front-back and {:.1f} head-foot.".format(
+                *self.travel_mm
+            )
+        if destination.is_folder:
+            yield f"Open {path / ANIMATION_NAME} in a browser. The truth is in {path / TRAJECTORY_NAME}"
+        elif stack_suffix(path) != ".npz":
+            yield "This file holds only pixels. A folder or an .npz file has the times and trajectory too."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

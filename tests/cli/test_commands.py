@@ -8,10 +8,13 @@ import pytest
 
 from drrsim.bench import accuracy
 from drrsim.cli.display import print_table
+from drrsim.io import read_trace
 from tests.emulation.build import ROOT
 
 
-@pytest.mark.parametrize("command", [[], ["demo"], ["inspect"], ["render"], ["check"], ["bench"]])
+@pytest.mark.parametrize(
+    "command", [[], ["demo"], ["inspect"], ["render"], ["simulate"], ["check"], ["bench"]]
+)
 def test_help_has_an_example(run, command):
     status, text, _ = run(*command, "--help")
     assert status == 0 and "Example: drrsim" in text
@@ -23,7 +26,11 @@ def test_help_does_not_load_the_engine():
 
 
 def test_demo(run):
-    assert run("demo")[0] == 0
+    status, text, _ = run("demo")
+    shown = re.findall(r"drrsim-demo/\S+", text)
+    assert status == 0 and "drrsim-demo/contact_sheet.png" in shown and len(shown) == 3
+    assert all(Path(name).is_file() for name in shown)
+    assert read_trace("drrsim-demo/breathing/trajectory.csv").amplitude_mm == pytest.approx(12, abs=0.5)
     assert len(list(Path("drrsim-demo").glob("degraded_*.png"))) == 144
 
 

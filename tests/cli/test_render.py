@@ -1,4 +1,3 @@
-import csv
 import itertools
 import json
 import resource
@@ -13,6 +12,7 @@ from PIL import Image
 
 import drrsim
 from drrsim.cli.options import parse_angles, parse_point
+from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
 
 JOB = (
@@ -38,22 +38,8 @@ def expected(files):
     return frames, drrsim.Degradation.preset("synctrax")(frames.image)
 
 
-def pngs(pattern):
-    return np.stack([np.asarray(Image.open(path)) for path in sorted(Path().glob(pattern))])
-
-
-def table(path):
-    with Path(path).open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    return {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}
-
-
-def names_here():
-    return sorted(str(path) for path in Path().rglob("*"))
-
-
 def test_folder_of_pictures(run, files, expected, monkeypatch):
-    monkeypatch.setattr("drrsim.cli.rendering._BATCH_PIXELS", 4 * 64 * 64)
+    monkeypatch.setattr("drrsim.cli.exposure._BATCH_PIXELS", 4 * 64 * 64)
     frames, degraded = expected
     status, report, _ = run("render", *files, *JOB, "-o", "new/out/", "--json")
     assert status == 0 and json.loads(report)["views"] == 6

@@ -1,6 +1,7 @@
 """Saving rendered views, as a folder of PNG files or as one file."""
 
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 from drrsim.errors import InputError
@@ -16,21 +17,29 @@ __all__ = ["Batch", "Destination"]
 class Destination:
     """Where views will go. The suffix picks the format; without one it is a folder, which others may share.
 
-    It refuses on construction, so that a caller finds out before the slow work.
+    It refuses on construction, so that a caller finds out before the slow work. With `fps`, the views are a
+    sequence, and the batches have the facts `frame`, `time_s` and `signal_mm`.
     """
 
     def __init__(
-        self, path: Path, views: Views, layer: str | None, overwrite: bool, inputs: Iterable[Path] = ()
+        self,
+        path: Path,
+        views: Views,
+        layer: str | None,
+        overwrite: bool,
+        inputs: Iterable[Path] = (),
+        fps: float | None = None,
     ) -> None:
         check_stack(path, views, layer)
-        self.path, self._views, self._layer = path, views, layer
+        self.path, self._views, self._layer, self._fps = path, views, layer, fps
         self.is_folder = stack_suffix(path) is None
         nearest_folder(path if self.is_folder else path.parent)
         if not self.is_folder and path.is_dir():
             raise InputError(f"{path} is a folder, but its name asks for one file")
-        if path.is_file() and any(source.exists() and source.samefile(path) for source in inputs):
-            raise InputError(f"{path} is an input, so it cannot be the output too")
-        self._stale = earlier_files(path, len(views)) if self.is_folder else [path] * path.exists()
+        self._stale = earlier_files(path, views, fps) if self.is_folder else [path] * path.exists()
+        for source, file in product(filter(Path.is_file, inputs), self._stale):
+            if source.samefile(file):
+                raise InputError(f"{file} is an input, so it cannot be the output too")
         if self._stale and not overwrite:
             raise InputError(f"{self._stale[0]} exists; pass --overwrite to replace the earlier output")
 
@@ -39,7 +48,7 @@ class Destination:
         try:
             if self.is_folder:
                 with staged_folder(self.path, self._stale) as draft:
-                    write_folder(batches, self._views, draft, settings_json)
+                    write_folder(batches, self._views, draft, settings_json, self._fps)
             else:
                 with staged_file(self.path) as draft:
                     write_stack(batches, self._views, draft, self._layer, settings_json)

@@ -1,8 +1,10 @@
 """Rendered views on the host, as the writers take them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.engine import Frames
@@ -22,8 +24,15 @@ class Batch:
 
     @classmethod
     def from_frames(
-        cls, frames: Frames, degraded: Array | None, patient: Placement, backend: Backend
+        cls,
+        frames: Frames,
+        degraded: Array | None,
+        patient: Placement,
+        backend: Backend,
+        truncated_share: float | None = None,
     ) -> "Batch":
+        """Where all views have one pose, its `truncated_share` saves finding that for each."""
+
         def on_host(names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
             arrays = {name: degraded if name == "degraded" else getattr(frames, name) for name in names}
             return {name: backend.to_numpy(array) for name, array in arrays.items() if array is not None}
@@ -33,11 +42,23 @@ class Batch:
         facts = {
             **{name: views.poses[name] for name in views.poses.dtype.names or ()},
             **on_host(_PER_VIEW),
-            "truncated_share": frames.truncated_share,
+            "truncated_share": (
+                frames.truncated_share if truncated_share is None else np.full(len(views), truncated_share)
+            ),
             **dict(zip(("source_mm", "detector_mm", "column_step_mm", "row_step_mm"), vectors, strict=True)),
             "matrix": views.matrices(patient),
         }
         return cls(on_host(LAYERS), facts)
+
+    @classmethod
+    def interleaved(cls, tubes: Sequence["Batch"], by_frame: dict[str, NDArray[Any]]) -> "Batch":
+        """From a batch for each tube, and facts that the tubes of a frame share. The tube varies fastest."""
+
+        def woven(parts: list[dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+            stacks = {name: np.stack([part[name] for part in parts], axis=1) for name in parts[0]}
+            return {name: stack.reshape(-1, *stack.shape[2:]) for name, stack in stacks.items()}
+
+        return cls(woven([tube.layers for tube in tubes]), woven([by_frame | tube.facts for tube in tubes]))
 
     def __len__(self) -> int:
         return len(self.layers["image"])

@@ -1,6 +1,5 @@
-"""A folder of PNG files, with a table and a contact sheet. Its memory does not grow with the views."""
+"""A folder of PNG files, with a table and a contact sheet. No image is held for longer than its batch."""
 
-import csv
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,46 +11,82 @@ from numpy.typing import NDArray
 
 from drrsim.geometry import Views
 from drrsim.io.output.batch import Batch
-from drrsim.io.output.contact_sheet import ContactSheet, write_png
+from drrsim.io.output.contact_sheet import ContactSheet
+from drrsim.io.output.encoding import write_png, write_rows
+from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME, SequenceOverview
+from drrsim.io.output.tiles import tube_numbers
 
-_OWN_FILES = re.compile(
-    r"(?:image|degraded|label)_(\d{4,})\.png|contact_sheet\.png|views\.csv|settings\.json"
-)
+_PICTURE_LAYERS = ("image", "degraded", "label")
+_VIEW_FILE = re.compile(rf"(?:{'|'.join(_PICTURE_LAYERS)})_(\d{{4,}})\.png")
+_FRAME_FILE = re.compile(r"(\d{4,})\.png")
 _PARTS = {"target_px": ("target_column", "target_row"), "window": ("window_white", "window_black")}
 
 
-def earlier_files(folder: Path, new_views: int) -> list[Path]:
-    """Those that an earlier render's table accounts for, or whose names the new render may need."""
+def earlier_files(folder: Path, views: Views, fps: float | None) -> list[Path]:
+    """Those that earlier output's table accounts for, or whose names the new output may need."""
     table = folder / "views.csv"
-    views = max(new_views, table.read_bytes().count(b"\n") - 1 if table.is_file() else 0)
-    matches = ((file, _OWN_FILES.fullmatch(file.name)) for file in sorted(folder.glob("*")))
-    return [file for file, match in matches if match and int(match[1] or 0) < views and file.is_file()]
+    text = table.read_bytes() if table.is_file() else b""
+    # The table of a sequence starts with the columns view, frame, time_s, signal_mm and tube.
+    was_sequence = text.startswith(b"view,frame,")
+    view_count, frame_counts = 0 if was_sequence else text.count(b"\n") - 1, dict[int, int]()
+    for row in re.finditer(rb"\n\d+,(\d{1,9}),[^,]+,[^,]+,(\d{1,9}),", text if was_sequence else b""):
+        frame_counts[int(row[2])] = int(row[1]) + 1
+    if fps is None:
+        view_count = max(view_count, len(views))
+    else:
+        tubes = tube_numbers(views)
+        frame_counts |= {tube: max(frame_counts.get(tube, 0), len(views) // len(tubes)) for tube in tubes}
+
+    names = [SHEET_NAME, table.name, "settings.json", *(ANIMATION_NAME, TRAJECTORY_NAME) * bool(frame_counts)]
+    files = [*(folder / name for name in names), *_numbered(folder, _VIEW_FILE, view_count)]
+    for tube, count in frame_counts.items():
+        for layer in _PICTURE_LAYERS:
+            files += _numbered(folder / _tube_folder(layer, tube), _FRAME_FILE, count)
+    return [file for file in files if file.is_file()]
 
 
-def write_folder(batches: Iterable[Batch], views: Views, folder: Path, settings_json: str) -> None:
+def write_folder(
+    batches: Iterable[Batch], views: Views, folder: Path, settings_json: str, fps: float | None
+) -> None:
     (folder / "settings.json").write_text(settings_json)
-    sheet = ContactSheet(views)
-    digits = max(4, len(str(len(views) - 1)))
+    overview = ContactSheet(views) if fps is None else SequenceOverview(views, fps)
+    count = len(views) if fps is None else len(views) // len(tube_numbers(views))
     first = 0
     with (folder / "views.csv").open("w", newline="") as table, ThreadPoolExecutor() as encoders:
-        rows = csv.writer(table)
         for batch in batches:
-            files = {
-                folder / f"{name}_{first + index:0{digits}}.png": image
-                for name in ("image", "degraded", "label")
-                for index, image in enumerate(batch.layers.get(name, ()))
-            }
+            files = dict(_pictures(batch, first, folder, digits=max(4, len(str(count - 1)))))
             encoded = encoders.map(write_png, files.values(), files)
-            columns = dict(_columns(batch))
-            if first == 0:
-                rows.writerow(["view", *columns])
-            for index, values in enumerate(zip(*columns.values(), strict=True), first):
-                # Adding zero turns −0 into 0.
-                rows.writerow([index, *(f"{value + 0:.9g}" for value in values)])
-            sheet.add(batch, first)
+            write_rows(table, {"view": first + np.arange(len(batch)), **dict(_columns(batch))}, first == 0)
+            overview.add(batch, first)
             list(encoded)
             first += len(batch)
-    sheet.save(folder / "contact_sheet.png")
+    if isinstance(overview, ContactSheet):
+        write_png(np.asarray(overview.picture), folder / SHEET_NAME)
+    else:
+        overview.save(folder)
+
+
+def _pictures(batch: Batch, first: int, folder: Path, digits: int) -> Iterator[tuple[Path, NDArray[Any]]]:
+    """A sequence has a folder for each layer and tube."""
+    for layer in filter(batch.layers.__contains__, _PICTURE_LAYERS):
+        images = batch.layers[layer]
+        if "frame" not in batch.facts:
+            for view, image in enumerate(images, first):
+                yield folder / f"{layer}_{view:0{digits}}.png", image
+            continue
+        for tube in np.unique(batch.facts["tube"]):
+            (subfolder := folder / _tube_folder(layer, tube)).mkdir(exist_ok=True)
+            for index in np.flatnonzero(batch.facts["tube"] == tube):
+                yield subfolder / f"{batch.facts['frame'][index]:0{digits}}.png", images[index]
+
+
+def _tube_folder(layer: str, tube: int) -> str:
+    return f"{layer}_tube{tube}"
+
+
+def _numbered(folder: Path, pattern: re.Pattern[str], count: int) -> list[Path]:
+    matches = ((file, pattern.fullmatch(file.name)) for file in sorted(folder.glob("*.png")))
+    return [file for file, match in matches if match and int(match[1]) < count]
 
 
 def _columns(batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]:

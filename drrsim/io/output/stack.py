@@ -18,7 +18,7 @@ from drrsim.io.output.batch import LAYERS, Batch
 
 _SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz")
 # Such a name surely means a file, so it must not quietly become a folder.
-_ANY_FILE_SUFFIX = re.compile(r"\.(h5|[a-z]{2,5})", re.IGNORECASE)
+_ANY_FILE_SUFFIX = re.compile(r"\.(h5|mp4|[a-z]{2,5})", re.IGNORECASE)
 # Every layer at once for NPZ; for the others one float32 layer and SimpleITK's copy of it.
 _BYTES_PER_PIXEL = 11
 _NIFTI_MAX_SIDE = 32_767

@@ -25,8 +25,11 @@ def staged_folder(path: Path, stale: Sequence[Path]) -> Iterator[Path]:
         draft.mkdir()
         yield draft
         if path.exists():
-            retired = [(file, scratch / file.name) for file in stale]
-            _move_all(retired + [(file, path / file.name) for file in draft.iterdir()])
+            retired = [(file, scratch / str(number)) for number, file in enumerate(stale)]
+            _move_all([*retired, *_merging(draft, path)])
+            for folder in {file.parent for file in stale} - {path}:
+                if not folder.is_symlink() and not any(folder.iterdir()):
+                    folder.rmdir()
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(path)
@@ -44,6 +47,15 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
     """On the same file system as `path`, so that moving the result there is a rename."""
     with TemporaryDirectory(prefix=".drrsim-unfinished-", dir=nearest_folder(path)) as scratch:
         yield Path(scratch)
+
+
+def _merging(draft: Path, path: Path) -> Iterator[tuple[Path, Path]]:
+    """A subfolder that is there already may hold other files, so it is filled and not replaced."""
+    for entry in draft.iterdir():
+        if entry.is_dir() and (path / entry.name).is_dir():
+            yield from _merging(entry, path / entry.name)
+        else:
+            yield entry, path / entry.name
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:

@@ -1,0 +1,69 @@
+"""`drrsim demo`."""
+
+import time
+from pathlib import Path
+
+from drrsim.cli import options
+from drrsim.cli.display import print_json, printable
+from drrsim.cli.rendering import render_still
+
+_FPS = 10
+_DURATION_S = 8
+_AMPLITUDE_MM = 12
+_SHAPE = (256, 256)
+
+
+def demo(
+    output: options.Output = Path("drrsim-demo"),
+    backend: options.BackendName = "auto",
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Film the built-in thorax as it breathes, and render labelled fluoroscopy of it from all sides.
+
+    Example: drrsim demo -o demo/
+    """
+    from drrsim import phantoms
+    from drrsim.cli.driving import open_drive
+    from drrsim.cli.exposure import Exposure, Technique
+    from drrsim.cli.filming import Changes, film
+    from drrsim.engine.backends import select_backend
+    from drrsim.geometry import Imager
+    from drrsim.io.output import Destination
+    from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME
+    from drrsim.motion import Breathing
+
+    started, path, chosen_backend = time.perf_counter(), options.expanded(output), select_backend(backend)
+    drive = open_drive("cos4", _FPS, _DURATION_S, _AMPLITUDE_MM)
+    all_sides = Imager.preset("synctrax").views(couch=range(0, 360, 5))
+    stereo = Imager.preset("orthogonal").resized(_SHAPE).views(gantry=[0] * len(drive.shape))
+    stills = Destination(path, all_sides, None, overwrite)
+    # A single file has room for one set of views.
+    sequence = (
+        Destination(path / "breathing", stereo, None, overwrite, fps=_FPS) if stills.is_folder else None
+    )
+
+    patient = phantoms.thorax()
+    technique = Technique("synctrax", degrade="synctrax")
+    summary = render_still(Exposure(technique, patient, all_sides, chosen_backend), stills)
+    if sequence is None:
+        summary.show(stills, time.perf_counter() - started, as_json)
+        return
+    filming_started = time.perf_counter()
+    exposure = Exposure(Technique("orthogonal"), patient, stereo, chosen_backend)
+    # Whole numbers of breaths and beats let the animation loop without a jump.
+    changes = Changes(heartbeat_mm=2, heart_rate_bpm=75)
+    filmed = film(exposure, Breathing(patient), drive, changes, sequence)
+
+    now = time.perf_counter()
+    if as_json:
+        breathing = filmed.report(sequence, now - filming_started)
+        print_json({**summary.report(stills, now - started), "breathing": breathing})
+        return
+    print(f"Wrote the demo in {now - started:.1f} s, on {chosen_backend.describe()}. Look at:")
+    for file, what in (
+        (sequence.path / ANIMATION_NAME, f"{_DURATION_S} s of breathing, in stereo. Open it in a browser."),
+        (sequence.path / TRAJECTORY_NAME, "Where the tumour truly is in each of those frames."),
+        (path / SHEET_NAME, "SyncTraX fluoroscopy of the same patient, still, at 72 couch angles."),
+    ):
+        print(f"  {printable(file)}\n      {what}")

@@ -1,0 +1,109 @@
+"""Rendering a breathing patient, frame after frame."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from drrsim.cli.driving import Drive
+from drrsim.cli.exposure import Exposure
+from drrsim.cli.summary import SequenceSummary
+from drrsim.geometry import Views
+from drrsim.io.output import Batch, Destination
+from drrsim.motion import Breathing, Signal
+from drrsim.motion.course import Course
+
+FORMAT, FORMAT_VERSION = "drrsim sequence", 1
+# Noise is keyed by tube and frame, so neither the other tubes nor the duration can change it.
+_NOISE_INDICES_PER_TUBE = 2**32
+_PROBES_OVER_TIME = 3
+_PROBE_SECTOR_DEG = 15
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What moves the patient, apart from the breath."""
+
+    baseline_mm: tuple[float, ...] = (0, 0, 0)
+    drift_mm_per_min: tuple[float, ...] = (0, 0, 0)
+    shrinkage: float = 0
+    heartbeat_mm: float = 0
+    heart_rate_bpm: float = 70
+
+    def course(self, breathing: Breathing, signal: Signal) -> Course:
+        minutes = (signal.time_s - signal.time_s[0]) / 60
+        return breathing.follow(
+            signal,
+            baseline_mm=self.baseline_mm + np.outer(minutes, self.drift_mm_per_min),
+            shrinkage=self.shrinkage,
+            heartbeat_mm=self.heartbeat_mm,
+            heart_rate_bpm=self.heart_rate_bpm,
+        )
+
+
+def film(
+    exposure: Exposure, breathing: Breathing, drive: Drive, changes: Changes, destination: Destination
+) -> SequenceSummary:
+    """The exposure has a pose for each of the drive's samples."""
+    signal, timing = drive.sized(breathing.amplitude_mm)
+    course = changes.course(breathing, signal)
+    tube_count = len(exposure.views) // len(signal)
+    tubes = [
+        _Tube(exposure, exposure.views[place::tube_count], course, signal) for place in range(tube_count)
+    ]
+    summary = SequenceSummary(
+        {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            **exposure.settings,
+            "tubes": [tube.number for tube in tubes],
+            "windows": [tube.window for tube in tubes],
+            "frames": len(signal),
+            **timing,
+            "model": breathing.model.kind,
+            "middle_mm": breathing.middle_mm.tolist(),
+            **asdict(changes),
+        }
+    )
+
+    def batches() -> Iterator[Batch]:
+        for run in exposure.runs(len(signal), tube_count):
+            shared = {
+                "frame": np.arange(run.start, run.stop),
+                "time_s": signal.time_s[run],
+                "signal_mm": signal.superior_mm[run],
+            }
+            yield Batch.interleaved([tube.batch(run) for tube in tubes], shared)
+
+    summary.save(batches(), destination)
+    return summary
+
+
+class _Tube:
+    """One tube's frames. They share the narrowest window that holds those of a few telling frames."""
+
+    def __init__(self, exposure: Exposure, views: Views, course: Course, signal: Signal) -> None:
+        self._exposure, self._views, self._course = exposure, views, course
+        self.number = int(views.poses["tube"][0])
+        gantry_deg = views.poses["gantry_deg"]
+        probes = np.union1d(
+            np.unique(gantry_deg % 360 // _PROBE_SECTOR_DEG, return_index=True)[1],
+            [
+                *np.linspace(0, len(signal) - 1, _PROBES_OVER_TIME, dtype=int),
+                signal.superior_mm.argmin(),
+                signal.superior_mm.argmax(),
+            ],
+        )
+        facts = [
+            exposure.batch(views[probes[run]], 0, [course[int(frame)] for frame in probes[run]]).facts
+            for run in exposure.runs(len(probes), description="Finding the window")
+        ]
+        whites, blacks = np.concatenate([part["window"] for part in facts]).T
+        self.window = [float(whites.min()), float(blacks.max())]
+        self._truncated_share = None if np.ptp(gantry_deg) else float(facts[0]["truncated_share"][0])
+
+    def batch(self, frames: slice) -> Batch:
+        noise_index = self.number * _NOISE_INDICES_PER_TUBE + frames.start
+        return self._exposure.batch(
+            self._views[frames], noise_index, self._course[frames], self.window, self._truncated_share
+        )

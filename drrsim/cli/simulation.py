@@ -1,0 +1,129 @@
+"""`drrsim simulate`."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from drrsim.cli import options
+from drrsim.cli.display import with_progress
+
+Angle = Annotated[str, typer.Option(metavar="DEGREES", help="One angle.")]
+
+
+def simulate(
+    patient: options.PatientPath,
+    output: options.Output,
+    target: options.Target = None,
+    fps: Annotated[float, typer.Option(help="Frames a second.")] = 15,
+    duration: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="By default 12, or all of a shorter trace.")
+    ] = None,
+    signal: Annotated[
+        str, typer.Option(help="sine, cos4, regular, irregular, erratic, or a file with a measured trace.")
+    ] = "cos4",
+    amplitude_mm: Annotated[
+        float | None,
+        typer.Option(help="The target's travel along the body. By default the trace's, or else the model's."),
+    ] = None,
+    period_s: Annotated[float | None, typer.Option(help="The length of a breath. By default 4.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
+    start_s: Annotated[float | None, typer.Option(help="Begin this far into the trace.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="NAMES", help="The trace's columns, such as time_ms,-,inhale.")
+    ] = None,
+    rate_hz: Annotated[float | None, typer.Option(help="The rate of a trace that has no times.")] = None,
+    max_gap_s: Annotated[float | None, typer.Option(help="Bridge the trace's gaps up to this long.")] = None,
+    one_loop: Annotated[
+        bool | None, typer.Option(help="End the trace where it repeats itself. By default only Calypso's.")
+    ] = None,
+    baseline_mm: Annotated[str, typer.Option(metavar="X,Y,Z", help="Shift the target, in LPS.")] = "0,0,0",
+    drift_mm_per_min: Annotated[
+        str, typer.Option(metavar="X,Y,Z", help="Let the baseline drift, in LPS.")
+    ] = "0,0,0",
+    shrinkage: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of its volume that the target has lost.")
+    ] = 0,
+    heartbeat_mm: Annotated[float, typer.Option(min=0, max=10, help="The travel of the heart's wall.")] = 0,
+    heart_rate_bpm: Annotated[float, typer.Option(min=20, max=250, help="Beats a minute.")] = 70,
+    imager: options.ImagerName = "orthogonal",
+    tubes: options.Tubes = None,
+    size: options.Size = None,
+    gantry: Angle = "0",
+    gantry_deg_per_s: Annotated[float, typer.Option(help="Turn the gantry, from --gantry on.")] = 0,
+    couch: Angle = "0",
+    pitch: Angle = "0",
+    roll: Angle = "0",
+    shift: options.Shift = "0,0,0",
+    method: options.Method = "trilinear",
+    antialias: Annotated[
+        bool | None, typer.Option(help="Average over each pixel. By default where one spans two voxels.")
+    ] = None,
+    energy_kev: options.EnergyKev = 50.0,
+    window: Annotated[
+        str | None,
+        typer.Option(metavar="WHITE,BLACK", help="Line integrals. By default one range for each tube."),
+    ] = None,
+    label_threshold_mm: options.LabelThreshold = None,
+    label_opening_px: options.LabelOpening = 0,
+    label_closing_px: options.LabelClosing = 0,
+    degrade: options.Degrade = None,
+    layer: options.Layer = None,
+    series: options.Series = None,
+    phase: options.Phase = None,
+    label: options.Label = None,
+    isocenter: options.Isocenter = None,
+    position: options.Position = None,
+    backend: options.BackendName = "auto",
+    device: options.Device = None,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Film a breathing patient, with the target's true trajectory and an animation.
+
+    Example: drrsim simulate ct-folder/ --target GTV --imager synctrax --signal irregular -o out/
+    """
+    from drrsim.arguments import finite
+    from drrsim.cli.driving import open_drive
+    from drrsim.cli.exposure import Exposure, Technique
+    from drrsim.cli.filming import Changes, film
+    from drrsim.engine.backends import select_backend
+    from drrsim.io.output import Destination
+    from drrsim.motion import Breathing, build
+
+    started = time.perf_counter()
+    reading = {"columns": columns, "rate_hz": rate_hz, "max_gap_s": max_gap_s, "one_loop": one_loop}
+    drive = open_drive(signal, fps, duration, amplitude_mm, period_s, seed, start_s, **reading)
+    baseline = options.parse_point("--baseline-mm", baseline_mm)
+    drift = options.parse_point("--drift-mm-per-min", drift_mm_per_min)
+    changes = Changes(tuple(baseline), tuple(drift), shrinkage, heartbeat_mm, heart_rate_bpm)
+    gantry_deg, couch_deg, pitch_deg, roll_deg = (
+        options.parse_numbers(f"--{name}", text, 1, "22.5")[0]
+        for name, text in {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}.items()
+    )
+    turned_deg = finite("--gantry-deg-per-s", gantry_deg_per_s) * (drive.shape.time_s - drive.shape.time_s[0])
+    views = options.open_imager(imager, tubes, size).views(
+        gantry_deg + turned_deg, couch_deg, pitch_deg, roll_deg, options.parse_point("--shift", shift)
+    )
+    labelling = label_threshold_mm, label_opening_px, label_closing_px
+    technique = Technique(
+        imager, method, antialias, energy_kev, *labelling, options.parse_window(window), degrade, seed
+    )
+    chosen_backend = select_backend(backend, device, threads)
+    inputs = [options.expanded(name) for name in (patient, target, signal) if name]
+    destination = Destination(options.expanded(output), views, layer, overwrite, inputs, fps)
+
+    subject = options.open_patient(patient, target, series, label, isocenter, position, phase)
+    if subject.motion is None and len(subject.phases) > 1:
+        print(
+            f"Building a motion model from the {len(subject.phases)} phases. "
+            "'drrsim motion' saves one, which spares this wait.",
+            file=sys.stderr,
+        )
+        subject = build(subject, progress=with_progress)
+    breathing = Breathing(subject)
+    exposure = Exposure(technique, subject, views, chosen_backend)
+    summary = film(exposure, breathing, drive, changes, destination)
+    summary.show(destination, time.perf_counter() - started, as_json)

@@ -1,0 +1,20 @@
+"""Arrays as PNG files and as rows of CSV."""
+
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+
+def write_png(image: NDArray[Any], path: Path) -> None:
+    """Labels are written as 0 and 255."""
+    # Noise hardly compresses, so the higher levels would cost several times the render and save little.
+    Image.fromarray(image * np.uint8(255) if image.dtype == bool else image).save(path, compress_level=1)
+
+
+def write_rows(table: TextIO, columns: dict[str, NDArray[Any]], with_header: bool = True) -> None:
+    # Adding zero turns −0 into 0.
+    rows, header = np.column_stack(list(columns.values())) + 0, ",".join(columns) * with_header
+    np.savetxt(table, rows, "%.9g", ",", "\r\n", header, comments="")

@@ -1,0 +1,87 @@
+"""Small pictures of single views, with a caption and the target's outline."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from drrsim.geometry import Views
+from drrsim.io.output.batch import Batch
+
+CAPTION_PX = 20
+OUTLINE_COLOUR = (255, 70, 40)
+_LEAST_SIDE_PX = 256
+
+
+@dataclass(frozen=True)
+class Tile:
+    caption: str
+    picture: Image.Image
+    outline: Image.Image | None
+    """A mask, cropped to `outline_px`."""
+    outline_px: tuple[int, int]
+
+    def paste(self, sheet: Image.Image, left: int, top: int) -> None:
+        write(sheet, (left + 4, top + 3), self.caption)
+        sheet.paste(self.picture, (left, top + CAPTION_PX))
+        if self.outline is not None:
+            corner = (left + self.outline_px[0], top + CAPTION_PX + self.outline_px[1])
+            sheet.paste(OUTLINE_COLOUR, corner, self.outline)
+
+
+class Tiler:
+    """Its tiles are `width` by `height` pixels, with the caption."""
+
+    def __init__(self, views: Views, most_side_px: int) -> None:
+        # Tiles keep the panel's true proportions, even where its pixels are not square.
+        panel_mm = np.linalg.norm(views.vectors[0, 2:], axis=1) * views.shape[::-1]
+        side_px = max(min(max(views.shape), most_side_px), _LEAST_SIDE_PX)
+        self.width, rows = np.maximum(np.rint(panel_mm * side_px / panel_mm.max()), 1).astype(int).tolist()
+        self.height = rows + CAPTION_PX
+        self._poses = views.poses
+        angles = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
+        self._angles = [name for name in angles if views.poses[name].any()]
+
+    def tile(self, batch: Batch, index: int, view: int) -> Tile:
+        pose, time_s = self._poses[view], batch.facts.get("time_s")
+        caption = [f"#{view}" if time_s is None else f"{time_s[index]:.2f} s", f"tube {pose['tube']}"]
+        caption += (f"{name.removesuffix('_deg')} {round(pose[name], 2):g}°" for name in self._angles)
+        outline, box = None, None
+        if "label" in batch.layers:
+            label = np.asarray(self._resized(batch.layers["label"][index] * np.uint8(255))) > 127
+            rim = Image.fromarray(_rim(label))
+            outline = rim.crop(box) if (box := rim.getbbox()) else None
+        picture = self._resized(batch.layers[batch.picture_layer][index])
+        return Tile("   ".join(caption), picture, outline, box[:2] if box else (0, 0))
+
+    def _resized(self, image: NDArray[Any]) -> Image.Image:
+        size = (self.width, self.height - CAPTION_PX)
+        return Image.fromarray(image).resize(size, Image.Resampling.BILINEAR)
+
+
+def tube_numbers(views: Views) -> list[int]:
+    """In the order in which the views of a pose have them."""
+    numbers, firsts = np.unique(views.poses["tube"], return_index=True)
+    return numbers[np.argsort(firsts)].tolist()
+
+
+def write(
+    picture: Image.Image, at: tuple[float, float], text: str, colour: Any = "white", anchor: str = "la"
+) -> float:
+    """Returns the text's width."""
+    ImageDraw.Draw(picture).text(at, text, colour, _font(), anchor)
+    return _font().getlength(text)
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(13)
+
+
+def _rim(label: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The pixels just outside the label, which leave even a small target in sight."""
+    padded = np.pad(label, 1)
+    return (padded[:-2, 1:-1] | padded[2:, 1:-1] | padded[1:-1, :-2] | padded[1:-1, 2:]) & ~label
