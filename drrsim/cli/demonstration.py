@@ -9,7 +9,6 @@ from drrsim.cli.rendering import render_still
 
 _FPS = 10
 _DURATION_S = 8
-_AMPLITUDE_MM = 12
 _SHAPE = (256, 256)
 
 
@@ -34,7 +33,7 @@ def demo(
     from drrsim.motion import Breathing
 
     started, path, chosen_backend = time.perf_counter(), options.expanded(output), select_backend(backend)
-    drive = open_drive("cos4", _FPS, _DURATION_S, _AMPLITUDE_MM)
+    drive = open_drive("cos4", _FPS, _DURATION_S)
     all_sides = Imager.preset("synctrax").views(couch=range(0, 360, 5))
     stereo = Imager.preset("orthogonal").resized(_SHAPE).views(gantry=[0] * len(drive.shape))
     stills = Destination(path, all_sides, None, overwrite)

@@ -113,7 +113,10 @@ class SequenceSummary(RenderSummary):
         origin = ", which is inferred from the anatomy and was not measured" * (model == "single-ct")
         yield f"The signal {signal} drives the {model} model{origin}."
         if self.travel_mm is None:
-            yield "There is no target, so there are no labels, and the trajectory is only the signal."
+            yield (
+                "There is no target, so there are no labels, and the trajectory is only the signal. "
+                f"The tissue that moves most follows it, over {self.settings['amplitude_mm']:.1f} mm."
+            )
         else:
             yield "The target travels {:.1f} mm left-right, {:.1f} front-back and {:.1f} head-foot.".format(
                 *self.travel_mm

@@ -53,4 +53,5 @@ class Animation:
         durations_ms = np.diff(np.rint(np.append(self._frames, count) * 1000 / self._fps))
         durations = durations_ms.clip(1, _LONGEST_PICTURE_MS).astype(int).tolist()
         show(0)
-        screen.save(path, save_all=True, duration=durations, quality=70, method=0, kmax=1)
+        # Every picture is a key frame, since differences leave stale blocks in slowly moving tissue.
+        screen.save(path, save_all=True, duration=durations, quality=75, method=0, kmax=1)

@@ -1,5 +1,6 @@
 """Arrays as PNG files and as rows of CSV."""
 
+import zlib
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,7 +12,10 @@ from PIL import Image
 def write_png(image: NDArray[Any], path: Path) -> None:
     """Labels are written as 0 and 255."""
     # Noise hardly compresses, so the higher levels would cost several times the render and save little.
-    Image.fromarray(image * np.uint8(255) if image.dtype == bool else image).save(path, compress_level=1)
+    # On grey pictures, looking only for runs is both quicker and smaller.
+    strategy = zlib.Z_RLE if image.ndim == 2 else zlib.Z_DEFAULT_STRATEGY
+    picture = Image.fromarray(image * np.uint8(255) if image.dtype == bool else image)
+    picture.save(path, compress_level=1, compress_type=strategy)
 
 
 def write_rows(table: TextIO, columns: dict[str, NDArray[Any]], with_header: bool = True) -> None:
