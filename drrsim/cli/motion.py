@@ -90,6 +90,6 @@ def motion(
         )
         return
     print_table(f"The {kind} model", *fit_table(fits))
-    print(*remarks(subject, fits, alignment), sep="\n")
+    print(*map(printable, remarks(subject, fits, alignment)), sep="\n")
     print(f"Wrote the patient to {printable(folder.path)} in {seconds:.1f} s.")
     print(f"Look at {printable(folder.path / REPORT_NAME)}")

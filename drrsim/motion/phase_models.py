@@ -41,13 +41,15 @@ def end_exhale_index(phases: Sequence[Volume]) -> int:
 
 def end_exhale_model(phases: Sequence[Volume], progress: Progress) -> tuple[Volume, list[Volume]]:
     """The end-exhale phase, and the field that deforms it into each phase."""
-    exhale = phases[end_exhale_index(phases)]
-    grid = model_grid(exhale)
-    registration = Registration(exhale, grid)
-    return exhale, [
-        zero_field(grid) if phase is exhale else registration.field_of(phase)
-        for phase in progress(phases, "Registering the phases")
-    ]
+    count, exhale = len(phases), end_exhale_index(phases)
+    grid = model_grid(phases[exhale])
+    registration, fields = Registration(phases[exhale], grid), {exhale: zero_field(grid)}
+    # Each phase starts from its neighbour's field, or a target that travels more than its own width is lost.
+    offsets = [*range(1, count // 2 + 1), *range(-1, -((count + 1) // 2), -1)]
+    for offset in progress(offsets, "Registering the phases"):
+        index, neighbour = (exhale + offset) % count, (exhale + offset - np.sign(offset)) % count
+        fields[index] = registration.field_of(phases[index], start=fields[neighbour])
+    return phases[exhale], [fields[index] for index in range(count)]
 
 
 def mid_position_model(phases: Sequence[Volume], progress: Progress) -> tuple[Volume, list[Volume]]:

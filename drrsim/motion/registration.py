@@ -75,8 +75,8 @@ class Registration:
         self._passes = _PASSES if np.median(moving.spacing) < _COARSE_FROM_MM else _COARSE_PASSES
         self._moving = self._pyramid(moving)
 
-    def field_of(self, fixed: Volume) -> Volume:
-        field, pyramid = zero_field(self._grid), self._pyramid(fixed)
+    def field_of(self, fixed: Volume, start: Volume | None = None) -> Volume:
+        field, pyramid = start or zero_field(self._grid), self._pyramid(fixed)
         regions = Regions(fixed)
         body = corners_mm(self._grid)
         lungs = corners_mm(regions.lungs.cropped()) if regions.lungs.array.any() else body

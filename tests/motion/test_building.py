@@ -6,6 +6,7 @@ from drrsim import InputError, Patient, Volume
 from drrsim.anatomy.resampling import reduced
 from drrsim.motion import align, assess, build, rigid_transform
 from drrsim.motion.phase_models import _median_ct, unreported
+from drrsim.phantoms import dynamic
 from tests.motion import breaths, chests
 from tests.motion.breaths import DEPTHS, TUMOUR_MM
 
@@ -81,6 +82,16 @@ def test_every_contour_has_a_say():
 def test_a_target_on_a_ct_that_is_no_phase_is_carried(scanned):
     patient = Patient(*breaths.scan(0.55), phases=scanned.phases[1:3])
     assert np.linalg.norm(build(patient, "end-exhale").target.centroid_mm() - TUMOUR_MM) < 0.4
+
+
+def test_a_small_target_is_followed_further_than_its_own_width():
+    rod = dynamic(spacing_mm=(3.6, 3.6, 3), diameter_mm=10, amplitude_mm=20, phases=True)
+    middle = rod.ct.to_index(rod.isocenter).astype(int)[::-1]
+    box = tuple(slice(index - 14, index + 15) for index in middle)
+    origin = rod.ct.to_lps(middle[::-1] - 14)
+    phases = [Volume(phase.array[box], phase.spacing, origin) for phase in rod.phases]
+    built = build(Patient(phases[0], phases=phases, phase_targets=rod.phase_targets), "end-exhale")
+    assert max(fit.contour_distance_mm for fit in assess(built)) < 2.5
 
 
 def test_the_median_ignores_tissue_beyond_the_cut_ends_and_one_artefact():

@@ -20,6 +20,7 @@ from drrsim.motion.assessment import PhaseFit, follows_phases
 
 REPORT_NAME = "report.html"
 
+_NOTABLE_DISTANCE_MM = 3.0
 _STYLE = (
     "body{font:15px/1.45 system-ui,sans-serif;max-width:1200px;margin:2em auto;padding:0 1em;color:#222;"
     "background:#fff}img{max-width:100%}table{border-collapse:collapse}"
@@ -94,6 +95,12 @@ def remarks(patient: Patient, fits: Sequence[PhaseFit], alignment: dict[str, Any
         travel_mm = np.ptp([fit.target_mm or [] for fit in fits], axis=0)
         volume_ml = patient.target.array.sum(dtype=np.float64) * patient.target.voxel_mm3 / 1000
         yield f"The target holds {volume_ml:.1f} mL, and travels {_point(travel_mm)} mm along x, y and z."
+    worst = max(fits, key=lambda fit: fit.contour_distance_mm or 0)
+    if (worst.contour_distance_mm or 0) > _NOTABLE_DISTANCE_MM:
+        yield (
+            f"In phase {worst.name} the target lies {worst.contour_distance_mm:.1f} mm from the contour "
+            "drawn there. Either the motion or that contour is wrong."
+        )
     if alignment is not None:
         yield (
             f"Aligning shifted the patient by {_point(alignment['shift_mm'])} mm, and turned it by "
