@@ -66,11 +66,13 @@ Launch compose(const py::capsule& basis, int planes, const std::array<int, 3>& s
   return launch;
 }
 
-Launch survey(const py::capsule& nodes, const Matrix<3, 3>& mm_per_node, const py::capsule& planes) {
+Launch survey(const py::capsule& nodes, const Matrix<3, 3>& mm_per_node, bool ends_in_air,
+              const py::capsule& planes) {
   Launch launch{Kernel::survey, {}, {}, {}, {}};
   SurveyArguments arguments{};
   const Fields& fields = arguments.fields = BoundFields{nodes, {}, {}, {}}.for_launch(launch);
   narrow(mm_per_node, arguments.mm_per_node);
+  arguments.ends_in_air = ends_in_air;
   arguments.planes =
       launch.use("planes", planes, kFloat32, {fields.count, fields.size[kZ], kWords<PlaneSurvey>})
           .data<PlaneSurvey>();

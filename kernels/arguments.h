@@ -136,6 +136,7 @@ struct SurveyArguments {
   Fields fields;
   float mm_per_node[3][3];
   PlaneSurvey* planes;
+  int ends_in_air;  // Then the kink at the grid's edge does not count as curvature.
 };
 
 struct Location {

@@ -129,7 +129,7 @@ template <Rule rule, class OnWhole, class OnLoose>
 DRRSIM_INLINE void advance(const Bender& bender, const Ray& ray, Path& path, Mask active, OnWhole on_whole,
                            OnLoose on_loose) {
   // Siddon's closed form is exact only up to a slope of 1.
-  constexpr float kSteepest = rule == Rule::siddon ? 1.25f : 2.0f;
+  constexpr float kSteepest = rule == Rule::siddon ? 1.125f : 1.5f;
   const Stride stride = stride_to_face(bender, ray, path, active);
   const float planes = float(bender.slab_planes), per_plane = 1.0f / planes;
   const Float length = stride.along - path.along, pace = length * per_plane;

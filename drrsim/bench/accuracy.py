@@ -1,7 +1,7 @@
 """Holds a backend against the float64 reference and the NumPy degradation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,30 @@ from drrsim.bench.peers import numpy_degradation
 from drrsim.engine import METHODS, Renderer, reference
 from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.backends import Backend
+from drrsim.engine.bending import Displacement
 from drrsim.fluoro import Degradation
-from drrsim.geometry import Imager
+from drrsim.geometry import Imager, Views
 
 ERROR_BOUNDS = {"trilinear": 1e-3, "siddon": 1e-4}
+BENT_ERROR_BOUND = 2e-3
 _NOISE_FRAMES = 16
 
 
 def relative_rms(images: NDArray[Any], truth: NDArray[Any]) -> float:
     """That of the worst image in `[N, H, W]`."""
     return float((np.linalg.norm(images - truth, axis=(1, 2)) / np.linalg.norm(truth, axis=(1, 2))).max())
+
+
+def supersampled(
+    renderer: Renderer, views: Views, displacement: Displacement | None, rays: int
+) -> NDArray[Any]:
+    """Line integrals averaged over `rays` × `rays` points of each pixel."""
+    rows, columns = views.shape
+    vectors = views.vectors / np.array([1, 1, rays, rays])[:, None]
+    column, row = (np.add(views.center_px, 0.5) * rays - 0.5).tolist()
+    fine = replace(views, vectors=vectors, shape=(rows * rays, columns * rays), center_px=(column, row))
+    integrals = renderer.backend.to_numpy(renderer.project(fine, displacement))
+    return integrals.reshape(-1, rows, rays, columns, rays).mean(axis=(2, 4))
 
 
 @dataclass(frozen=True)

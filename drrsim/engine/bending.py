@@ -20,9 +20,9 @@ Displacement = Volume | Sequence[Volume]
 
 # A CPU keeps this many nodes in its cache until the rays read them. A GPU wants few launches.
 _CPU_NODES, _GPU_NODES = 600_000, 32_000_000
-# A chord of length h strays from its arc by h² / 8 × the curvature. These limits on that, for the typical
-# and the peak curvature, were fitted against the reference.
-_STRAY_MM = np.array([0.125, 5.0])
+# A ray may run straight for 10 mm at this typical or this peak curvature of its field, and for less at more.
+# They and the power were fitted against the reference, on splines, registrations and sliding lungs.
+_CURVATURES_PER_MM, _CHORD_POWER = np.array([0.01, 0.4]), 2 / 3
 _LONGEST_CHORD_MM = 16.0
 
 
@@ -89,7 +89,7 @@ class Composer:
 
 def _chords_mm(deformations: list[Deformation]) -> Floats:
     curvature = np.array([item.extent.curvature_per_mm for item in deformations])
-    chord_mm = np.sqrt(8 * _STRAY_MM / np.maximum(curvature, 1e-9)).min(axis=1)
+    chord_mm = 10 * (_CURVATURES_PER_MM / np.maximum(curvature, 1e-9)).min(axis=1) ** _CHORD_POWER
     # Between its nodes a field is nearly linear, however rough it is.
     return np.minimum(np.maximum(chord_mm, deformations[0].spacing.min()), _LONGEST_CHORD_MM)
 

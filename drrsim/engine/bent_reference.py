@@ -17,7 +17,7 @@ from drrsim.geometry import Placement, Views
 # From LPS points `[N, 3]` to their displacements.
 FieldFunction = Callable[[Floats], Floats]
 
-_SAMPLES_PER_VOXEL = {"trilinear": 3, "siddon": 12}
+_SAMPLES_PER_VOXEL = {"trilinear": 3, "siddon": 24}
 _BATCH_SAMPLES = 200_000
 
 

@@ -104,6 +104,9 @@ class Deformation(Volume):
     It is Σ weights[i] × basis plane i, plus the spline. The shrinkage then acts on the CT that this reads.
     """
 
+    # A motion model's grid holds the whole body.
+    _ends_in_air = True
+
     def __init__(
         self,
         basis: FieldBasis,
@@ -142,7 +145,8 @@ class Deformation(Volume):
     def survey(self) -> Survey:
         nodes, backend = self._on_host(), CpuBackend()
         planes = np.empty((1, self.shape[0], _HIGH.stop), np.float32)
-        backend.run(_native.survey(backend.capsule(nodes), self.basis.mm_per_node, backend.capsule(planes)))
+        layout = self.basis.mm_per_node, self._ends_in_air
+        backend.run(_native.survey(backend.capsule(nodes), *layout, backend.capsule(planes)))
         found = planes[0].astype(np.float64)
         z = found[:, _JACOBIAN].argmin()
         y, x = divmod(found[z, _WORST_NODE], self.shape[2])

@@ -16,6 +16,8 @@ MAX_DISPLACEMENT_MM = 1000
 class GivenField(Deformation):
     """A copy of a user's array, which is used once."""
 
+    _ends_in_air = False
+
     def __init__(self, name: str, field: object) -> None:
         if not isinstance(field, Volume) or field.array.ndim != 4:
             kind = field if isinstance(field, Volume) else type(field).__name__

@@ -10,6 +10,10 @@ from drrsim.errors import InputError
 from drrsim.geometry import Views
 
 _KEPT_LEVELS = 4
+# Interpolating a level blurs a little more than the pixel does. Finer voxels cut that, and cost time.
+_VOXELS_PER_PIXEL = 3
+# Pixels finer than this resolve the voxels.
+_FINEST_VOXELS = 1.5
 
 
 class Levels:
@@ -22,13 +26,16 @@ class Levels:
         sizes_mm = views.pixel_at_isocenter_mm()
         if not sizes_mm.max() <= 1.01 * sizes_mm.min():
             raise InputError("antialias needs one pixel size at the isocentre; render each tube on its own")
-        # Steps of 2 % keep rounding from making a new level.
-        return self._level(float(1.02 ** np.rint(np.log(sizes_mm[0]) / np.log(1.02))))
+        # Rounding errors must not make a new level.
+        return self._level(float(f"{sizes_mm[0]:.4g}"))
 
 
 def _level(grid: PreparedGrid, pixel_mm: float) -> PreparedGrid:
     assert grid.counts is not None
-    if pixel_mm < grid.counts.spacing.min() / 4:
+    voxel_mm = np.cbrt(grid.counts.voxel_mm3)
+    if pixel_mm >= _VOXELS_PER_PIXEL * voxel_mm:
+        return grid.with_counts(blurred(grid.counts, pixel_mm / _VOXELS_PER_PIXEL, (pixel_mm,)))
+    if pixel_mm < _FINEST_VOXELS * voxel_mm:
         return grid
-    # This tent, and the one that interpolates the level, together have the variance of a pixel's square.
-    return grid.with_counts(blurred(grid.counts, pixel_mm / 2, subdivides=False))
+    # No level is larger than the grid. Interpolating this one supplies the rest of the pixel's variance.
+    return grid.with_counts(blurred(grid.counts, voxel_mm, (np.sqrt(pixel_mm**2 - 2 * voxel_mm**2),)))

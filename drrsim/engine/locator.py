@@ -14,7 +14,7 @@ from drrsim.engine.prefilter import blurred
 from drrsim.geometry import Setup
 
 # The deformed mask is summed on a lattice of about this many points across it.
-_POINTS_ACROSS = 16
+_POINTS_ACROSS = 18
 _MAX_POINTS = 2_000_000
 _BATCH_NODES = 500_000
 
@@ -28,7 +28,8 @@ class Locator:
             mask.array.sum(dtype=np.float64) / _POINTS_ACROSS**3, np.prod(np.add(mask.shape, 1)) / _MAX_POINTS
         )
         # Blurring keeps the centroid, and makes the sum indifferent to where the lattice falls.
-        mask = blurred(mask, np.cbrt(voxels * mask.voxel_mm3), subdivides=True)
+        step_mm = np.cbrt(voxels * mask.voxel_mm3)
+        mask = blurred(mask, step_mm, (step_mm, step_mm))
         self._backend = backend or CpuBackend()
         self._grid = mask_grid(mask, Setup(np.zeros(3)), self._backend)
         index_box = np.array([(0, 0, 0), np.add(mask.shape[::-1], 1)])

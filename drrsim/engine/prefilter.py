@@ -1,4 +1,7 @@
-"""Blurred copies of a volume, on coarser voxels."""
+"""Blurred copies of a volume, on other voxels."""
+
+import math
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,48 +9,43 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
 
-# Each new voxel is made in a block of this many, from only the old voxels that the block can reach.
+# New voxels are made this many at a time, from only the old ones that they can reach.
 _BLOCK_VOXELS = 8
 
 
-def blurred(volume: Volume, reach_mm: float, *, subdivides: bool) -> Volume:
-    """The interpolated volume under a tent that reaches this far each way, sampled at that spacing.
+def blurred(volume: Volume, step_mm: float, boxes_mm: tuple[float, ...]) -> Volume:
+    """The interpolated volume averaged over a cube of each width in turn, and sampled every `step_mm`.
 
-    The total and the centroid are kept exactly. Unless it `subdivides`, an axis whose voxels are already
-    larger keeps them, and is blurred by the same variance.
+    One cube of a whole number of steps keeps the total, and two keep the centroid too.
     """
-    widths = reach_mm / volume.spacing
-    steps = widths if subdivides else np.maximum(widths, 1)
     values, first = volume.array, np.empty(3)
     # In the order of storage, so that each pass reads runs of neighbouring voxels.
     for axis in sorted(range(3), key=lambda axis: -abs(values.strides[2 - axis])):
-        planes, step = np.moveaxis(values, 2 - axis, 0), steps[axis]
-        places = np.arange(-np.ceil(1 / step), np.ceil(len(planes) / step) + 1) * step
+        planes, step = np.moveaxis(values, 2 - axis, 0), step_mm / volume.spacing[axis]
+        # Interpolation is itself two boxes of one voxel.
+        widths = [1, 1, *(boxes_mm / volume.spacing[axis])]
+        margin = sum(widths) / 2
+        places = np.arange(-(margin // step), (len(planes) - 1 + margin) // step + 1) * step
         first[axis] = places[0]
-        values = np.moveaxis(_filtered(planes, places, step, (widths[axis] / step) ** 2), 0, 2 - axis)
-    return Volume(values, volume.spacing * steps, volume.to_lps(first), volume.direction)
+        values = np.moveaxis(_filtered(planes, places, widths), 0, 2 - axis)
+    return Volume(values, [step_mm] * 3, volume.to_lps(first), volume.direction)
 
 
-def _filtered(planes: NDArray[np.number], places: Floats, width: float, share: float) -> NDArray[np.float32]:
-    result = np.empty((len(places), *planes.shape[1:]), np.float32)
+def _filtered(planes: NDArray[np.number], places: Floats, widths: list[float]) -> NDArray[np.float32]:
+    result, reach = np.empty((len(places), *planes.shape[1:]), np.float32), sum(widths) / 2
     for start in range(0, len(places), _BLOCK_VOXELS):
         block = places[start : start + _BLOCK_VOXELS]
-        low, high = np.clip([block[0] - width, block[-1] + width + 2], 0, len(planes)).astype(int)
-        distances = block[:, None] - np.arange(low, high)
-        weights = (share * _overlap(distances, width) + (1 - share) * (distances == 0)).astype(np.float32)
+        low, high = np.clip([block[0] - reach, block[-1] + reach + 1], 0, len(planes)).astype(int)
+        weights = _convolved_boxes(block[:, None] - np.arange(low, high), widths)
         # Unlike matmul, einsum starts no BLAS threads, which would go on spinning beside the kernels'.
-        np.einsum(
-            "ij,jkl->ikl", weights, planes[low:high].astype(np.float32), out=result[start:][: len(block)]
-        )
+        factors = weights.astype(np.float32), planes[low:high].astype(np.float32)
+        np.einsum("ij,jkl->ikl", *factors, out=result[start : start + _BLOCK_VOXELS])
     return result
 
 
-def _overlap(distance: Floats, width: float) -> Floats:
-    """∫ (a voxel's unit tent) × (a tent of unit area and this half-width), their centres `distance` apart."""
-    second_difference = (-1, 1), (0, -2), (1, 1)
-    cubes = (
-        a * b * np.maximum(i + j * width - np.abs(distance), 0) ** 3
-        for i, a in second_difference
-        for j, b in second_difference
-    )
-    return sum(cubes, np.zeros(())) / (6 * width**2)
+def _convolved_boxes(distances: Floats, widths: list[float]) -> Floats:
+    """Boxes of unit area and these widths, as a sum of truncated powers."""
+    degree, total = len(widths) - 1, np.zeros_like(distances)
+    for signs in product((-1, 1), repeat=len(widths)):
+        total += math.prod(signs) * np.maximum(np.dot(signs, widths) / 2 - np.abs(distances), 0) ** degree
+    return total / (math.factorial(degree) * math.prod(widths))

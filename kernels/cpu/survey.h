@@ -42,6 +42,7 @@ DRRSIM_INLINE void unpack_patch(const Fields& fields, const float* nodes, int z,
 inline void survey_plane(const SurveyArguments& arguments, int task, SurveyScratch& scratch) {
   const Fields& fields = arguments.fields;
   const int z = task % fields.size[kZ];
+  const int rim = arguments.ends_in_air != 0;
   const Panel plane{1, fields.size[kY], fields.size[kX], 0, 0, 0};
   const auto cell_edge = [&](int axis) {
     return by_axis([&](int part) { return splat(arguments.mm_per_node[part][axis]); });
@@ -72,8 +73,7 @@ inline void survey_plane(const SurveyArguments& arguments, int task, SurveyScrat
         sides[axis][0] = edges[axis] - (neighbour(axis, -1) - here);
         sides[axis][1] = edges[axis] - (here - neighbour(axis, 1));
         const Triple change = sides[axis][1] - sides[axis][0];
-        // The kink at the grid's edge lies in air.
-        const Mask is_inner = (node[axis] > 0) & (node[axis] < fields.size[axis] - 1);
+        const Mask is_inner = (node[axis] >= rim) & (node[axis] < fields.size[axis] - rim);
         bend += is_inner ? dot(change, change) * (per_mm_squared[axis] * per_mm_squared[axis]) : splat(0.0f);
         low[axis] = is_node ? min(here[axis], low[axis]) : low[axis];
         high[axis] = is_node ? max(here[axis], high[axis]) : high[axis];

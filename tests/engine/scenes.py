@@ -3,7 +3,7 @@
 import numpy as np
 
 from drrsim import Patient, Renderer, Volume
-from drrsim.engine import reference
+from drrsim.engine import bent_reference, reference
 from drrsim.engine.attenuation import Attenuation
 
 AIR = -1000
@@ -49,3 +49,40 @@ def centroids_px(images):
         np.stack([(images * index).sum((1, 2)) for index in (columns, rows)], -1)
         / images.sum((1, 2))[:, None]
     )
+
+
+def field_of(function, half_mm=(60, 60, 60), step_mm=5.0, center_mm=(0, 0, 0)):
+    """`function` takes x, y and z, and returns the three components."""
+    grid = centred(np.zeros([2 * int(half / step_mm) + 1 for half in half_mm[::-1]]), [step_mm] * 3)
+    origin = grid.origin + center_mm
+    points = np.indices(grid.shape)[::-1] * step_mm + origin[:, None, None, None]
+    parts = np.broadcast_arrays(*function(*points), points[0])[:3]
+    return Volume(np.stack(parts, -1), grid.spacing, origin)
+
+
+def waves(x, y, z):
+    return 4 * np.sin(y / 22 + z / 40), 5 * np.cos(x / 30 + y / 25), 6 * np.sin(x / 25 + z / 30)
+
+
+def bent_truth(patient, views, field, method="trilinear"):
+    reach_mm = np.linalg.norm(field.array, axis=-1).max()
+    attenuation = Attenuation().per_mm(patient.ct)
+    return bent_reference.trace(
+        attenuation, views, patient, method, bent_reference.interpolated(field), reach_mm
+    )[0]
+
+
+def warped_centroid_mm(mask, field, step_mm):
+    """By summing the warped mask over a fine lattice."""
+    from scipy.ndimage import map_coordinates
+
+    mask, function = mask.cropped(), bent_reference.interpolated(field)
+    center = start = mask.centroid_mm()
+    for _ in range(60):
+        center = center + 0.3 * (start - center - function(center[None])[0])
+    half = 0.8 * (np.add(mask.shape[::-1], 2) * mask.spacing).max()
+    points = np.stack(np.meshgrid(*[np.arange(-half, half, step_mm)] * 3), -1).reshape(-1, 3) + center
+    index = mask.to_index(points + function(points)).T[::-1]
+    weights = map_coordinates(mask.array.astype(float), index, order=1, mode="grid-constant")
+    assert not weights[np.abs(points - center).max(axis=1) > half - 1.5 * step_mm].any()
+    return np.average(points, 0, weights)

@@ -96,6 +96,8 @@ def test_kernels_under_address_sanitizer(sanitized):
     }
     suites = [
         "engine/test_projection.py",
+        "engine/test_bending.py",
+        "engine/test_fields.py",
         "engine/test_labels.py",
         "engine/test_image.py",
         "fluoro",

@@ -1,0 +1,149 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from scipy.interpolate import RBFInterpolator
+
+from drrsim import Degradation, Imager, InputError, Patient, Renderer, Volume
+from drrsim.bench.accuracy import BENT_ERROR_BOUND, relative_rms
+from drrsim.engine import bent_reference
+from drrsim.engine.attenuation import Attenuation
+from drrsim.engine.deformation import Deformation, FieldBasis
+from drrsim.motion import Breathing, MotionModel, Signal, hybrid
+from drrsim.motion.regions import body_mask
+from drrsim.motion.registration import to_image
+from tests.engine.scenes import field_of
+
+
+@pytest.fixture(scope="module")
+def real(lung_patient):
+    return Breathing(lung_patient)
+
+
+@pytest.fixture
+def fitted(monkeypatch):
+    """The points and moves of each spline that is fitted."""
+    calls, fit_spline = [], hybrid.fit_spline
+    monkeypatch.setattr(hybrid, "fit_spline", lambda *given: calls.append(given[:2]) or fit_spline(*given))
+    return calls
+
+
+@pytest.mark.parametrize("smoothing_mm", [0, 2])
+def test_the_spline_is_scipy_s(smoothing_mm):
+    rng, grid = (
+        np.random.default_rng(0),
+        field_of(lambda x, y, z: (0, 0, 0), step_mm=20, center_mm=(50, 0, -900)),
+    )
+    points_mm, moves_mm = rng.uniform(-60, 60, (40, 3)) + grid.center_mm, rng.normal(0, 10, (40, 3))
+    field = Deformation(
+        FieldBasis([grid]), np.zeros((3, 3)), hybrid.fit_spline(points_mm, moves_mm, smoothing_mm)
+    )
+    truth = RBFInterpolator(
+        points_mm, moves_mm, kernel="linear", degree=1, smoothing=8 * np.pi * smoothing_mm
+    )
+    nodes_mm = grid.to_lps(np.indices(grid.shape)[::-1].reshape(3, -1).T)
+    np.testing.assert_allclose(field.array.reshape(-1, 3), truth(nodes_mm), atol=1e-3)
+
+
+def test_draws_are_seeded_in_the_body_and_never_fold(small_thorax, fitted):
+    breathing = Breathing(small_thorax)
+    for index in range(60):
+        field = breathing.hybrid(7, index, weights=None if index % 3 else (1, 1)).array
+        gradient = np.stack(np.gradient(field, 6.0, axis=(2, 1, 0)), -1)[::2, ::2]
+        assert np.linalg.det(np.eye(3, dtype=np.float32) + gradient).min() > 0
+    assert len(fitted) > 80
+    assert {20, 60} >= {
+        min(counts := [len(points) for points, _ in fitted]) // 5 * 5,
+        -(-max(counts) // 5) * 5,
+    }
+    points_mm, moves_mm = (np.concatenate(part) for part in zip(*fitted, strict=True))
+    body = body_mask(small_thorax.ct)
+    assert body.array[tuple(np.rint(body.to_index(points_mm)).astype(int).T[::-1])].all()
+    np.testing.assert_allclose(points_mm.mean(axis=0), body.centroid_mm(), atol=5)
+    assert 29 < np.linalg.norm(moves_mm, axis=1).max() <= 30
+    blends = [breathing.hybrid(*key).blend.tobytes() for key in ((7, 1), (7, 1), (7, 2), (8, 1))]
+    assert blends[0] == blends[1] and len(set(blends)) == 3
+
+
+def test_two_moving_phases_are_blended_and_weighted(small_thorax):
+    fields = [field_of(lambda x, y, z, move=move: move, step_mm=60) for move in np.eye(4, 3)]
+    breathing = Breathing(Patient(small_thorax.ct, motion=MotionModel(fields)))
+    shares = np.array([breathing.hybrid(0, index, max_shift_mm=0).array[0, 0, 0] for index in range(300)])
+    assert ((shares > 0).sum(axis=1) == 2).all()
+    totals = shares.sum(axis=1)
+    for uniform in (totals, shares.max(axis=1) / totals * 2 - 1):
+        np.testing.assert_allclose(np.percentile(uniform, (10, 50, 90)), (0.1, 0.5, 0.9), atol=0.08)
+
+
+def sparse_views():
+    linac, synctrax = Imager.linac(shape=(10, 10), pixel_mm=35), Imager.preset("synctrax").resized((10, 10))
+    return linac.views(gantry=(3, 48), couch=(0, 20)), synctrax.views(couch=20)[0]
+
+
+@pytest.mark.parametrize("method", ["trilinear", "siddon"])
+def test_the_strongest_spline_and_a_deep_breath_on_a_real_ct(real, fitted, method):
+    patient, strongest = real.patient, real.hybrid(0, points=(60, 60), weights=(0, 1))
+    exact = RBFInterpolator(*fitted[-1], kernel="linear", degree=1)
+    last = np.subtract(strongest.shape[::-1], 1)
+    deep = real.follow(Signal([0], [-real.amplitude_mm]))[0]
+    renderer, attenuation = Renderer(patient, method), Attenuation().per_mm(patient.ct)
+    for field, function in (
+        (strongest, lambda points: exact(strongest.to_lps(strongest.to_index(points).clip(0, last)))),
+        (deep, bent_reference.interpolated(deep)),
+    ):
+        for views in sparse_views()[: 2 if method == "trilinear" else 1]:
+            truth, _ = bent_reference.trace(attenuation, views, patient, method, function, 60)
+            assert relative_rms(renderer.project(views, field), truth) < BENT_ERROR_BOUND
+
+
+def test_a_simpleitk_warp_gives_the_same_images_and_target(real):
+    import SimpleITK as sitk
+
+    patient, field = real.patient, real.hybrid(0, weights=(1, 1))
+    transform = sitk.DisplacementFieldTransform(sitk.Cast(to_image(field), sitk.sitkVectorFloat64))
+
+    def warp(volume, grid, outside):
+        image = sitk.Resample(
+            to_image(volume), to_image(grid), transform, sitk.sitkLinear, outside, sitk.sitkFloat32
+        )
+        return Volume(sitk.GetArrayFromImage(image), grid.spacing, grid.origin, grid.direction)
+
+    around_target = Volume(np.zeros((150,) * 3, np.uint8), (1, 1, 1), patient.isocenter - 75)
+    deformed = Patient(
+        warp(patient.ct, patient.ct, -1000), warp(patient.target, around_target, 0), patient.isocenter
+    )
+    # These rays stay inside the field's grid, beyond which ITK does not displace.
+    views = Imager.linac(130, 260, (48, 48), 5).views(gantry=(0, 100, 200))
+    warped = Renderer(deformed).render(views)
+    renderer = Renderer(patient)
+    bent = renderer.render(views, field)
+    # The warp interpolates a second time, which blurs.
+    assert relative_rms(bent.line_integral, warped.line_integral) < 0.01
+    assert relative_rms(renderer.project(views), warped.line_integral) > 0.1
+    assert relative_rms(bent.thickness, warped.thickness) < 0.015
+    assert np.linalg.norm(bent.target_mm[0] - warped.target_mm[0]) < 0.1
+
+
+def test_a_sample_allocates_far_less_than_the_ct(real):
+    renderer, views = Renderer(real.patient), Imager.preset("synctrax").views()
+    renderer.render(views, real.hybrid(0))
+    tracemalloc.start()
+    Degradation.preset("synctrax")(renderer.render(views, real.hybrid(1)).image)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < real.patient.ct.array.nbytes / 8
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"points": (20, 100)}, "most points"),
+        ({"points": 20}, "2 numbers"),
+        ({"weights": (1, 2)}, "weights"),
+        ({"index": -1}, "index"),
+        ({"max_shift_mm": 100, "weights": (0, 1), "points": (60, 60)}, "lower max_shift_mm"),
+    ],
+)
+def test_what_is_refused(small_thorax, options, cause):
+    with pytest.raises(InputError, match=cause):
+        Breathing(small_thorax).hybrid(0, **options)
