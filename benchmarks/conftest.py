@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.patients import builders
-from drrsim.bench.comparisons import Result
+from drrsim.bench.timing import Result
 from drrsim.cli.display import print_table
 
 PATIENTS = builders()

@@ -3,11 +3,14 @@
 import math
 from dataclasses import asdict, replace
 
+import numpy as np
 import pytest
 
-from drrsim import Renderer
-from drrsim.bench.accuracy import ERROR_BOUNDS
-from drrsim.bench.comparisons import Arena, Result, decide
+from drrsim import Imager, Renderer
+from drrsim.bench.accuracy import ANTIALIAS_ERROR_BOUND, BENT_ERROR_BOUND, ERROR_BOUNDS
+from drrsim.bench.comparisons import Arena
+from drrsim.bench.timing import Result, decide
+from drrsim.motion import Breathing, signals
 
 # The least ratio of the peer's time to ours.
 TARGETS = {
@@ -22,7 +25,12 @@ TARGETS = {
     "label and image, gantry": 1 / 1.15,
     "label and image, synctrax": 1 / 1.15,
     "degradation": 10,
+    "new sample, gantry": 40,
+    "new sample, synctrax": 40,
+    "64×64 frames": None,
 }
+GPU_TARGETS = {work: 10 for work in TARGETS if work.startswith(("new sample", "64×64"))}
+BOUNDS = {**ERROR_BOUNDS, "new sample": BENT_ERROR_BOUND, "64×64 frames": ANTIALIAS_ERROR_BOUND}
 
 
 @pytest.fixture(scope="session")
@@ -31,17 +39,41 @@ def contests(patient, backend, pytestconfig):
 
 
 @pytest.mark.parametrize("work", TARGETS)
-def test_beside_the_peer(benchmark, contests, report, pytestconfig, work):
+def test_beside_the_peer(benchmark, contests, backend, report, pytestconfig, work):
     if work not in contests:
         pytest.skip("this work is timed on the other kind of device")
     contest, rounds = contests[work](), pytestconfig.getoption("rounds")
     result = decide(work, contest, rounds)
     benchmark.pedantic(contest.ours, rounds=rounds)
     benchmark.extra_info.update(asdict(result))
-    target = TARGETS[work]
+    target = (TARGETS if backend.name == "cpu" else TARGETS | GPU_TARGETS)[work]
     verdict = target and result.ratio and f"{target:.3g} {'met' if result.ratio >= target else 'MISSED'}"
     report([*result.cells(), verdict])
-    assert (result.error or 0) <= ERROR_BOUNDS.get(work.partition(",")[0], math.inf)
+    assert (result.error or 0) <= BOUNDS.get(work.partition(",")[0], math.inf)
+
+
+def test_25000_coarse_frames(benchmark, patient, backend, report, pytestconfig):
+    """From the bare CT, so the motion model and the renderer's set-up are in the time."""
+    count = 25_000 if pytestconfig.getoption("side_px") >= 256 else 50
+
+    def make_frames():
+        breathing = Breathing(patient)
+        course = breathing.follow(
+            signals.irregular("regular", amplitude_mm=breathing.amplitude_mm, duration_s=count / 5)
+        )
+        views = Imager.preset("coronal").resized((64, 64)).views(gantry=np.zeros(count))
+        renderer = Renderer(patient, backend=backend, antialias=True)
+        made = sum(
+            len(renderer.render(views[at : at + 1000], course[at : at + 1000]))
+            for at in range(0, count, 1000)
+        )
+        backend.synchronize()
+        return made
+
+    assert benchmark.pedantic(make_frames, rounds=1) == count
+    seconds = benchmark.stats["median"]
+    cells = Result(f"{count:,} coronal frames in {seconds:.1f} s", 1e3 * seconds / count).cells()
+    report([*cells, f"60 s {'met' if seconds <= 60 else 'MISSED'}"])
 
 
 def test_loader(benchmark, patient, backend, report, pytestconfig):

@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from drrsim import phantoms
 from drrsim.anatomy import Volume
 from drrsim.bench.peers import numpy_degradation
-from drrsim.engine import METHODS, Renderer, reference
+from drrsim.engine import METHODS, Renderer, bent_reference, reference
 from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.backends import Backend
 from drrsim.engine.bending import Displacement
 from drrsim.fluoro import Degradation
 from drrsim.geometry import Imager, Views
+from drrsim.motion import Breathing
 
 ERROR_BOUNDS = {"trilinear": 1e-3, "siddon": 1e-4}
 BENT_ERROR_BOUND = 2e-3
+ANTIALIAS_ERROR_BOUND = 1e-2
 _NOISE_FRAMES = 16
 
 
@@ -66,6 +68,10 @@ class Examination:
         self._thickness = reference.line_integrals(patient.target.cropped(), views, patient, "trilinear")
         self._label = reference.peaks(patient.target.cropped(), views, patient) >= 0.5
 
+        self._field = Breathing(patient).hybrid(0, weights=(1, 1))
+        self._few_views = views.crop(24, 28, (16, 16))
+        self._bent, _ = bent_reference.trace(attenuation, self._few_views, patient, "trilinear", self._field)
+
         inside, integrals = views.field_mask(), self._integrals["trilinear"]
         white, black = np.percentile(integrals[:, inside], (0.5, 99.5), axis=1)[..., None, None]
         self._image = 255 * ((black - integrals) / (black - white)).clip(0, 1) * inside
@@ -84,6 +90,8 @@ class Examination:
         for method, renderer in renderers.items():
             integrals = backend.to_numpy(renderer.project(self._views))
             yield method, relative_rms(integrals, self._integrals[method]), ERROR_BOUNDS[method]
+        bent = renderers["trilinear"].project(self._few_views, self._field)
+        yield "bent", relative_rms(backend.to_numpy(bent), self._bent), BENT_ERROR_BOUND
         frames = renderers["trilinear"].render(self._views)
         yield "thickness", relative_rms(backend.to_numpy(frames.thickness), self._thickness), 5e-3
         yield "label", (backend.to_numpy(frames.label) != self._label).sum() / self._label.sum(), 1e-2

@@ -1,71 +1,32 @@
-"""drrsim and a peer on the same work, timed in turns so that both meet the same machine."""
+"""The work on which drrsim meets its peers."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.anatomy import Patient
-from drrsim.bench.accuracy import ERROR_BOUNDS, relative_rms
+from drrsim.anatomy import Patient, Volume
+from drrsim.bench.accuracy import ERROR_BOUNDS, relative_rms, supersampled
 from drrsim.bench.peers import Nanodrr, Peer, Plastimatch, Rtk, numpy_degradation
-from drrsim.engine import Renderer, reference
+from drrsim.bench.peers.warping import SimpleItkWarp, TorchWarp
+from drrsim.bench.timing import Contest, Timer
+from drrsim.engine import Renderer, bent_reference, reference
 from drrsim.engine.backends import Backend, CpuBackend
+from drrsim.errors import InputError
 from drrsim.fluoro import Degradation
 from drrsim.geometry import Imager, Views
-
-# Runs some work, and returns the seconds that one image took.
-Timer = Callable[[], float]
+from drrsim.motion import Breathing, signals
 
 _ERROR_VIEWS = 2
+_FRAMES = 500
+# The reference for bent rays is slow, so it traces only about this many pixels a side.
+_BENT_ERROR_SIDE = 16
 _NANODRR_SAMPLES = (96, 128, 192, 256, 384, 500, 768)
-
-
-@dataclass(frozen=True)
-class Contest:
-    ours: Timer
-    error: float | None = None
-    peer: str | None = None
-    theirs: Timer | None = None
-    peer_error: float | None = None
-    rounds_factor: int = 1
-
-
-@dataclass(frozen=True)
-class Result:
-    """Times are medians of the rounds. `ratio` is the median of the peer's time over ours in each round."""
-
-    work: str
-    ms_per_image: float
-    error: float | None = None
-    peer: str | None = None
-    peer_ms_per_image: float | None = None
-    peer_error: float | None = None
-    ratio: float | None = None
-
-    HEADINGS = ("Work", "ms/image", "Error", "Beside", "ms/image", "Error", "Ratio")
-
-    def cells(self) -> list[str]:
-        forms = ("", ".3g", ".1e", "", ".3g", ".1e", ".3g")
-        return [
-            "" if value is None else format(value, form)
-            for value, form in zip(astuple(self), forms, strict=True)
-        ]
-
-
-def decide(work: str, contest: Contest, rounds: int) -> Result:
-    timers = [timer for timer in (contest.ours, contest.theirs) if timer is not None]
-    contest.ours()
-    seconds = [[timer() for timer in timers] for _ in range(rounds * contest.rounds_factor)]
-    ours_ms, *peer_ms = (1e3 * statistics.median(times) for times in zip(*seconds, strict=True))
-    ratio = statistics.median(theirs / ours for ours, theirs in seconds) if peer_ms else None
-    return Result(
-        work, ours_ms, contest.error, contest.peer, next(iter(peer_ms), None), contest.peer_error, ratio
-    )
 
 
 def standard_views(side_px: int) -> dict[str, Views]:
@@ -106,6 +67,18 @@ class Arena:
             for name in ("gantry", "synctrax"):
                 yield f"label and image, {name}", partial(self._labelling, self._views[name])
         yield "degradation", self._degradation
+        if self._breathing is not None:
+            for name in ("gantry", "synctrax"):
+                yield f"new sample, {name}", partial(self._new_samples, self._breathing, self._views[name])
+            yield "64×64 frames", partial(self._coarse_frames, self._breathing)
+
+    @cached_property
+    def _breathing(self) -> Breathing | None:
+        try:
+            return Breathing(self._patient)
+        except InputError:
+            # Without lungs there is no breath to time.
+            return None
 
     def _timer(self, work: Callable[[], object], images: int) -> Timer:
         def wall_seconds() -> float:
@@ -132,21 +105,94 @@ class Arena:
         if kind is None or not kind.available() or not _is_orthogonal(self._attenuation.direction):
             return Contest(ours, error)
         if kind is Nanodrr:
-            peer: Peer = self._quickest_nanodrr(views, error_of)
+            peer: Peer = self._quickest_nanodrr(self._attenuation, views)
         else:
             peer = kind(self._attenuation, self._patient, views, self._threads)
         return Contest(ours, error, kind.name, lambda: peer.run()[1] / len(views), error_of(peer.run()[0]))
 
-    def _quickest_nanodrr(self, views: Views, error_of: Callable[[NDArray[Any]], float]) -> Nanodrr:
+    def _quickest_nanodrr(self, volume: Volume, views: Views) -> Nanodrr:
         """With the fewest samples that meet our error bound, and compiled if that is faster."""
-        device = str(self._backend.to_torch(self._backend.empty((1,), "float32")).device)
-        build = partial(Nanodrr, self._attenuation, self._patient, threads=self._threads, device=device)
+        device = self._torch_device()
+        build = partial(Nanodrr, volume, self._patient, threads=self._threads, device=device)
+        truth = reference.line_integrals(volume, views[:_ERROR_VIEWS], self._patient, "trilinear")
         for samples in _NANODRR_SAMPLES:
-            if error_of(build(views[:_ERROR_VIEWS], samples=samples).run()[0]) <= ERROR_BOUNDS["trilinear"]:
+            if (
+                relative_rms(build(views[:_ERROR_VIEWS], samples=samples).run()[0], truth)
+                <= ERROR_BOUNDS["trilinear"]
+            ):
                 break
         modes = (False,) if device == "cpu" else (False, True)
         candidates = [build(views, samples=samples, compiled=compiled) for compiled in modes]
         return min(candidates, key=lambda peer: min(peer.run()[1] for _ in range(3)))
+
+    def _torch_device(self) -> str:
+        if isinstance(self._backend, CpuBackend):
+            return "cpu"
+        return str(self._backend.to_torch(self._backend.empty((1,), "float32")).device)
+
+    def _new_samples(self, breathing: Breathing, views: Views) -> Contest:
+        """One call for each sample, each with a deformation that has never been drawn."""
+        renderer, degradation, indices = self._renderers["trilinear"], Degradation.preset("synctrax"), count()
+
+        def make_samples() -> None:
+            for view, index in zip(range(len(views)), indices, strict=False):
+                frames = renderer.render(views[view], breathing.hybrid(0, index))
+                degradation(frames.image, 0, index, backend=self._backend)
+
+        field, step = breathing.hybrid(1, weights=(1, 1)), max(1, views.shape[0] // _BENT_ERROR_SIDE)
+        center_px = views.center_px[0] / step, views.center_px[1] / step
+        shape = -(-views.shape[0] // step), -(-views.shape[1] // step)
+        vectors = views.vectors * np.array([1, 1, step, step])[:, None]
+        sparse = replace(views, vectors=vectors, shape=shape, center_px=center_px)[:_ERROR_VIEWS]
+        truth, _ = bent_reference.trace(self._attenuation, sparse, self._patient, "trilinear", field)
+
+        def error_of(images: NDArray[Any]) -> float:
+            return relative_rms(images[:_ERROR_VIEWS, ::step, ::step], truth)
+
+        error = error_of(self._backend.to_numpy(renderer.project(views, field)))
+        return self._beside_warping(
+            Contest(self._timer(make_samples, len(views)), error), field, views, error_of
+        )
+
+    def _coarse_frames(self, breathing: Breathing) -> Contest:
+        """Irregular breathing seen from the front in pixels of 8 mm. The peers take only a cone beam."""
+        renderer = Renderer(self._patient, backend=self._backend, antialias=True)
+        views, seeds = Imager.linac(shape=(64, 64), pixel_mm=12).views(gantry=np.zeros(_FRAMES)), count()
+
+        def make_frames() -> None:
+            amplitude_mm = breathing.amplitude_mm
+            signal = signals.irregular(amplitude_mm=amplitude_mm, duration_s=_FRAMES / 5, seed=next(seeds))
+            renderer.render(views, breathing.follow(signal))
+
+        field, few = breathing.model.fields[0], views[:_ERROR_VIEWS]
+        error_of = partial(relative_rms, truth=supersampled(self._renderers["trilinear"], few, field, 8))
+        error = error_of(self._backend.to_numpy(renderer.project(few, field)))
+        return self._beside_warping(Contest(self._timer(make_frames, _FRAMES), error), field, few, error_of)
+
+    def _beside_warping(
+        self, contest: Contest, field: Volume, views: Views, error_of: Callable[[NDArray[Any]], float]
+    ) -> Contest:
+        """The peer is charged for one warp of the CT and one projection, and for no label or noise."""
+        device = self._torch_device()
+        kind = Rtk if isinstance(self._backend, CpuBackend) else Nanodrr
+        warps = [warp for warp in (SimpleItkWarp, TorchWarp) if warp.available(device)]
+        if not (warps and kind.available() and _is_orthogonal(self._attenuation.direction)):
+            return contest
+        built = (warp(self._attenuation, field, self._threads, device) for warp in warps)
+        warp = min(built, key=lambda candidate: min(candidate.run()[1] for _ in range(2)))
+        warped = Volume(
+            warp.run()[0], self._attenuation.spacing, self._attenuation.origin, self._attenuation.direction
+        )
+        if kind is Rtk:
+            peer: Peer = Rtk(warped, self._patient, views, self._threads)
+        else:
+            peer = self._quickest_nanodrr(warped, views)
+        return replace(
+            contest,
+            peer=f"{warp.name} and {kind.name}",
+            theirs=lambda: warp.run()[1] + peer.run()[1] / len(views),
+            peer_error=error_of(peer.run()[0]),
+        )
 
     def _labelling(self, views: Views) -> Contest:
         renderer = self._renderers["trilinear"]

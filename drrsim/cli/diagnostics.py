@@ -56,7 +56,8 @@ def bench(
 
     Example: drrsim bench ct-folder/ --target GTV
     """
-    from drrsim.bench.comparisons import Arena, decide
+    from drrsim.bench.comparisons import Arena
+    from drrsim.bench.timing import decide
     from drrsim.engine.backends import select_backend
 
     chosen_backend = select_backend(backend, device, threads)

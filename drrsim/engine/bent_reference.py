@@ -42,9 +42,18 @@ def _values_on_rays(
 
 
 def trace(
-    volume: Volume, views: Views, patient: Placement, method: str, field: FieldFunction, reach_mm: float
+    volume: Volume,
+    views: Views,
+    patient: Placement,
+    method: str,
+    field: Volume,
+    exact: FieldFunction | None = None,
 ) -> tuple[Floats, Floats]:
-    """Each ray's integral in value × mm, and its peak, `[N, H, W]`. No displacement exceeds `reach_mm`."""
+    """Each ray's integral in value × mm, and its peak, `[N, H, W]`.
+
+    `exact` is the function that `field` samples, to use in its place.
+    """
+    function, reach_mm = exact or interpolated(field), np.linalg.norm(field.array, axis=-1).max() + 1
     step_mm = volume.spacing.min() / _SAMPLES_PER_VOXEL[one_of("method", method, _SAMPLES_PER_VOXEL)]
     pixels = np.moveaxis(np.indices(views.shape)[::-1], 0, -1).reshape(1, -1, 2).repeat(len(views), axis=0)
     starts, ends = (points.reshape(-1, 3) for points in views.rays(pixels, patient))
@@ -63,7 +72,9 @@ def trace(
 
     def measure(rays: NDArray[np.intp]) -> None:
         first_mm = starts[rays] + enters[rays, None] * directions[rays]
-        values = _values_on_rays(volume, first_mm, steps[rays, None] * directions[rays], count, field, method)
+        values = _values_on_rays(
+            volume, first_mm, steps[rays, None] * directions[rays], count, function, method
+        )
         integrals[rays], peaks[rays] = values.sum(axis=1) * steps[rays], values.max(axis=1)
 
     hits = np.flatnonzero(steps)

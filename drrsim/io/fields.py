@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.itk import to_image
 from drrsim.errors import InputError
 from drrsim.io.image_files import NIFTI, NRRD, read_array, read_grid, read_header
 from drrsim.io.paths import IMAGE_SUFFIXES, PathName, existing, image_files_in, names_image_file, new_file
@@ -90,9 +91,6 @@ def write_field(field: Volume, path: PathName, *, overwrite: bool = False) -> No
     is_skewed = not np.allclose(field.direction.T @ field.direction, np.eye(3), atol=1e-4)
     if is_skewed and ".nii" in destination.suffixes[-2:]:
         raise InputError("ITK cannot write a skewed grid as NIfTI; use .mha or .nrrd")
-    image = sitk.GetImageFromArray(field.array.astype(np.float32, copy=False), isVector=True)
-    image.SetSpacing(field.spacing.tolist())
-    image.SetOrigin(field.origin.tolist())
-    image.SetDirection(field.direction.ravel().tolist())
+    image = to_image(Volume(field.array.astype(np.float32), field.spacing, field.origin, field.direction))
     with staged_file(destination) as draft:
         sitk.WriteImage(image, str(draft))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy.itk import to_image
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import reduced, resampled
 from drrsim.arguments import Floats
@@ -14,7 +15,7 @@ from drrsim.motion.assessment import follows_phases
 from drrsim.motion.model import MotionModel
 from drrsim.motion.phase_models import Progress, mean_path, mid_position_model, unreported
 from drrsim.motion.regions import body_mask
-from drrsim.motion.registration import blurred_for, clamped, to_image
+from drrsim.motion.registration import blurred_for, clamped
 from drrsim.motion.warping import NO_MOTION, empty_grid, inverted, on_grid, warped
 
 _LEVELS_MM = (12.0, 6.0, 3.0)

@@ -1,10 +1,11 @@
 """Deformable registration of two CTs of one patient, by SimpleITK's demons."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.itk import to_image
 from drrsim.anatomy.patient import AIR_HU, Patient
 from drrsim.anatomy.resampling import reduced, resampled
 from drrsim.arguments import Floats
@@ -136,13 +137,3 @@ def blurred_for(volume: Volume, spacing_mm: float) -> Volume:
 
     sigmas = _BLUR_VOXELS * np.sqrt(np.maximum((spacing_mm / volume.spacing) ** 2 - 1, 0))
     return on_grid(gaussian_filter(volume.array, sigmas[::-1], output=np.float32, mode="nearest"), volume)
-
-
-def to_image(volume: Volume) -> Any:
-    import SimpleITK as sitk
-
-    image = sitk.GetImageFromArray(volume.array, isVector=False)
-    image.SetSpacing(volume.spacing.tolist())
-    image.SetOrigin(volume.origin.tolist())
-    image.SetDirection(volume.direction.ravel().tolist())
-    return image

@@ -65,11 +65,7 @@ def waves(x, y, z):
 
 
 def bent_truth(patient, views, field, method="trilinear"):
-    reach_mm = np.linalg.norm(field.array, axis=-1).max()
-    attenuation = Attenuation().per_mm(patient.ct)
-    return bent_reference.trace(
-        attenuation, views, patient, method, bent_reference.interpolated(field), reach_mm
-    )[0]
+    return bent_reference.trace(Attenuation().per_mm(patient.ct), views, patient, method, field)[0]
 
 
 def warped_centroid_mm(mask, field, step_mm):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from drrsim import Imager, InputError, Renderer
-from drrsim.bench.accuracy import relative_rms, supersampled
+from drrsim.bench.accuracy import ANTIALIAS_ERROR_BOUND, relative_rms, supersampled
 from drrsim.engine.prefilter import blurred
 from tests.engine.scenes import at_origin, centred, centroids_px, field_of, lumpy, sphere, waves
 
@@ -39,7 +39,10 @@ def test_a_real_ct_against_supersampling(lung_patient, imager):
     for displacement in (None, field):
         truth = supersampled(point, views, displacement, 8)
         error = relative_rms(averaging.project(views, displacement), truth)
-        assert error < 0.01 and error < relative_rms(point.project(views, displacement), truth) / 3
+        assert (
+            error < ANTIALIAS_ERROR_BOUND
+            and error < relative_rms(point.project(views, displacement), truth) / 3
+        )
 
 
 def test_a_small_target_keeps_its_volume_and_place_between_pixels():

@@ -136,8 +136,7 @@ def test_the_target_is_deformed_too(backend):
 @cache
 def target_truth():
     views = Imager.linac(300, 450, (40, 40), 1.5).views(gantry=[10, 100], couch=[0, 70])
-    function = bent_reference.interpolated(FIELDS["waves"])
-    return bent_reference.trace(PATIENT.target, views, PATIENT, "trilinear", function, 9)
+    return bent_reference.trace(PATIENT.target, views, PATIENT, "trilinear", FIELDS["waves"])
 
 
 @cache

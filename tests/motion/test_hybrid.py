@@ -5,13 +5,13 @@ import pytest
 from scipy.interpolate import RBFInterpolator
 
 from drrsim import Degradation, Imager, InputError, Patient, Renderer, Volume
+from drrsim.anatomy.itk import to_image
 from drrsim.bench.accuracy import BENT_ERROR_BOUND, relative_rms
 from drrsim.engine import bent_reference
 from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.deformation import Deformation, FieldBasis
 from drrsim.motion import Breathing, MotionModel, Signal, hybrid
 from drrsim.motion.regions import body_mask
-from drrsim.motion.registration import to_image
 from tests.engine.scenes import field_of
 
 
@@ -89,10 +89,10 @@ def test_the_strongest_spline_and_a_deep_breath_on_a_real_ct(real, fitted, metho
     renderer, attenuation = Renderer(patient, method), Attenuation().per_mm(patient.ct)
     for field, function in (
         (strongest, lambda points: exact(strongest.to_lps(strongest.to_index(points).clip(0, last)))),
-        (deep, bent_reference.interpolated(deep)),
+        (deep, None),
     ):
         for views in sparse_views()[: 2 if method == "trilinear" else 1]:
-            truth, _ = bent_reference.trace(attenuation, views, patient, method, function, 60)
+            truth, _ = bent_reference.trace(attenuation, views, patient, method, field, function)
             assert relative_rms(renderer.project(views, field), truth) < BENT_ERROR_BOUND
 
 
