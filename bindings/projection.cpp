@@ -12,8 +12,8 @@ namespace py = pybind11;
 namespace drrsim {
 namespace {
 
-// Field, chord in mm, and the least and the greatest displacement in indices.
-constexpr int kBendColumns = 8;
+// Field, chord and cell in mm, and the least and the greatest displacement in indices.
+constexpr int kBendColumns = 9;
 
 class BoundGrid {
  public:
@@ -38,8 +38,8 @@ class BoundGrid {
     if (voxels) grid_.voxels = Buffer("voxels", *voxels, kUint16, {elements_}).data<uint16>();
     grid_.texture = texture;
     for (int slab = 0; slab < kHullSlabs; ++slab) {
-      hull_.low[slab] = float(hull[slab][0]);
-      hull_.high[slab] = float(hull[slab][1]);
+      grid_.hull.low[slab] = float(hull[slab][0]);
+      grid_.hull.high[slab] = float(hull[slab][1]);
     }
     grid_.value_per_count = float(value_per_count);
   }
@@ -53,7 +53,7 @@ class BoundGrid {
     }
     if (bends &&
         (bends->ndim() != 2 || bends->shape(0) != vectors.shape(0) || bends->shape(1) != kBendColumns)) {
-      throw py::value_error("bends must be [N, 8]");
+      throw py::value_error("bends must be [N, 9]");
     }
     const double* matrix = index_from_table.data();
     const Vector origin{matrix[3], matrix[7], matrix[11]};
@@ -70,9 +70,9 @@ class BoundGrid {
       std::optional<Bend> bend;
       if (bends) {
         const double* row = bends->data(index);
-        bend = Bend{int(row[0]), row[1], {row[2], row[3], row[4]}, {row[5], row[6], row[7]}};
+        bend = Bend{int(row[0]), row[1], row[2], {row[3], row[4], row[5]}, {row[6], row[7], row[8]}};
       }
-      const View view = reduce_view(grid_, hull_, beam, bend, center_px, roughness_, least_taps);
+      const View view = reduce_view(grid_, beam, bend, center_px, roughness_, least_taps);
       std::memcpy(reduced.mutable_data(index), &view, sizeof view);
     }
     return reduced;
@@ -113,7 +113,6 @@ class BoundGrid {
   }
 
   Grid grid_{};
-  Hull hull_;
   Roughness roughness_;
   int64 elements_;
   std::optional<py::capsule> voxels_;

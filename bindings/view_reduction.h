@@ -30,7 +30,7 @@ struct Beam {
 // How a view's rays are bent. The displacements are in the grid's indices.
 struct Bend {
   int field;
-  double chord_mm;
+  double chord_mm, cell_mm;
   std::array<double, 3> least, greatest;
 };
 
@@ -105,7 +105,7 @@ inline void bound_shadow(const Beam& beam, const std::array<double, 2>& center_p
   view.first_row = int(std::floor(low[1])), view.last_row = int(std::ceil(high[1]));
 }
 
-inline View reduce_view(const Grid& grid, const Hull& hull, const Beam& beam, const std::optional<Bend>& bend,
+inline View reduce_view(const Grid& grid, const Beam& beam, const std::optional<Bend>& bend,
                         const std::array<double, 2>& center_px, const Roughness& roughness, int least_taps) {
   const Vector direction = beam.center - beam.source;
   const Vector normal = beam.column_step.cross(beam.row_step);
@@ -122,9 +122,11 @@ inline View reduce_view(const Grid& grid, const Hull& hull, const Beam& beam, co
   const auto speeds = typical_speeds(grid, beam, share, bend.has_value());
   view.taps = choose_taps(grid, roughness, speeds,
                           is_inside(grid, beam.source) || is_inside(grid, beam.center), least_taps);
-  view.hull = bend ? widened(hull, *bend) : hull;
+  view.hull = bend ? widened(grid.hull, *bend) : grid.hull;
   if (bend) {
     const double planes_per_mm = *std::max_element(speeds.begin(), speeds.end()) / length_mm(grid, direction);
+    const double pixel_mm = std::fmax(length_mm(grid, beam.column_step), length_mm(grid, beam.row_step));
+    view.has_guides = kCellPx * pixel_mm * std::abs(point_spread) <= bend->cell_mm;
     view.field = bend->field;
     view.slab_planes = int(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide));
   }

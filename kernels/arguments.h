@@ -20,7 +20,9 @@ constexpr int kTailVoxels = 64;
 // The hull bounds x, y, z, and then the sum and the difference of (x, y), (y, z) and (z, x).
 constexpr int kHullSlabs = 9;
 constexpr int kMaxTaps = 32;
+constexpr int kCellPx = 4;
 
+// Beyond it, the interpolated volume is zero.
 struct Hull {
   float low[kHullSlabs], high[kHullSlabs];
 };
@@ -32,6 +34,7 @@ struct Grid {
   int size[3];
   int stride[3];
   float mm_per_index[3][3];
+  Hull hull;
   float value_per_count;
 };
 
@@ -52,7 +55,8 @@ struct View {
   int taps;         // Samples per voxel plane.
   int field;        // For bent rays: which of the launch's fields,
   int slab_planes;  // and how many planes lie between two readings of it.
-  Hull hull;        // Beyond it the volume, as deformed, is zero.
+  int has_guides;   // Whether a CPU may read it for only every kCellPx-th pixel.
+  Hull hull;        // The grid's, widened by the field's reach.
   // No ray outside these pixels meets the hull.
   int first_row, last_row, first_column, last_column;
 };

@@ -34,6 +34,15 @@ DRRSIM_INLINE bool may_meet_grid(const View& view, int top, int left, int rows, 
          left + columns > view.first_column;
 }
 
+// From a vector's x, y and z to its coordinates on the hull's other slabs.
+DRRSIM_INLINE void add_diagonals(Float (&vector)[kHullSlabs]) {
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    vector[3 + 2 * axis] = vector[axis] + vector[(axis + 1) % 3];
+    vector[4 + 2 * axis] = vector[axis] - vector[(axis + 1) % 3];
+  }
+}
+
 // No other ray is marched.
 DRRSIM_INLINE Mask is_finite(const Ray& ray) {
   return abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f;
@@ -79,12 +88,7 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     point[axis] = component_at(view.point, axis, down, right);
     direction[axis] = component_at(view.direction, axis, down, right);
   }
-  DRRSIM_UNROLL
-  for (int axis = 0; axis < 3; ++axis) {
-    const int next = (axis + 1) % 3, sum = 3 + 2 * axis;
-    point[sum] = point[axis] + point[next], direction[sum] = direction[axis] + direction[next];
-    point[sum + 1] = point[axis] - point[next], direction[sum + 1] = direction[axis] - direction[next];
-  }
+  add_diagonals(point), add_diagonals(direction);
 
   Float enter_t = splat(view.source_t), leave_t = splat(view.detector_t);
   DRRSIM_UNROLL

@@ -23,6 +23,8 @@ _CPU_NODES, _GPU_NODES = 600_000, 32_000_000
 # A ray may run straight for 10 mm at this typical or this peak curvature of its field, and for less at more.
 # They and the power were fitted against the reference, on splines, registrations and sliding lungs.
 _CURVATURES_PER_MM, _CHORD_POWER = np.array([0.01, 0.4]), 2 / 3
+# An error across the beam is the same all along a ray, so it does not average out.
+_CELL_SHARE = 0.75
 _LONGEST_CHORD_MM = 16.0
 
 
@@ -38,6 +40,11 @@ class Bend:
     """`[fields, 2, 3]`: the least and the greatest displacement."""
     chord_mm: Floats
     """`[fields]`: how far a ray may run straight."""
+
+    @property
+    def cell_mm(self) -> Floats:
+        """Across the beam, how far the field may be taken as linear."""
+        return self.chord_mm * _CELL_SHARE
 
 
 class Composer:

@@ -2,8 +2,7 @@
 // footprint; the slab is then crossed just as by straight rays.
 #pragma once
 
-#include "../bend.h"
-#include "slabs.h"
+#include "guides.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -16,6 +15,7 @@ struct BentPacket {
 
 struct BentScratch : ProjectScratch {
   BentPacket bent[kTilePackets];
+  GuideScratch guides;
 };
 
 template <Rule rule, int axis>
@@ -83,17 +83,43 @@ void march_bent(const ProjectArguments& arguments, const View& view, int count, 
   }
 }
 
+template <class T>
+DRRSIM_INLINE void swap(T& a, T& b) {
+  const T kept = a;
+  a = b, b = kept;
+}
+
+// Moves the packets that guides could not serve to the front, and returns their number.
+template <Rule rule>
+int march_guided(const ProjectArguments& arguments, const View& view, const Tile& tile, int count,
+                 uint32 axes, BentScratch& scratch) {
+  Guides<rule> guides(arguments, view, tile, count, scratch, scratch.guides);
+  for_each_axis(axes, [&](auto axis) { guides.template march<axis.value>(); });
+  int left_over = 0;
+  for (int index = 0; index < count; ++index) {
+    if (scratch.guides.is_guided[index]) {
+      scratch.bent[index].total = scratch.guides.totals[index];
+    } else {
+      swap(scratch.bent[index], scratch.bent[left_over]),
+          swap(scratch.packets[index], scratch.packets[left_over]);
+      ++left_over;
+    }
+  }
+  return left_over;
+}
+
 // Leaves each packet as a straight one would be left, with one mm to a plane.
 template <Rule rule>
-void march_tile(const ProjectArguments& arguments, const View& view, int count, uint32 axes,
+void march_tile(const ProjectArguments& arguments, const View& view, const Tile& tile, int count, uint32 axes,
                 BentScratch& scratch) {
   for (int index = 0; index < count; ++index) {
     scratch.bent[index].straight = scratch.packets[index].ray;
     scratch.bent[index].total = Sums{};
   }
-  if (axes >> kX & 1) march_bent<rule, kX>(arguments, view, count, scratch);
-  if (axes >> kY & 1) march_bent<rule, kY>(arguments, view, count, scratch);
-  if (axes >> kZ & 1) march_bent<rule, kZ>(arguments, view, count, scratch);
+  const int traced =
+      view.has_guides ? march_guided<rule>(arguments, view, tile, count, axes, scratch) : count;
+  for_each_axis(traced ? axes : 0,
+                [&](auto axis) { march_bent<rule, axis.value>(arguments, view, traced, scratch); });
   for (int index = 0; index < count; ++index) {
     Packet& packet = scratch.packets[index];
     packet.ray.axis = scratch.bent[index].straight.axis;

@@ -31,18 +31,21 @@ struct Band {
   int voxels;
 };
 
+// Between two depths, straight rays stay within the chords that join their extremes there.
+DRRSIM_INLINE Band band_from(float low_start, float low_end, float extent, float from, float to) {
+  constexpr float rounding = 0.02f;
+  const float low_slope = (low_end - low_start) * (1 / (to - from));
+  return {low_start - rounding - from * low_slope, low_slope, int(min(extent + 2 * rounding, 1e6f)) + 3};
+}
+
 DRRSIM_INLINE Band band_of(Float at_zero, Float slope, Mask active, float from, float to) {
   // In a gantry view, the rays of one detector column coincide in a. The band is then that very line.
   const int lane = __builtin_ctz(lane_bits(active));
   if (!any(active & ((at_zero != at_zero[lane]) | (slope != slope[lane]))))
     return {at_zero[lane], slope[lane], 2};
-  // Between two depths, straight rays stay within the chords that join their extremes there.
-  constexpr float rounding = 0.02f;
   const Float start = fma(splat(from), slope, at_zero), end = fma(splat(to), slope, at_zero);
   const float low_start = least(start, active), low_end = least(end, active);
-  const float extent = most(max(start - low_start, end - low_end), active);
-  const float low_slope = (low_end - low_start) / (to - from);
-  return {low_start - rounding - from * low_slope, low_slope, int(min(extent + 2 * rounding, 1e6f)) + 3};
+  return band_from(low_start, low_end, most(max(start - low_start, end - low_end), active), from, to);
 }
 
 // Of those rays in a packet that follow one axis.

@@ -14,10 +14,20 @@ DRRSIM_INLINE int tile_rows_for(const View& view) {
   return down[kX] == 0 && down[kY] == 0 ? kStripRows : kSquareRows;
 }
 
+// Tiles start this far before the image, so that a crop's guides are those of the whole image.
+DRRSIM_INLINE int overhang(float center_px) {
+  return -int(clamp(center_px, -1e6f, 1e6f) + 0.5f + (1 << 20)) & (kCellPx - 1);
+}
+
+DRRSIM_INLINE Panel with_overhang(Panel panel) {
+  panel.rows += overhang(panel.center_row), panel.columns += overhang(panel.center_column);
+  return panel;
+}
+
 // Every view gets enough tasks for either shape of tile, and leaves the spare ones idle.
 DRRSIM_INLINE int tasks_per_view(const Panel& panel) {
-  return max(tiles_per_image(panel, kStripRows, kTilePixels / kStripRows),
-             tiles_per_image(panel, kSquareRows, kTilePixels / kSquareRows));
+  return max(tiles_per_image(with_overhang(panel), kStripRows, kTilePixels / kStripRows),
+             tiles_per_image(with_overhang(panel), kSquareRows, kTilePixels / kSquareRows));
 }
 
 // A packet is a rectangle of kLanes pixels, 2^column_bits wide.
@@ -57,19 +67,23 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   const int image = task / tasks_per_view(panel);
   const View& view = arguments.views[image];
   const int tile_rows = tile_rows_for(view);
-  const Tile tile = tile_at(panel, tile_rows, kTilePixels / tile_rows, task % tasks_per_view(panel));
+  Tile tile = tile_at(with_overhang(panel), tile_rows, kTilePixels / tile_rows, task % tasks_per_view(panel));
   if (tile.image > 0) return;
+  tile.top -= overhang(panel.center_row), tile.left -= overhang(panel.center_column);
 
   float* integrals = arguments.integral + pixel_offset(panel, image, 0, 0);
   uint8* labels = rule == Rule::target ? arguments.label + pixel_offset(panel, image, 0, 0) : nullptr;
-  for_each_run(tile.rows, tile.columns, [&](int row, int column) {
-    const int offset = (tile.top + row) * panel.columns + tile.left + column;
-    store(integrals + offset, splat(0.0f), tile.columns - column);
-    if constexpr (rule == Rule::target) store(labels + offset, splat(0), tile.columns - column);
+  const int first_row = max(tile.top, 0), first_column = max(tile.left, 0);
+  const int columns = tile.left + tile.columns - first_column;
+  for_each_run(tile.top + tile.rows - first_row, columns, [&](int row, int column) {
+    const int offset = (first_row + row) * panel.columns + first_column + column;
+    store(integrals + offset, splat(0.0f), columns - column);
+    if constexpr (rule == Rule::target) store(labels + offset, splat(0), columns - column);
   });
   if (!may_meet_grid(view, tile.top, tile.left, tile.rows, tile.columns)) return;
 
-  const PacketShape shape = choose_shape(arguments, view, tile);
+  const PacketShape shape =
+      view.has_guides ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
   const int down = (tile.rows + shape.rows() - 1) / shape.rows();
   const int across = (tile.columns + shape.columns() - 1) / shape.columns();
   // Packets that follow each other along z share cache lines.
@@ -87,14 +101,14 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
     axes |= any(ray.axis == int(kX)) << kX | any(ray.axis == int(kY)) << kY | any(ray.axis == int(kZ)) << kZ;
   });
 
-  march_tile<rule>(arguments, view, count, axes, scratch);
+  march_tile<rule>(arguments, view, tile, count, axes, scratch);
 
   for (int index = 0; index < count; ++index) {
     const Packet& packet = scratch.packets[index];
     const Int row = packet.top + shape.lane_row(), column = packet.left + shape.lane_column();
     const Float integral = integral_of(grid, packet.ray, packet.sums);
     const Int offset = row * panel.columns + column;
-    const Mask in_image = (row < panel.rows) & (column < panel.columns);
+    const Mask in_image = (row >= 0) & (column >= 0) & (row < panel.rows) & (column < panel.columns);
     for_each_lane(in_image & (integral > 0.0f), [&](int lane) { integrals[offset[lane]] = integral[lane]; });
     if constexpr (rule == Rule::target) {
       const Mask is_target = label_of(arguments, integral, packet.sums.peak, row, column) != 0;

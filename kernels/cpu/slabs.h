@@ -98,13 +98,25 @@ void march_straight(const Grid& grid, int taps, int count, ProjectScratch& scrat
   marcher.finish();
 }
 
+template <int axis>
+struct AxisTag {
+  static constexpr int value = axis;
+};
+
 // `axes` has a bit for each axis that some ray follows.
+template <class Body>
+DRRSIM_INLINE void for_each_axis(uint32 axes, Body body) {
+  if (axes >> kX & 1) body(AxisTag<kX>{});
+  if (axes >> kY & 1) body(AxisTag<kY>{});
+  if (axes >> kZ & 1) body(AxisTag<kZ>{});
+}
+
 template <Rule rule>
-void march_tile(const ProjectArguments& arguments, const View& view, int count, uint32 axes,
+void march_tile(const ProjectArguments& arguments, const View& view, const Tile&, int count, uint32 axes,
                 ProjectScratch& scratch) {
-  if (axes >> kX & 1) march_straight<rule, kX>(arguments.grid, tap_count<rule>(view), count, scratch);
-  if (axes >> kY & 1) march_straight<rule, kY>(arguments.grid, tap_count<rule>(view), count, scratch);
-  if (axes >> kZ & 1) march_straight<rule, kZ>(arguments.grid, tap_count<rule>(view), count, scratch);
+  for_each_axis(axes, [&](auto axis) {
+    march_straight<rule, axis.value>(arguments.grid, tap_count<rule>(view), count, scratch);
+  });
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

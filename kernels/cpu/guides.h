@@ -1,0 +1,263 @@
+// A field changes little from one pixel to the next. So only every fourth ray each way, a guide, is traced
+// through it, and the rays in the cell between four guides interpolate their segments. A cell that meets a
+// loose segment in matter is given up, and left to be traced ray by ray.
+#pragma once
+
+#include "../bend.h"
+#include "slabs.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+// A packet takes whole columns of one cell.
+constexpr int kCellPackets = kCellPx * kCellPx / kLanes;
+constexpr int kPacketColumns = kCellPx / kCellPackets;
+// Enough for either shape of tile, with room for the loads of the last cells' neighbours.
+constexpr int kMaxGuides = 400;
+
+enum Parameter : int { kAAtZero, kASlope, kBAtZero, kBSlope, kMmPerPlane, kMmTaper, kParameters };
+enum Verdict : int { kInAir, kMarch, kGiveUp };
+// A guide's state has a bit for each face of the hull that it stays beyond in this slab, and these two.
+constexpr int kBeyondAll = (1 << 2 * kHullSlabs) - 1;
+constexpr int kIsWhole = kBeyondAll + 1, kIsTaut = 2 * kIsWhole;  // Taut: it has no loose segment.
+
+struct GuideScratch {
+  Ray rays[kMaxGuides / kLanes];
+  Path paths[kMaxGuides / kLanes];
+  Int beyond[kMaxGuides / kLanes];  // Of each last knot.
+  // A cell has the number of the guide at its top left.
+  alignas(64) float parameters[kParameters][kMaxGuides];
+  alignas(64) int axes[kMaxGuides], states[kMaxGuides], verdicts[kMaxGuides];
+  alignas(64) float bands[kCellPackets][2][3][kMaxGuides];  // For a and b: the arguments of band_from.
+  int cells[kTilePackets];
+  bool is_guided[kTilePackets];
+  Sums totals[kTilePackets];
+};
+
+DRRSIM_INLINE Int faces_beyond(const Hull& hull, const Triple& point) {
+  Float on_slabs[kHullSlabs] = {point[kX], point[kY], point[kZ]};
+  add_diagonals(on_slabs);
+  Int faces = splat(0);
+  DRRSIM_UNROLL
+  for (int slab = 0; slab < kHullSlabs; ++slab) {
+    // The margin is for the sag of the chords.
+    faces |= (on_slabs[slab] <= hull.low[slab] - 1) & (1 << 2 * slab);
+    faces |= (on_slabs[slab] >= hull.high[slab] + 1) & (2 << 2 * slab);
+  }
+  return faces;
+}
+
+// Bilinear weights of the four guides round a cell.
+struct CellWeights {
+  Float top_left, top_right, bottom_left, bottom_right;
+
+  DRRSIM_INLINE CellWeights(Int row, Int column) {
+    const Float down = to_float(row) / float(kCellPx), right = to_float(column) / float(kCellPx);
+    top_left = (1.0f - down) * (1.0f - right), top_right = (1.0f - down) * right;
+    bottom_left = down * (1.0f - right), bottom_right = down * right;
+  }
+
+  // `read` takes the offset of a guide from the top left one.
+  template <class Read>
+  DRRSIM_INLINE Float mix(int across, Read read) const {
+    return fma(read(0), top_left, read(1) * top_right) +
+           fma(read(across), bottom_left, read(across + 1) * bottom_right);
+  }
+};
+
+// The guides of one tile, whose corner must be one.
+template <Rule rule>
+class Guides {
+ public:
+  DRRSIM_INLINE Guides(const ProjectArguments& arguments, const View& view, const Tile& tile, int count,
+                       ProjectScratch& marching, GuideScratch& scratch)
+      : arguments_(arguments),
+        view_(view),
+        marching_(marching),
+        scratch_(scratch),
+        count_(count),
+        left_(tile.left),
+        across_((tile.columns + kCellPx - 1) / kCellPx + 1),
+        vectors_((((tile.rows + kCellPx - 1) / kCellPx + 1) * across_ + kLanes - 1) / kLanes) {
+    // A guide that misses the hull still steers rays that meet it.
+    View everywhere = view;
+    for (int slab = 0; slab < kHullSlabs; ++slab)
+      everywhere.hull.low[slab] = -1e30f, everywhere.hull.high[slab] = 1e30f;
+    for (int vector = 0; vector < vectors_; ++vector) {
+      const Int guide = vector * kLanes + lane_index();
+      const Int row = truncate((to_float(guide) + 0.5f) / float(across_));
+      scratch.rays[vector] = make_ray(arguments.grid, arguments.panel, everywhere, tile.top + row * kCellPx,
+                                      tile.left + (guide - row * across_) * kCellPx);
+      store_lanes(scratch.axes + vector * kLanes, scratch.rays[vector].axis, kLanes);
+    }
+    for (int index = 0; index < count; ++index) {
+      const Packet& packet = marching.packets[index];
+      scratch.cells[index] =
+          (packet.top - tile.top) / kCellPx * across_ + (packet.left - tile.left) / kCellPx;
+      scratch.is_guided[index] = false;
+      scratch.totals[index] = Sums{};
+    }
+  }
+
+  // Takes the cells whose guides all follow this axis.
+  template <int axis>
+  void march() {
+    const Bender bender(arguments_, view_, axis);
+    bool is_mine[kTilePackets];
+    int slab = start(bender, is_mine);
+    SlabMarcher<rule, axis> marcher(arguments_.grid, tap_count<rule>(view_), count_, marching_);
+    for (; advance_guides(bender, slab); ++slab) {
+      const int start = slab * bender.slab_planes, first = max(start, kBorderBefore);
+      const int last = min(start + bender.slab_planes - 1, arguments_.grid.size[axis] - 1 - kBorderAfter);
+      if (!judge_cells(first, last)) continue;
+      for (int index = 0; index < count_; ++index) {
+        const int verdict = is_mine[index] ? scratch_.verdicts[scratch_.cells[index]] : kInAir;
+        marching_.footprints[index] = {};
+        if (verdict == kGiveUp) is_mine[index] = scratch_.is_guided[index] = false;
+        if (verdict == kMarch) aim_packet(index, axis, first, last);
+      }
+      marcher.cross(start, bender.slab_planes);
+      marcher.finish();
+      for (int index = 0; index < count_; ++index) {
+        if (marching_.footprints[index].is_empty()) continue;
+        Segment segment;
+        segment.axis = splat(axis);
+        segment.mm_per_plane = interpolated(index, kMmPerPlane),
+        segment.mm_taper = interpolated(index, kMmTaper);
+        add_segment(segment, marching_.packets[index].sums, scratch_.totals[index]);
+      }
+    }
+  }
+
+ private:
+  // Returns the first slab.
+  int start(const Bender& bender, bool* is_mine) {
+    alignas(64) int is_needed[kMaxGuides]{};
+    for (int index = 0; index < count_; ++index) {
+      const int cell = scratch_.cells[index],
+                corners[] = {cell, cell + 1, cell + across_, cell + across_ + 1};
+      is_mine[index] = true;
+      for (const int guide : corners) is_mine[index] &= scratch_.axes[guide] == bender.axis;
+      for (const int guide : corners) is_needed[guide] |= is_mine[index];
+      scratch_.is_guided[index] |= is_mine[index];
+    }
+    float slab = 1e6f;
+    for (int vector = 0; vector < vectors_; ++vector) {
+      Ray& ray = scratch_.rays[vector];
+      Path& path = scratch_.paths[vector];
+      const Mask is_traced = load_lanes<Int>(is_needed + vector * kLanes, kLanes) != 0;
+      ray.entry = splat(view_.hull.low[bender.axis]), ray.exit = splat(view_.hull.high[bender.axis]);
+      path = any(is_traced) ? start_path(bender, ray, ray.low_end, ray.high_end) : Path{};
+      path.leave = is_traced ? path.leave : splat(-1e30f);
+      scratch_.beyond[vector] = faces_beyond(arguments_.grid.hull, bender.to_xyz(path.knot));
+      slab = min(least(to_float(path.slab), path.goes_on()), slab);
+    }
+    return int(slab);
+  }
+
+  // Takes every guide across one slab, and returns whether any had further to go.
+  __attribute__((noinline)) bool advance_guides(const Bender& bender, int slab) {
+    bool goes_on = false;
+    for (int vector = 0; vector < vectors_; ++vector) {
+      Path& path = scratch_.paths[vector];
+      Int state = splat(kBeyondAll | kIsTaut);
+      const auto on_whole = [&](const Segment& segment) {
+        const Float values[] = {segment.a_at_zero, segment.a_slope,      segment.b_at_zero,
+                                segment.b_slope,   segment.mm_per_plane, segment.mm_taper};
+        DRRSIM_UNROLL
+        for (int index = 0; index < kParameters; ++index)
+          store(scratch_.parameters[index] + vector * kLanes, values[index]);
+        state |= (segment.axis != kMissed) & kIsWhole;
+      };
+      const auto on_loose = [&](const Segment& segment) { state &= ~((segment.axis != kMissed) & kIsTaut); };
+      goes_on |= any(path.goes_on());
+      for (Mask active; active = path.goes_on() & (path.slab == slab), any(active);) {
+        advance<rule>(bender, scratch_.rays[vector], path, active, on_whole, on_loose);
+        const Int beyond = faces_beyond(arguments_.grid.hull, bender.to_xyz(path.knot));
+        state &= (beyond & scratch_.beyond[vector]) | ~(active & kBeyondAll);
+        scratch_.beyond[vector] = beyond;
+      }
+      store_lanes(scratch_.states + vector * kLanes, state, kLanes);
+    }
+    return goes_on;
+  }
+
+  // Finds each cell's verdict and footprints, and returns whether any is not in air.
+  __attribute__((noinline)) bool judge_cells(int first, int last) {
+    bool meets_matter = false;
+    for (int cell = 0; cell < vectors_ * kLanes - across_; cell += kLanes) {
+      const auto state = [&](int offset) { return load_lanes<Int>(scratch_.states + cell + offset, kLanes); };
+      const Int shared = state(0) & state(1) & state(across_) & state(across_ + 1);
+      const Int usual = first > last ? (shared & kIsTaut ? splat(int(kInAir)) : splat(int(kGiveUp)))
+                                     : (shared & kIsWhole ? splat(int(kMarch)) : splat(int(kGiveUp)));
+      const Int verdict = shared & kBeyondAll ? splat(int(kInAir)) : usual;
+      store_lanes(scratch_.verdicts + cell, verdict, kLanes);
+      meets_matter |= any(verdict != int(kInAir));
+      if (!any(verdict == int(kMarch))) continue;
+      for (int part = 0; part < kCellPackets; ++part) {
+        bound_cells(cell, part, 0, first, last), bound_cells(cell, part, 1, first, last);
+      }
+    }
+    return meets_matter;
+  }
+
+  // Interpolated rays stay between those at their packet's corners.
+  DRRSIM_INLINE void bound_cells(int cell, int part, int side, int first, int last) {
+    Float ends[2][4], lows[2];
+    DRRSIM_UNROLL
+    for (int end = 0; end < 2; ++end) {
+      const Float depth = splat(float(end ? last + 1 : first - 1));
+      const auto at_depth = [&](int offset) {
+        return fma(depth, load(scratch_.parameters[2 * side + 1] + cell + offset),
+                   load(scratch_.parameters[2 * side] + cell + offset));
+      };
+      DRRSIM_UNROLL
+      for (int corner = 0; corner < 4; ++corner) {
+        const int column = part * kPacketColumns + corner % 2 * (kPacketColumns - 1);
+        ends[end][corner] =
+            CellWeights(splat(corner / 2 * (kCellPx - 1)), splat(column)).mix(across_, at_depth);
+      }
+      lows[end] = min(min(ends[end][0], ends[end][1]), min(ends[end][2], ends[end][3]));
+      store(scratch_.bands[part][side][end] + cell, lows[end]);
+    }
+    Float extent = splat(0.0f);
+    DRRSIM_UNROLL
+    for (int corner = 0; corner < 8; ++corner)
+      extent = max(ends[corner / 4][corner % 4] - lows[corner / 4], extent);
+    store(scratch_.bands[part][side][2] + cell, extent);
+  }
+
+  DRRSIM_INLINE int part_of(int index) const {
+    return (marching_.packets[index].left - left_) / kPacketColumns & (kCellPackets - 1);
+  }
+
+  DRRSIM_INLINE Float interpolated(int index, Parameter parameter) const {
+    const float* values = scratch_.parameters[parameter] + scratch_.cells[index];
+    const CellWeights weights(lane_index() / kPacketColumns,
+                              part_of(index) * kPacketColumns + lane_index() % kPacketColumns);
+    return weights.mix(across_, [&](int offset) { return splat(values[offset]); });
+  }
+
+  DRRSIM_INLINE void aim_packet(int index, int axis, int first, int last) {
+    Packet& packet = marching_.packets[index];
+    packet.ray.a_at_zero = interpolated(index, kAAtZero), packet.ray.a_slope = interpolated(index, kASlope);
+    packet.ray.b_at_zero = interpolated(index, kBAtZero), packet.ray.b_slope = interpolated(index, kBSlope);
+    packet.ray.axis = splat(axis);
+    packet.sums = Sums{};
+    const auto band = [&](int side) {
+      const auto& found = scratch_.bands[part_of(index)][side];
+      const int cell = scratch_.cells[index];
+      return band_from(found[0][cell], found[1][cell], found[2][cell], float(first - 1), float(last + 1));
+    };
+    marching_.footprints[index] = {first, last, band(0), band(1), false};
+    marching_.windows[index] =
+        window_for(marching_.footprints[index], arguments_.grid.size[axis == kX ? kY : kX]);
+  }
+
+  const ProjectArguments& arguments_;
+  const View& view_;
+  ProjectScratch& marching_;
+  GuideScratch& scratch_;
+  const int count_, left_, across_, vectors_;
+};
+
+}  // namespace drrsim::DRRSIM_TARGET
