@@ -128,7 +128,7 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::optional<
     const double pixel_mm = std::fmax(length_mm(grid, beam.column_step), length_mm(grid, beam.row_step));
     view.has_guides = kCellPx * pixel_mm * std::abs(point_spread) <= bend->cell_mm;
     view.field = bend->field;
-    view.slab_planes = int(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide));
+    view.slab_planes = int(std::fmax(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide), 1));
   }
   bound_shadow(beam, center_px, view);
   return view;

@@ -54,7 +54,7 @@ struct View {
   float detector_t;
   int taps;         // Samples per voxel plane.
   int field;        // For bent rays: which of the launch's fields,
-  int slab_planes;  // and how many planes lie between two readings of it.
+  int slab_planes;  // and how many planes lie between two readings of it; else 0.
   int has_guides;   // Whether a CPU may read it for only every kCellPx-th pixel.
   Hull hull;        // The grid's, widened by the field's reach.
   // No ray outside these pixels meets the hull.

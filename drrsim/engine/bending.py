@@ -1,5 +1,6 @@
 """Which field bends each view, and getting those fields to the device a few at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,8 +19,8 @@ from drrsim.errors import InputError
 
 Displacement = Volume | Sequence[Volume]
 
-# A CPU keeps this many nodes in its cache until the rays read them. A GPU wants few launches.
-_CPU_NODES, _GPU_NODES = 600_000, 32_000_000
+# Fields are composed this many nodes at a time: on a CPU, enough small views to keep each thread busy.
+_NODES_PER_THREAD, _MOST_NODES = 700_000, 32_000_000
 # A ray may run straight for 10 mm at this typical or this peak curvature of its field, and for less at more.
 # They and the power were fitted against the reference, on splines, registrations and sliding lungs.
 _CURVATURES_PER_MM, _CHORD_POWER = np.array([0.01, 0.4]), 2 / 3
@@ -52,38 +53,29 @@ class Composer:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        budget = _NODES_PER_THREAD * backend.threads if isinstance(backend, CpuBackend) else _MOST_NODES
+        self._node_budget = min(budget, _MOST_NODES)
         self._resident: WeakKeyDictionary[FieldBasis, Resident] = WeakKeyDictionary()
 
     def bends(self, displacement: Displacement, view_count: int) -> Iterator[Bend]:
         """Each takes over the last one's memory."""
         start = 0
         for _, group in groupby(_runs(displacement, view_count), lambda run: _family(run[0])):
-            runs = [
-                (
-                    as_deformation("the displacement" + f" of view {start}" * (count < view_count), field),
-                    count,
-                )
-                for field, count in group
-            ]
-            basis = runs[0][0].basis
-            floats = self._on_device(runs[0][0])
-            budget = _CPU_NODES if isinstance(self._backend, CpuBackend) else _GPU_NODES
-            step = min(max(1, budget // int(np.prod(basis.shape))), len(runs))
-            nodes = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
-            for first in range(0, len(runs), step):
-                deformations, counts = map(list, zip(*runs[first : first + step], strict=True))
-                field_of_view = [index for index, count in enumerate(counts) for _ in range(count)]
-                basis.compose(deformations, self._backend, floats, nodes[: len(counts)])
+            fields, counts = zip(*group, strict=True)
+            name = "the displacement" + f" of view {start}" * (counts[0] < view_count)
+            deformations = [as_deformation(name, field) for field in fields]
+            basis, floats = deformations[0].basis, self._on_device(deformations[0])
+            reach_mm = np.array([item.extent.reach_mm for item in deformations])
+            chord_mm = _chords_mm(deformations)
+            step = min(max(1, self._node_budget // math.prod(basis.shape)), len(fields))
+            memory = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
+            for first in range(0, len(fields), step):
+                part = slice(first, first + step)
+                field_of_view = [index for index, count in enumerate(counts[part]) for _ in range(count)]
+                nodes = memory[: len(counts[part])]
+                basis.compose(deformations[part], self._backend, floats, nodes)
                 views = slice(start, start := start + len(field_of_view))
-                reach_mm = np.array([item.extent.reach_mm for item in deformations])
-                yield Bend(
-                    views,
-                    deformations,
-                    field_of_view,
-                    nodes[: len(counts)],
-                    reach_mm,
-                    _chords_mm(deformations),
-                )
+                yield Bend(views, deformations[part], field_of_view, nodes, reach_mm[part], chord_mm[part])
 
     def _on_device(self, deformation: Deformation) -> Array:
         basis = deformation.basis

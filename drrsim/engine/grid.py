@@ -63,6 +63,7 @@ class PreparedGrid:
         lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
         self.size_bytes = flat.nbytes
         self._backend, self._least_taps = backend, least_taps
+        self._least_chord_mm = 0.0
         self._value_per_count, self._placement = value_per_count, placement
         counts = Volume(np.moveaxis(voxels, 2, 0), volume.spacing, volume.origin, volume.direction)
         self.counts = counts if keeps_counts else None
@@ -81,15 +82,16 @@ class PreparedGrid:
             texture=self._stored.texture,
         )
 
-    def with_counts(self, counts: Volume) -> "PreparedGrid":
-        """Another grid in the same units, on the same device."""
-        return PreparedGrid(
-            counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps
-        )
+    def with_counts(self, counts: Volume, least_chord_mm: float) -> "PreparedGrid":
+        """A blurred grid in the same units and on the same device, on which rays need not bend as closely."""
+        grid = PreparedGrid(counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps)
+        grid._least_chord_mm = least_chord_mm
+        return grid
 
     def project(self, method: str, views: Views, bend: "Bend | None", integral: Array) -> None:
-        if bend is not None and method == "siddon":
-            bend = replace(bend, chord_mm=bend.chord_mm * _SIDDON_CHORD_SHARE)
+        if bend is not None:
+            chord_mm = bend.chord_mm * (_SIDDON_CHORD_SHARE if method == "siddon" else 1)
+            bend = replace(bend, chord_mm=np.maximum(chord_mm, self._least_chord_mm))
         kernel = self.kernels.siddon if method == "siddon" else self.kernels.trilinear
         field = _native.Field(views.center_px, None)
         self._backend.run(kernel(*self.rays(views, bend), field, self._backend.capsule(integral)))
@@ -99,9 +101,8 @@ class PreparedGrid:
         bends = fields = None
         if bend is not None:
             reach = mapped_bounds(self._index_per_mm, bend.reach_mm).reshape(-1, 6)
-            bends = np.column_stack([np.arange(len(reach)), bend.chord_mm, bend.cell_mm, reach])[
-                bend.field_of_view
-            ]
+            by_field = np.column_stack([np.arange(len(reach)), bend.chord_mm, bend.cell_mm, reach])
+            bends = by_field[bend.field_of_view]
             fields = self.bind_fields(bend.deformations[0].basis.node_from_lps, bend.nodes)
         reduced = self.kernels.reduce_views(
             views.vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps, bends

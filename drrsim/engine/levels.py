@@ -1,5 +1,6 @@
 """Antialiasing: for each size of pixel, a copy of a grid that is blurred as such a pixel blurs."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
@@ -14,28 +15,30 @@ _KEPT_LEVELS = 4
 _VOXELS_PER_PIXEL = 3
 # Pixels finer than this resolve the voxels.
 _FINEST_VOXELS = 1.5
+# A bend within this many pixels is lost in the blur.
+_CHORD_PIXELS = 2
 
 
-class Levels:
-    """`grid` must have kept its counts."""
+def pixel_size_mm(views: Views) -> float:
+    sizes_mm = views.pixel_at_isocenter_mm()
+    if not sizes_mm.max() <= 1.01 * sizes_mm.min():
+        raise InputError("antialias needs one pixel size at the isocentre; render each tube on its own")
+    # Rounding errors must not make a new level.
+    return float(f"{sizes_mm[0]:.4g}")
 
-    def __init__(self, grid: PreparedGrid) -> None:
-        self._level = lru_cache(_KEPT_LEVELS)(partial(_level, grid))
 
-    def for_views(self, views: Views) -> PreparedGrid:
-        sizes_mm = views.pixel_at_isocenter_mm()
-        if not sizes_mm.max() <= 1.01 * sizes_mm.min():
-            raise InputError("antialias needs one pixel size at the isocentre; render each tube on its own")
-        # Rounding errors must not make a new level.
-        return self._level(float(f"{sizes_mm[0]:.4g}"))
+def levels_of(grid: PreparedGrid) -> Callable[[float], PreparedGrid]:
+    """From a pixel's size to its level, of which the last few are kept. `grid` must have kept its counts."""
+    return lru_cache(_KEPT_LEVELS)(partial(_level, grid))
 
 
 def _level(grid: PreparedGrid, pixel_mm: float) -> PreparedGrid:
     assert grid.counts is not None
     voxel_mm = np.cbrt(grid.counts.voxel_mm3)
-    if pixel_mm >= _VOXELS_PER_PIXEL * voxel_mm:
-        return grid.with_counts(blurred(grid.counts, pixel_mm / _VOXELS_PER_PIXEL, (pixel_mm,)))
     if pixel_mm < _FINEST_VOXELS * voxel_mm:
         return grid
-    # No level is larger than the grid. Interpolating this one supplies the rest of the pixel's variance.
-    return grid.with_counts(blurred(grid.counts, voxel_mm, (np.sqrt(pixel_mm**2 - 2 * voxel_mm**2),)))
+    step_mm, box_mm = pixel_mm / _VOXELS_PER_PIXEL, pixel_mm
+    if step_mm < voxel_mm:
+        # No level is larger than the grid. Interpolating this one supplies the rest of the pixel's variance.
+        step_mm, box_mm = voxel_mm, np.sqrt(pixel_mm**2 - 2 * voxel_mm**2)
+    return grid.with_counts(blurred(grid.counts, step_mm, (box_mm,)), _CHORD_PIXELS * pixel_mm)

@@ -14,7 +14,7 @@ from drrsim.engine.prefilter import blurred
 from drrsim.geometry import Setup
 
 # The deformed mask is summed on a lattice of about this many points across it.
-_POINTS_ACROSS = 18
+_POINTS_ACROSS = 13
 _MAX_POINTS = 2_000_000
 _BATCH_NODES = 500_000
 

@@ -15,7 +15,7 @@ from drrsim.engine.bending import Bend, Composer, Displacement
 from drrsim.engine.cut_ends import CutEnds
 from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
-from drrsim.engine.levels import Levels
+from drrsim.engine.levels import levels_of, pixel_size_mm
 from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
@@ -66,7 +66,8 @@ class Renderer:
             least_taps,
             keeps_counts=antialias,
         )
-        self._levels = Levels(self._grid) if antialias else None
+        self._levels = levels_of(self._grid)
+        self.antialias = bool(antialias)
         self._composer = Composer(self.backend)
         self._cut_ends = CutEnds(ct, self._placement)
         self._target = (
@@ -87,7 +88,7 @@ class Renderer:
         """
         self._check_views(views, np.dtype(np.float32).itemsize)
         integral = self.backend.empty((len(views), *views.shape), "float32")
-        grid = self._grid_for(views)
+        grid, _ = self._grid_for(views)
         for run, bend in self._runs(views, displacement):
             grid.project(self.method, views[run], bend, integral[run])
         return integral
@@ -114,7 +115,8 @@ class Renderer:
         if self._target is None and options != LabelOptions(None, 0, 0):
             raise InputError("the label options need a patient with a target")
 
-        backend, shape, grid = self.backend, (len(views), *views.shape), self._grid_for(views)
+        backend, shape = self.backend, (len(views), *views.shape)
+        grid, pixel_mm = self._grid_for(views)
         integral, centroids_mm, target = backend.empty(shape, "float32"), np.empty((len(views), 3)), {}
         if self._target is not None:
             target = {"thickness": backend.empty(shape, "float32"), "label": backend.empty(shape, "bool")}
@@ -123,7 +125,7 @@ class Renderer:
             grid.project(self.method, some, bend, integral[run])
             if self._target is not None:
                 centroids_mm[run] = self._target.render(
-                    some, bend, options, target["thickness"][run], target["label"][run]
+                    some, bend, pixel_mm, options, target["thickness"][run], target["label"][run]
                 )
         if self._target is not None:
             target["target_px"] = backend.upload(views.project_each(centroids_mm, self._placement))
@@ -135,8 +137,12 @@ class Renderer:
         backend.run(_native.tone(backend.capsule(integral), field, *outputs, limits, window is None))
         return Frames(views, self._cut_ends, integral, image, windows, **target)
 
-    def _grid_for(self, views: Views) -> PreparedGrid:
-        return self._grid if self._levels is None else self._levels.for_views(views)
+    def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
+        """With the size of the pixels that it is blurred for."""
+        if not self.antialias:
+            return self._grid, None
+        pixel_mm = pixel_size_mm(views)
+        return self._levels(pixel_mm), pixel_mm
 
     def _runs(self, views: Views, displacement: Displacement | None) -> Iterable[tuple[slice, Bend | None]]:
         if displacement is None:

@@ -12,7 +12,7 @@ from drrsim.arguments import Floats, finite, whole
 from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.bending import Bend
 from drrsim.engine.grid import mask_grid
-from drrsim.engine.levels import Levels
+from drrsim.engine.levels import levels_of
 from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
@@ -43,16 +43,19 @@ class TargetRenderer:
         self._centroid_mm = mask.centroid_mm()
         self._backend = backend
         self._grid = mask_grid(_subdivided(mask), placement, backend, keeps_counts=antialias)
-        self._levels = Levels(self._grid) if antialias else None
+        self._levels = levels_of(self._grid)
 
     @cached_property
     def _locator(self) -> Locator:
         return Locator(self._mask, self._backend if isinstance(self._backend, CpuBackend) else None)
 
     def render(
-        self, views: Views, bend: Bend | None, options: LabelOptions, thickness: Array, label: Array
+        self, views: Views, bend: Bend | None, pixel_mm: float | None, options: LabelOptions, thickness: Array, label: Array
     ) -> Floats:
-        """Fills the two arrays, and returns the target's centroid in each view."""
+        """Fills the two arrays, and returns the target's centroid in each view.
+
+        The thickness is averaged over `pixel_mm`, if that is given.
+        """
         centroids_mm, near_bend = self._centroid_mm[None].repeat(len(views), axis=0), None
         if bend is not None:
             centroids_mm, reach_mm = self._locator.find(bend.deformations)
@@ -83,9 +86,9 @@ class TargetRenderer:
             backend.run(
                 _native.morphology(backend.capsule(source), field, backend.capsule(result), opens, element)
             )
-        if self._levels is not None:
+        if pixel_mm is not None:
             # A level is wider than the mask, so the range of the field over the mask does not bound it.
-            self._levels.for_views(views).project("trilinear", views, bend, thickness)
+            self._levels(pixel_mm).project("trilinear", views, bend, thickness)
         return centroids_mm
 
 

@@ -41,6 +41,7 @@ struct PacketShape {
 
 // Tries each shape at two places in the tile, and takes the one with the cheapest windows.
 inline PacketShape choose_shape(const ProjectArguments& arguments, const View& view, const Tile& tile) {
+  const int slack = view.slab_planes > 0 ? 2 : 0;  // Bent rays drift apart.
   PacketShape best{};
   int best_cost = 1 << 30;
   for (PacketShape shape{}; shape.columns() <= kLanes; ++shape.column_bits) {
@@ -52,7 +53,9 @@ inline PacketShape choose_shape(const ProjectArguments& arguments, const View& v
       const Ray ray = make_ray(arguments.grid, arguments.panel, view, row + shape.lane_row(),
                                column + shape.lane_column());
       // Rays that miss the grid still have a footprint, which serves as well here.
-      cost += kLanes * window_for(footprint_of(ray, ray.axis[0]), kLanes);
+      Footprint footprint = footprint_of(ray, ray.axis[0]);
+      footprint.a.voxels += slack, footprint.b.voxels += slack;
+      cost += kLanes * window_for(footprint, kLanes);
     }
     if (cost < best_cost) best = shape, best_cost = cost;
   }
