@@ -10,7 +10,6 @@ import typer
 import drrsim
 from drrsim.cli import options
 from drrsim.cli.display import print_json, print_table, printable, with_progress
-from drrsim.cli.rendering import _expanded
 from drrsim.errors import InputError
 
 
@@ -57,8 +56,10 @@ def motion(
     model = one_of("motion model", model, MODELS)
     if align_to is not None and (isocenter, position) != (None, None):
         raise InputError("--align-to gives the isocentre and the position, so it takes neither as an option")
-    inputs = [_expanded(name) for name in (patient, target, fields, align_to) if name and name != "phantom"]
-    folder = MotionFolder(_expanded(output), overwrite, inputs)
+    inputs = [
+        options.expanded(name) for name in (patient, target, fields, align_to) if name and name != "phantom"
+    ]
+    folder = MotionFolder(options.expanded(output), overwrite, inputs)
     own_fields = None if fields is None else drrsim.io.read_fields(fields)
     subject = options.open_patient(patient, target, series, label, isocenter, position, phase)
     reference = None if align_to is None else options.open_patient(align_to, None, None, None, None, None)
@@ -72,7 +73,9 @@ def motion(
         subject = rigid.moved(subject, matrix, reference)
         alignment = rigid.describe_transform(matrix, subject.isocenter)
     fits = drrsim.motion.assess(subject, progress=with_progress)
-    folder.save(subject, report_page(subject, fits, printable(_expanded(patient).absolute().name), alignment))
+    folder.save(
+        subject, report_page(subject, fits, printable(options.expanded(patient).absolute().name), alignment)
+    )
 
     assert subject.motion is not None
     kind, seconds = subject.motion.kind, time.perf_counter() - started

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 Angles = Annotated[
     str, typer.Option(metavar="DEGREES", help="One angle, a list such as 0,22.5,90, or START:STOP:STEP.")
 ]
-_expanded = options.expanded
 
 
 def render(

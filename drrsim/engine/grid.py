@@ -84,7 +84,9 @@ class PreparedGrid:
 
     def with_counts(self, counts: Volume, least_chord_mm: float) -> "PreparedGrid":
         """A blurred grid in the same units and on the same device, on which rays need not bend as closely."""
-        grid = PreparedGrid(counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps)
+        grid = PreparedGrid(
+            counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps
+        )
         grid._least_chord_mm = least_chord_mm
         return grid
 

@@ -50,7 +50,13 @@ class TargetRenderer:
         return Locator(self._mask, self._backend if isinstance(self._backend, CpuBackend) else None)
 
     def render(
-        self, views: Views, bend: Bend | None, pixel_mm: float | None, options: LabelOptions, thickness: Array, label: Array
+        self,
+        views: Views,
+        bend: Bend | None,
+        pixel_mm: float | None,
+        options: LabelOptions,
+        thickness: Array,
+        label: Array,
     ) -> Floats:
         """Fills the two arrays, and returns the target's centroid in each view.
 

@@ -31,10 +31,8 @@ def fit_spline(points_mm: Floats, moves_mm: Floats, smoothing_mm: float = 0) -> 
 
 
 class HybridDraws:
-    """`basis` begins with the model's fields."""
-
-    def __init__(self, model: MotionModel, basis: FieldBasis, body: Volume) -> None:
-        self._basis, self._body = basis, body
+    def __init__(self, model: MotionModel, body: Volume) -> None:
+        self._basis, self._body = FieldBasis(model.fields), body
         self._body_voxels = np.flatnonzero(body.array)
         if not self._body_voxels.size:
             raise InputError("the CT shows no body in which to place control points")

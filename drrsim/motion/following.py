@@ -1,0 +1,168 @@
+"""Finding, for each sample of a signal, the deformation that puts the target there."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drrsim.anatomy import Patient, Volume
+from drrsim.arguments import Floats
+from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
+from drrsim.engine.fields import refuse_folding
+from drrsim.engine.locator import Locator
+from drrsim.errors import InputError
+from drrsim.motion.baseline import mobility
+from drrsim.motion.course import Course
+from drrsim.motion.cycle import Cycle
+from drrsim.motion.heartbeat import heartbeat_field
+from drrsim.motion.model import MotionModel
+from drrsim.motion.timeline import Signal
+from drrsim.motion.warping import empty_grid
+
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
+_TOLERANCE_MM = 0.05
+_ROUNDS = 16
+_BLOCK_FRAMES = 512
+# The path passes from one branch of the cycle to the other over this time, so that it never jumps.
+_TURN_S = 0.6
+_MAX_SHIFT_MM = 50
+
+
+class Follower:
+    def __init__(self, patient: Patient, model: MotionModel) -> None:
+        self._patient, self._model = patient, model
+        self._locator = Locator(patient.target or _most_mobile_node(model))
+        self._cycle = Cycle(model.fields, self._locator)
+        self._bases: dict[tuple[int, bool, bool], FieldBasis] = {}
+        self.path_mm = self._cycle.path_mm
+        self.middle_mm: Floats = (self.path_mm.min(axis=0) + self.path_mm.max(axis=0)) / 2
+
+    def follow(
+        self, signal: Signal, baseline_mm: Floats, shrinkage: Shrinkage | None, beats_mm: Floats
+    ) -> Course:
+        """The breath does what it can, and a local shift adds the rest."""
+        inhaling, goals_mm = _inhaling_share(signal), self.middle_mm[2] + signal.superior_mm
+        levels_mm, breathed_mm = self._breathe(goals_mm, inhaling)
+        wanted_mm = np.column_stack([breathed_mm[:, :2], goals_mm])
+        if signal.position_mm.ndim == 2:
+            wanted_mm = self.middle_mm + signal.position_mm
+        shares = self._cycle.shares(levels_mm, inhaling)
+        shifts_mm, lost = self._shift(shares, shrinkage, breathed_mm, wanted_mm + baseline_mm)
+
+        travel = f"the target travels {np.ptp(self.path_mm[:, 2]):.1f} mm in the model"
+        advice = f"{travel}, so weaken the signal or the baseline shift"
+        if lost.size:
+            raise InputError(f"the target cannot reach its place at {signal.time_s[lost[0]]:g} s: {advice}")
+        if beats_mm.any():
+            shares, advice = np.column_stack([shares, beats_mm]), f"{advice}, or the heartbeat"
+        course = self._course(shares, shifts_mm, shrinkage)
+        for frame in course.riskiest(np.column_stack([levels_mm, 2 * inhaling, shifts_mm, beats_mm])):
+            refuse_folding(f"the motion at {signal.time_s[frame]:g} s", course[frame].survey, advice)
+        return course
+
+    def _breathe(self, goals_mm: Floats, inhaling: Floats) -> tuple[Floats, Floats]:
+        """The levels of the cycle that come nearest to these heights, and the centroids there."""
+        levels_mm = self._cycle.reached(goals_mm)
+
+        def course(frames: Indices) -> Course:
+            return self._course(
+                self._cycle.shares(levels_mm[frames], inhaling[frames]), np.zeros((len(frames), 3))
+            )
+
+        def deepen(frames: Indices, found_mm: Floats) -> Flags:
+            better_mm = self._cycle.reached(levels_mm[frames] + goals_mm[frames] - found_mm[:, 2])
+            is_off = np.abs(better_mm - levels_mm[frames]) > _TOLERANCE_MM
+            levels_mm[frames[is_off]] = better_mm[is_off]
+            return is_off
+
+        centroids_mm, unsettled = self._settle(np.arange(len(goals_mm)), course, deepen)
+        if unsettled.size:
+            centroids_mm[unsettled] = self._locator.find(list(course(unsettled)))[0]
+        return levels_mm, centroids_mm
+
+    def _shift(
+        self, shares: Floats, shrinkage: Shrinkage | None, breathed_mm: Floats, wanted_mm: Floats
+    ) -> tuple[Floats, Indices]:
+        """The shifts that take the target from one place to the other, and the frames in which none does."""
+        shifts_mm = np.zeros_like(wanted_mm)
+
+        def course(frames: Indices) -> Course:
+            return self._course(shares[frames], shifts_mm[frames], shrinkage)
+
+        def shift(frames: Indices, found_mm: Floats) -> Flags:
+            misses_mm = wanted_mm[frames] - found_mm
+            is_off = np.abs(misses_mm).max(axis=1) > _TOLERANCE_MM
+            if is_off.any():
+                better_mm = shifts_mm[frames] + misses_mm / self._target_mobility
+                shifts_mm[frames[is_off]] = better_mm[is_off].clip(-_MAX_SHIFT_MM, _MAX_SHIFT_MM)
+            return is_off
+
+        is_off = shift(np.arange(len(shares)), breathed_mm) | (shrinkage is not None)
+        # With no target there is nothing to put in place, and the shift is taken as it is.
+        is_off &= self._patient.target is not None
+        return shifts_mm, self._settle(np.flatnonzero(is_off), course, shift)[1]
+
+    def _settle(
+        self,
+        frames: Indices,
+        course_of: Callable[[Indices], Course],
+        correct: Callable[[Indices, Floats], Flags],
+    ) -> tuple[Floats, Indices]:
+        """Corrects frames until `correct` finds none off. Returns their centroids, and those still off."""
+        centroids_mm, unsettled = np.empty((len(frames), 3)), [frames[:0]]
+        for start in range(0, len(frames), _BLOCK_FRAMES):
+            block = np.arange(start, min(start + _BLOCK_FRAMES, len(frames)))
+            for _ in range(_ROUNDS):
+                if block.size:
+                    centroids_mm[block] = self._locator.find(list(course_of(frames[block])))[0]
+                    block = block[correct(frames[block], centroids_mm[block])]
+            unsettled.append(frames[block])
+        return centroids_mm, np.concatenate(unsettled)
+
+    def _course(self, shares: Floats, shifts_mm: Floats, shrinkage: Shrinkage | None = None) -> Course:
+        """A further column of `shares` is the heartbeat's."""
+        fields = self._cycle.fields
+        key = count, beats, shifts = len(fields), shares.shape[1] > len(fields), bool(shifts_mm.any())
+        if key not in self._bases:
+            self._bases = {old: basis for old, basis in self._bases.items() if old[0] == count}
+            grid = fields[0]
+            window = self._mobility if shifts else empty_grid(grid.shape[::-1], grid.spacing, grid.origin)
+            self._bases[key] = FieldBasis([*fields, *([self._heartbeat] if beats else []), window])
+        return Course(self._bases[key], shares, shifts_mm, shrinkage, range(len(shares)))
+
+    @cached_property
+    def _heartbeat(self) -> Volume:
+        return self._model.heartbeat or heartbeat_field(self._patient, self._model.fields[0])
+
+    @cached_property
+    def _mobility(self) -> Volume:
+        return self._model.mobility or mobility(self._patient, self._model.fields[0])
+
+    @cached_property
+    def _target_mobility(self) -> float:
+        """How far the target goes for each mm of shift."""
+        if self._patient.target is None:
+            return 1.0
+        basis = FieldBasis([self._mobility])
+        shifted = [Deformation(basis, sign * np.eye(3)[[axis]]) for sign in (-1, 1) for axis in range(3)]
+        ahead_mm, behind_mm = self._locator.find(shifted)[0].reshape(2, 3, 3)
+        return max(float(np.trace(ahead_mm - behind_mm)) / 6, 0.1)
+
+
+def _most_mobile_node(model: MotionModel) -> Volume:
+    grid = model.fields[0]
+    travel_mm = np.ptp([field.array[..., 2] for field in model.fields], axis=0)
+    node = np.unravel_index(travel_mm.argmax(), grid.shape)
+    return Volume(np.ones((1, 1, 1)), grid.spacing, grid.to_lps(node[::-1]), grid.direction)
+
+
+def _inhaling_share(signal: Signal) -> Floats:
+    """The share of the `_TURN_S` around each sample that is spent inhaling."""
+    first_s, last_s = signal.time_s[0] - _TURN_S, signal.time_s[-1] + _TURN_S
+    edges_s = np.concatenate([[first_s], signal.turns_s.clip(first_s, last_s), [last_s]])
+    inhaled_s = np.concatenate([[0], np.cumsum(np.diff(edges_s) * (np.arange(len(edges_s) - 1) % 2))])
+    before_s, after_s = (np.interp(signal.time_s + way * _TURN_S / 2, edges_s, inhaled_s) for way in (-1, 1))
+    return np.round((after_s - before_s) / _TURN_S, 5)
