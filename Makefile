@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/drrsim demo --overwrite
 
 test: install .venv/extra-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
 
 lint: install .venv/extra-lint .venv/extra-torch
 	$(BIN)/ruff check .

@@ -47,7 +47,7 @@ stage build 90 bash -c 'cmake -S . -B build/gpu-cmake "$@" && cmake --build buil
 
 kernel_tests=(tests/engine tests/fluoro tests/data tests/kernels/test_extension.py)
 stage tests 130 "$python" -m pytest -q --tb=short -m $marker "${kernel_tests[@]}"
-stage table 230 "$python" -m pytest -q --tb=short benchmarks "${timing[@]}" --benchmark-quiet \
+stage table 230 "$python" -m pytest -q --tb=short benchmarks/test_speed.py "${timing[@]}" --benchmark-quiet \
   --benchmark-json "$results/benchmarks.json"
 
 # Some sandboxes refuse the sanitizer, which a trivial program finds out.
@@ -57,7 +57,7 @@ if timeout 20 "${sanitize[@]}" "$python" -c 'import cupy; cupy.zeros(1).get()' &
   export PYTORCH_NO_CUDA_MEMORY_CACHING=1
   for tool in memcheck racecheck; do
     stage $tool 45 "${sanitize[@]}" --tool $tool --kernel-name kns=drrsim_ "$python" -m pytest -q -m gpu \
-      -k 'cuda and not cupy and (wild or match_scipy or every_pixel or percentiles)' "${kernel_tests[@]}"
+      -k 'cuda and not cupy and (wild or batch_or_crop or match_scipy or every_pixel or percentiles)' "${kernel_tests[@]}"
   done
 else
   echo "== compute-sanitizer does not work here"

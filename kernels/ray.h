@@ -19,10 +19,8 @@ struct Ray {
   Float mm_per_plane;
 };
 
-template <int axis>
-constexpr int kAxisA = axis == kX ? kY : kX;
-template <int axis>
-constexpr int kAxisB = axis == kZ ? kY : kZ;
+DRRSIM_INLINE constexpr int a_axis(int axis) { return axis == kX ? kY : kX; }
+DRRSIM_INLINE constexpr int b_axis(int axis) { return axis == kZ ? kY : kZ; }
 
 DRRSIM_INLINE Float component_at(const PanelVector& vector, int axis, Float row, Float column) {
   return fma(row, splat(vector.per_row[axis]),

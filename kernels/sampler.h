@@ -41,9 +41,9 @@ struct LoadSampler {
   const Grid& grid;
 
   DRRSIM_INLINE Cell cell(int plane, Float a, Float b) const {
-    a = into_grid(a, grid.size[kAxisA<axis>]);
-    b = into_grid(b, grid.size[kAxisB<axis>]);
-    const int a_stride = grid.stride[kAxisA<axis>], b_stride = axis == kZ ? grid.stride[kY] : 1;
+    a = into_grid(a, grid.size[a_axis(axis)]);
+    b = into_grid(b, grid.size[b_axis(axis)]);
+    const int a_stride = grid.stride[a_axis(axis)], b_stride = axis == kZ ? grid.stride[kY] : 1;
     const uint16* voxels = grid.voxels + plane * grid.stride[axis];
     const Int index = truncate(a) * a_stride + truncate(b) * b_stride;
     Int corners[2][2];

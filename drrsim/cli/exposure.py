@@ -21,8 +21,6 @@ from drrsim.io.output import Batch
 
 # Views are rendered and written this many pixels at a time.
 _BATCH_PIXELS = 1 << 21
-# Pixels of about two voxels skip detail, which then flickers as it moves.
-_COARSE_VOXELS = 1.9
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Technique:
     imager: str
     method: str = "trilinear"
     antialias: bool | None = False
-    """None asks for it where the pixels are coarse."""
+    """None asks for it where the method allows."""
     energy_kev: float = DEFAULT_ENERGY_KEV
     label_threshold_mm: float | None = None
     label_opening_px: int = 0
@@ -54,10 +52,7 @@ class Technique:
 class Exposure:
     def __init__(self, technique: Technique, patient: Patient, views: Views, backend: Backend) -> None:
         self.technique, self.patient, self.views, self._backend = technique, patient, views, backend
-        antialias = technique.antialias
-        if antialias is None:
-            voxels = views[:1].pixel_at_isocenter_mm()[0] / patient.ct.spacing.min()
-            antialias = technique.method == "trilinear" and bool(voxels >= _COARSE_VOXELS)
+        antialias = technique.method == "trilinear" if technique.antialias is None else technique.antialias
         self._renderer = Renderer(
             patient, technique.method, backend, energy_kev=technique.energy_kev, antialias=antialias
         )

@@ -58,7 +58,7 @@ def simulate(
     shift: options.Shift = "0,0,0",
     method: options.Method = "trilinear",
     antialias: Annotated[
-        bool | None, typer.Option(help="Average over each pixel. By default where one spans two voxels.")
+        bool | None, typer.Option(help="Average over pixels that are coarser than the voxels. On by default.")
     ] = None,
     energy_kev: options.EnergyKev = 50.0,
     window: Annotated[

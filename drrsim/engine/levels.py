@@ -12,7 +12,7 @@ from drrsim.geometry import Views
 
 _KEPT_LEVELS = 4
 # Interpolating a level blurs a little more than the pixel does. Finer voxels cut that, and cost time.
-_VOXELS_PER_PIXEL = 2
+_VOXELS_PER_PIXEL = 3
 # Pixels finer than this resolve the voxels.
 _FINEST_VOXELS = 1.5
 # A bend within this many pixels is lost in the blur.

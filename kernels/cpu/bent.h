@@ -18,28 +18,23 @@ struct BentScratch : ProjectScratch {
   GuideScratch guides;
 };
 
-template <Rule rule, int axis>
-void march_loose_on(const Grid& grid, int taps, Packet& packet) {
-  const Mask active = packet.ray.axis == axis;
-  if (!any(active)) return;
-  const int first = int(least(to_float(packet.ray.first_plane), active));
-  const int last = int(most(to_float(packet.ray.last_plane), active));
-  for (int tap = 0; tap < taps; ++tap) {
-    march_by_loads<rule, axis, true>(grid, packet, tent_tap(taps, tap), first, last);
-  }
-}
-
 template <Rule rule>
 __attribute__((noinline)) void march_loose(const Grid& grid, int taps, const Segment& segment, Sums& total) {
   Packet packet{segment, Sums{}, 0, 0};
-  march_loose_on<rule, kX>(grid, taps, packet);
-  march_loose_on<rule, kY>(grid, taps, packet);
-  march_loose_on<rule, kZ>(grid, taps, packet);
+  for (int axis = 0; axis < 3; ++axis) {
+    const Mask active = segment.axis == axis;
+    if (!any(active)) continue;
+    const int first = int(least(to_float(segment.first_plane), active));
+    const int last = int(most(to_float(segment.last_plane), active));
+    for (int tap = 0; tap < taps; ++tap)
+      march_by_loads<rule, true>(grid, packet, axis, tent_tap(taps, tap), first, last);
+  }
   add_segment(segment, packet.sums, total);
 }
 
-template <Rule rule, int axis>
-void march_bent(const ProjectArguments& arguments, const View& view, int count, BentScratch& scratch) {
+template <Rule rule>
+void march_bent(const ProjectArguments& arguments, const View& view, int axis, int count,
+                BentScratch& scratch) {
   const Grid& grid = arguments.grid;
   const Bender bender(arguments, view, axis);
   const int taps = tap_count<rule>(view);
@@ -51,7 +46,7 @@ void march_bent(const ProjectArguments& arguments, const View& view, int count, 
     scratch.footprints[index] = {};
   }
 
-  SlabMarcher<rule, axis> marcher(grid, taps, count, scratch);
+  SlabMarcher<rule> marcher(grid, axis, taps, count, scratch);
   for (bool goes_on = true; goes_on; ++slab) {
     goes_on = false;
     for (int index = 0; index < count; ++index) {
@@ -69,7 +64,7 @@ void march_bent(const ProjectArguments& arguments, const View& view, int count, 
         if (!any(active)) return;
         const int lane = __builtin_ctz(lane_bits(active));
         footprint = footprint_on(segment, active, segment.first_plane[lane], segment.last_plane[lane]);
-        scratch.windows[index] = window_for(footprint, grid.size[kAxisA<axis>]);
+        scratch.windows[index] = window_for(footprint, grid.size[a_axis(axis)]);
       };
       const auto on_loose = [&](const Segment& segment) {
         march_loose<rule>(grid, taps, segment, bent.total);
@@ -94,14 +89,14 @@ template <Rule rule>
 int march_guided(const ProjectArguments& arguments, const View& view, const Tile& tile, int count,
                  uint32 axes, BentScratch& scratch) {
   Guides<rule> guides(arguments, view, tile, count, scratch, scratch.guides);
-  for_each_axis(axes, [&](auto axis) { guides.template march<axis.value>(); });
+  for_each_axis(axes, [&](int axis) { guides.march(axis); });
   int left_over = 0;
   for (int index = 0; index < count; ++index) {
     if (scratch.guides.is_guided[index]) {
       scratch.bent[index].total = scratch.guides.totals[index];
     } else {
-      swap(scratch.bent[index], scratch.bent[left_over]),
-          swap(scratch.packets[index], scratch.packets[left_over]);
+      swap(scratch.bent[index], scratch.bent[left_over]);
+      swap(scratch.packets[index], scratch.packets[left_over]);
       ++left_over;
     }
   }
@@ -119,7 +114,7 @@ void march_tile(const ProjectArguments& arguments, const View& view, const Tile&
   const int traced =
       view.has_guides ? march_guided<rule>(arguments, view, tile, count, axes, scratch) : count;
   for_each_axis(traced ? axes : 0,
-                [&](auto axis) { march_bent<rule, axis.value>(arguments, view, traced, scratch); });
+                [&](int axis) { march_bent<rule>(arguments, view, axis, traced, scratch); });
   for (int index = 0; index < count; ++index) {
     Packet& packet = scratch.packets[index];
     packet.ray.axis = scratch.bent[index].straight.axis;

@@ -99,12 +99,11 @@ class Guides {
   }
 
   // Takes the cells whose guides all follow this axis.
-  template <int axis>
-  void march() {
+  void march(int axis) {
     const Bender bender(arguments_, view_, axis);
     bool is_mine[kTilePackets];
     int slab = start(bender, is_mine);
-    SlabMarcher<rule, axis> marcher(arguments_.grid, tap_count<rule>(view_), count_, marching_);
+    SlabMarcher<rule> marcher(arguments_.grid, axis, tap_count<rule>(view_), count_, marching_);
     for (; advance_guides(bender, slab); ++slab) {
       const int start = slab * bender.slab_planes, first = max(start, kBorderBefore);
       const int last = min(start + bender.slab_planes - 1, arguments_.grid.size[axis] - 1 - kBorderAfter);
@@ -249,8 +248,7 @@ class Guides {
       return band_from(found[0][cell], found[1][cell], found[2][cell], float(first - 1), float(last + 1));
     };
     marching_.footprints[index] = {first, last, band(0), band(1), false};
-    marching_.windows[index] =
-        window_for(marching_.footprints[index], arguments_.grid.size[axis == kX ? kY : kX]);
+    marching_.windows[index] = window_for(marching_.footprints[index], arguments_.grid.size[a_axis(axis)]);
   }
 
   const ProjectArguments& arguments_;

@@ -134,9 +134,7 @@ def test_noise_belongs_to_the_seed_the_tube_and_the_frame(run, saved):
     ("command", "options", "antialias"),
     [
         ("simulate", ["--size", 64], True),
-        ("simulate", ["--size", 96], False),
         ("simulate", ["--size", 64, "--no-antialias"], False),
-        ("simulate", ["--size", 96, "--antialias"], True),
         ("simulate", ["--size", 64, "--method", "Siddon"], False),
         ("render", ["--size", 64], False),
         ("render", ["--size", 64, "--antialias"], True),

@@ -1,5 +1,6 @@
 """Builds the modules that only tests need, with plain CMake, under build/."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -23,9 +24,14 @@ def build(name, *targets, sanitize=False):
         "-DDRRSIM_EMULATOR=ON",
         f"-DDRRSIM_SANITIZE={sanitize}",
     ]
-    for arguments in (["-GNinja", "-S", ROOT, "-B", folder, *options], ["--build", folder, "-t", *targets]):
-        done = subprocess.run(["cmake", *arguments], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    steps = ["-GNinja", "-S", ROOT, "-B", folder, *options], ["--build", folder, "-t", *targets]
+    folder.mkdir(parents=True, exist_ok=True)
+    # Test processes that run side by side share the folder.
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for arguments in steps:
+            done = subprocess.run(["cmake", *arguments], env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
     return folder
 
 
