@@ -1,7 +1,8 @@
 """A CT, its target, and how they lie on the treatment table."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +30,10 @@ class Patient:
     `phases` are the volumes of a 4D-CT in breathing order, and `phase_targets` their masks, or None where a
     phase has none. `ct` need not be one of them. `phase_names` default to "0", "1" and so on. `motion`
     deforms `ct` and `target` into each phase of a breath.
+
+    The rest record where things came from. `carried_targets` are the masks that a model gives the phases
+    with no drawn one. `is_isocenter_default` marks an isocentre that nobody chose. `cycle_problem` says why
+    `ct`, a phase of a 4D-CT, came without the others.
     """
 
     def __init__(
@@ -42,10 +47,14 @@ class Patient:
         phase_targets: Sequence[Volume | None] | None = None,
         phase_names: Sequence[str] | None = None,
         motion: "MotionModel | None" = None,
+        carried_targets: Sequence[Volume | None] | None = None,
+        is_isocenter_default: bool = False,
+        cycle_problem: str | None = None,
     ) -> None:
         _check_ct("the CT", ct)
         if target is not None:
             _check_mask("the target's mask", target)
+        self.is_isocenter_default = is_isocenter_default or isocenter is None
         if isocenter is None:
             isocenter = ct.center_mm if target is None else target.centroid_mm()
         self.ct = ct
@@ -59,6 +68,10 @@ class Patient:
             phase_names = [str(index) for index in range(len(self.phases))]
         self.phase_targets = _listed("phase_targets", phase_targets, "masks or None", len(self.phases))
         self.phase_names = _listed("phase_names", phase_names, "names", len(self.phases))
+        if carried_targets is None:
+            carried_targets = [None] * len(self.phases)
+        self.carried_targets = _listed("carried_targets", carried_targets, "masks or None", len(self.phases))
+        self.cycle_problem = cycle_problem
         self._check_phases()
         # MotionModel lies in a layer above this one, so it is known by what it has.
         if motion is not None and not hasattr(motion, "smallest_jacobians"):
@@ -77,8 +90,53 @@ class Patient:
     def phase(self, index: int) -> "Patient":
         """A still patient of `phases[index]` and its mask, with this isocentre and position."""
         index = whole("the phase's index", index, -len(self.phases), len(self.phases) - 1)
-        ct, target, name = self.phases[index], self.phase_targets[index], self.phase_names[index]
-        return Patient(ct, target, self.isocenter, self.position, phase_names=[name])
+        ct, target = self.phases[index], self.phase_targets[index] or self.carried_targets[index]
+        names = [self.phase_names[index]]
+        return self.replace(
+            ct=ct, target=target, phases=None, phase_names=names, motion=None, cycle_problem=None
+        )
+
+    def replace(self, **changes: Any) -> "Patient":
+        """A new patient with these of the constructor's arguments changed, and the rest as they are.
+
+        New `phases` leave the old ones' masks and names behind, and a new `target` what was carried from the
+        old one. A plain CT stays its own only phase.
+        """
+        kept = dict(vars(self))
+        if "phases" in changes:
+            kept |= dict.fromkeys(("phase_targets", "phase_names", "carried_targets"))
+        elif self.phases == [self.ct] and self.phase_targets == [self.target]:
+            kept |= dict.fromkeys(("phases", "phase_targets"))
+        if changes.get("target", self.target) is not self.target:
+            kept["carried_targets"] = None
+        if "isocenter" in changes:
+            kept["is_isocenter_default"] = False
+        return Patient(**kept | changes)
+
+    def mapped(
+        self, scan: Callable[[Volume], Volume], mask: Callable[[Volume], Volume], **changes: Any
+    ) -> "Patient":
+        """As `replace`, with every CT passed through `scan` and every mask through `mask`."""
+        # A volume with several roles stays one volume.
+        scan, masked = cache(scan), cache(lambda volume: volume and mask(volume))
+        volumes = {
+            "ct": scan(self.ct),
+            "target": masked(self.target),
+            "phases": [*map(scan, self.phases)],
+            "phase_targets": [*map(masked, self.phase_targets)],
+            "phase_names": self.phase_names,
+            "carried_targets": [*map(masked, self.carried_targets)],
+        }
+        return self.replace(**volumes | changes)
+
+    def check_cycle(self) -> None:
+        """Refuses a phase of a broken 4D-CT, where an invented breath would pass for the scanned one."""
+        if self.cycle_problem:
+            raise InputError(
+                f"phase {self.phase_names[0]} was loaded alone, because its 4D-CT is not a whole cycle: "
+                f"{self.cycle_problem}. To invent a breath instead, name the model: "
+                "drrsim motion --model single-ct, or build(patient, 'single-ct')"
+            )
 
     def _check_phases(self) -> None:
         names = self.phase_names
@@ -89,6 +147,8 @@ class Patient:
                 _check_ct(f"phase {name}", phase)
             if mask is not None and mask is not self.target:
                 _check_mask(f"the mask of phase {name}", mask)
+        for mask in filter(None, self.carried_targets):
+            _check_mask("a carried target", mask)
         check_one_grid(dict(zip(names, self.phases, strict=True)))
 
 

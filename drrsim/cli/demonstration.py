@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from drrsim.cli import options
+from drrsim.cli import opening, options
 from drrsim.cli.display import print_json, printable
 from drrsim.cli.rendering import render_still
 
@@ -32,7 +32,7 @@ def demo(
     from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME
     from drrsim.motion import Breathing
 
-    started, path, chosen_backend = time.perf_counter(), options.expanded(output), select_backend(backend)
+    started, path, chosen_backend = time.perf_counter(), opening.expanded(output), select_backend(backend)
     drive = open_drive("cos4", _FPS, _DURATION_S)
     all_sides = Imager.preset("synctrax").views(couch=range(0, 360, 5))
     stereo = Imager.preset("orthogonal").resized(_SHAPE).views(gantry=[0] * len(drive.shape))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from drrsim.cli import options
+from drrsim.cli import opening, options
 from drrsim.cli.display import print_json, print_table, with_progress
 
 
@@ -61,7 +61,7 @@ def bench(
     from drrsim.engine.backends import select_backend
 
     chosen_backend = select_backend(backend, device, threads)
-    subject = options.open_patient(patient, target, series, label, isocenter, position, still=True)
+    subject = opening.open_patient(patient, target, series, label, isocenter, position, still=True)
     contests = list(Arena(subject, chosen_backend, size).contests())
     results = [decide(work, set_up(), rounds) for work, set_up in with_progress(contests, "Timing")]
     setting = {"backend": chosen_backend.describe(), "ct": repr(subject.ct), "size": size}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drrsim.arguments import positive
-from drrsim.cli.options import expanded
+from drrsim.cli.opening import expanded
 from drrsim.errors import InputError
 from drrsim.io import read_trace
 from drrsim.motion import Signal, signals
@@ -73,5 +73,6 @@ def open_drive(
         trace = trace.scaled(amplitude_mm)
     if duration_s is None and trace.time_s[-1] - start_s > USUAL_DURATION_S:
         duration_s = USUAL_DURATION_S
-    settings = {"fps": fps, "signal": expanded(source).name, "start_s": start_s, **reading}
+    # The file's name is often the patient's.
+    settings = {"fps": fps, "signal": "measured", "start_s": start_s, **reading}
     return Drive(trace.resampled(fps, duration_s, start_s), True, trace.amplitude_mm, settings)

@@ -9,7 +9,7 @@ from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import one_of, whole
 from drrsim.cli.display import with_progress
 from drrsim.engine import Renderer
-from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV
+from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Backend
 from drrsim.engine.renderer import METHODS
 from drrsim.engine.target import LabelOptions
@@ -43,6 +43,7 @@ class Technique:
         object.__setattr__(self, "method", one_of("method", self.method, METHODS))
         if self.antialias and self.method != "trilinear":
             raise InputError("--antialias blurs the volume, so it needs --method trilinear")
+        Attenuation(self.energy_kev)
         LabelOptions(self.label_threshold_mm, self.label_opening_px, self.label_closing_px)
         if self.degrade is not None:
             Degradation.preset(self.degrade)

@@ -62,6 +62,7 @@ def film(
             **timing,
             "model": breathing.model.kind,
             "middle_mm": breathing.middle_mm.tolist(),
+            "largest_travel_mm": _largest_travel_mm(course, signal),
             **asdict(changes),
         }
     )
@@ -77,6 +78,12 @@ def film(
 
     summary.save(batches(), destination)
     return summary
+
+
+def _largest_travel_mm(course: Course, signal: Signal) -> float:
+    """Of any tissue, between the deepest inhale and the deepest exhale."""
+    inhale, exhale = (course[int(pick(signal.superior_mm))].array for pick in (np.argmin, np.argmax))
+    return float(np.linalg.norm(inhale - exhale, axis=-1).max())
 
 
 class _Tube:

@@ -43,14 +43,16 @@ def inspect(
             (one.name, one.series, one.volume_ml and f"{one.volume_ml:.1f}", one.contours)
             for one in found.structures
         ],
-        ("Plans", "Plan", "--isocenter, mm LPS", "Series"): [
+        ("Isocentres", "Plan", "--isocenter, mm LPS", "Series"): [
             (one.plan, _joined(one.position_mm, ",", ".2f"), _joined(one.series, ", "))
             for one in found.isocenters
         ],
     }
     for (title, *headings), rows in tables.items():
         if rows:
-            print_table(title, headings, rows)
+            columns = [one for one in zip(headings, *rows, strict=True) if set(one[1:]) != {None}]
+            shown, *cells = zip(*columns, strict=True)
+            print_table(title, shown, cells)
     series_problems = (f"series {one.number}: {one.problem}" for one in found.series if one.problem)
     phase_problems = (f"{one.name}: {one.problem}" for one in found.phase_sets if one.problem)
     for problem in (*series_problems, *phase_problems, *found.problems):

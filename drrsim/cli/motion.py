@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import drrsim
-from drrsim.cli import options
+from drrsim.cli import opening, options
 from drrsim.cli.display import print_json, print_table, printable, with_progress
 from drrsim.errors import InputError
 
@@ -48,7 +48,8 @@ def motion(
     Example: drrsim motion 4d-ct-folder/ --target GTV -o breathing/
     """
     from drrsim.arguments import one_of
-    from drrsim.io.output.motion_report import REPORT_NAME, MotionFolder, fit_table, remarks, report_page
+    from drrsim.io.output.motion_folder import REPORT_NAME, MotionFolder
+    from drrsim.io.output.motion_report import fit_table, remarks, report_page
     from drrsim.motion import alignment as rigid
     from drrsim.motion.building import MODELS
 
@@ -57,12 +58,12 @@ def motion(
     if align_to is not None and (isocenter, position) != (None, None):
         raise InputError("--align-to gives the isocentre and the position, so it takes neither as an option")
     inputs = [
-        options.expanded(name) for name in (patient, target, fields, align_to) if name and name != "phantom"
+        opening.expanded(name) for name in (patient, target, fields, align_to) if name and name != "phantom"
     ]
-    folder = MotionFolder(options.expanded(output), overwrite, inputs)
+    folder = MotionFolder(opening.expanded(output), overwrite, inputs)
     own_fields = None if fields is None else drrsim.io.read_fields(fields)
-    subject = options.open_patient(patient, target, series, label, isocenter, position, phase)
-    reference = None if align_to is None else options.open_patient(align_to, None, None, None, None, None)
+    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase)
+    reference = None if align_to is None else opening.open_patient(align_to, None, None, None, None, None)
 
     subject = drrsim.motion.build(
         subject, model, fields=own_fields, amplitude_mm=amplitude_mm, progress=with_progress
@@ -73,9 +74,7 @@ def motion(
         subject = rigid.moved(subject, matrix, reference)
         alignment = rigid.describe_transform(matrix, subject.isocenter)
     fits = drrsim.motion.assess(subject, progress=with_progress)
-    folder.save(
-        subject, report_page(subject, fits, printable(options.expanded(patient).absolute().name), alignment)
-    )
+    folder.save(subject, report_page(subject, fits, alignment))
 
     assert subject.motion is not None
     kind, seconds = subject.motion.kind, time.perf_counter() - started

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from drrsim.cli import options
+from drrsim.cli import opening, options, parsing
 from drrsim.cli.summary import RenderSummary
 
 if TYPE_CHECKING:
@@ -67,20 +67,21 @@ def render(
 
     started = time.perf_counter()
     angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
-    lists = (options.parse_angles(f"--{name}", text) for name, text in angles.items())
+    lists = (parsing.parse_angles(f"--{name}", text) for name, text in angles.items())
     grid = dict(zip(angles, np.meshgrid(*lists, indexing="ij", sparse=True), strict=True))
-    shift_mm = options.parse_point("--shift", shift)
-    views = options.open_imager(imager, tubes, size).views(**grid, shift_mm=shift_mm)
+    shift_mm = parsing.parse_point("--shift", shift)
+    views = opening.open_imager(imager, tubes, size).views(**grid, shift_mm=shift_mm)
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
-        imager, method, antialias, energy_kev, *labelling, options.parse_window(window), degrade, seed
+        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed
     )
     chosen_backend = select_backend(backend, device, threads)
-    inputs = [options.expanded(name) for name in (patient, target) if name]
-    destination = Destination(options.expanded(output), views, layer, overwrite, inputs)
-    subject = options.open_patient(patient, target, series, label, isocenter, position, phase, still=True)
+    inputs = [opening.expanded(name) for name in (patient, target) if name]
+    destination = Destination(opening.expanded(output), views, layer, overwrite, inputs)
+    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase, still=True)
     # A CT that is no phase of a 4D-CT is named "0", or "ct" if it was saved beside one.
-    phase_name = name if (name := subject.phase_names[0]) not in ("0", "ct") or phase else None
+    name = subject.phase_names[0]
+    phase_name = None if name == "ct" or (name == "0" and not phase) else name
     summary = render_still(Exposure(technique, subject, views, chosen_backend), destination, phase_name)
     summary.show(destination, time.perf_counter() - started, as_json)
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from drrsim.cli import options
+from drrsim.cli import opening, options, parsing
 from drrsim.cli.display import with_progress
+from drrsim.errors import InputError
 
 Angle = Annotated[str, typer.Option(metavar="DEGREES", help="One angle.")]
 
@@ -96,26 +97,28 @@ def simulate(
     started = time.perf_counter()
     reading = {"columns": columns, "rate_hz": rate_hz, "max_gap_s": max_gap_s, "one_loop": one_loop}
     drive = open_drive(signal, fps, duration, amplitude_mm, period_s, seed, start_s, **reading)
-    baseline = options.parse_point("--baseline-mm", baseline_mm)
-    drift = options.parse_point("--drift-mm-per-min", drift_mm_per_min)
+    baseline = parsing.parse_point("--baseline-mm", baseline_mm)
+    drift = parsing.parse_point("--drift-mm-per-min", drift_mm_per_min)
     changes = Changes(tuple(baseline), tuple(drift), shrinkage, heartbeat_mm, heart_rate_bpm)
     gantry_deg, couch_deg, pitch_deg, roll_deg = (
-        options.parse_numbers(f"--{name}", text, 1, "22.5")[0]
+        parsing.parse_numbers(f"--{name}", text, 1, "22.5")[0]
         for name, text in {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}.items()
     )
     turned_deg = finite("--gantry-deg-per-s", gantry_deg_per_s) * (drive.shape.time_s - drive.shape.time_s[0])
-    views = options.open_imager(imager, tubes, size).views(
-        gantry_deg + turned_deg, couch_deg, pitch_deg, roll_deg, options.parse_point("--shift", shift)
+    views = opening.open_imager(imager, tubes, size).views(
+        gantry_deg + turned_deg, couch_deg, pitch_deg, roll_deg, parsing.parse_point("--shift", shift)
     )
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
-        imager, method, antialias, energy_kev, *labelling, options.parse_window(window), degrade, seed
+        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed
     )
     chosen_backend = select_backend(backend, device, threads)
-    inputs = [options.expanded(name) for name in (patient, target, signal) if name]
-    destination = Destination(options.expanded(output), views, layer, overwrite, inputs, fps)
+    inputs = [opening.expanded(name) for name in (patient, target, signal) if name]
+    destination = Destination(opening.expanded(output), views, layer, overwrite, inputs, fps)
 
-    subject = options.open_patient(patient, target, series, label, isocenter, position, phase)
+    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase)
+    if shrinkage and subject.target is None:
+        raise InputError("--shrinkage needs a patient with a target; give --target")
     if subject.motion is None and len(subject.phases) > 1:
         print(
             f"Building a motion model from the {len(subject.phases)} phases. "

@@ -111,16 +111,17 @@ class SequenceSummary(RenderSummary):
 
         model, signal, path = self.settings["model"], self.settings["signal"], destination.path
         origin = ", which is inferred from the anatomy and was not measured" * (model == "single-ct")
-        yield f"The signal {signal} drives the {model} model{origin}."
+        yield f"The {signal} signal drives the {model} model{origin}."
         if self.travel_mm is None:
             yield (
                 "There is no target, so there are no labels, and the trajectory is only the signal. "
-                f"The tissue that moves most follows it, over {self.settings['amplitude_mm']:.1f} mm."
+                f"The most mobile point follows it, over {self.settings['amplitude_mm']:.1f} mm head-foot."
             )
         else:
             yield "The target travels {:.1f} mm left-right, {:.1f} front-back and {:.1f} head-foot.".format(
                 *self.travel_mm
             )
+        yield f"The tissue that moves most travels {self.settings['largest_travel_mm']:.1f} mm."
         if destination.is_folder:
             yield f"Open {path / ANIMATION_NAME} in a browser. The truth is in {path / TRAJECTORY_NAME}"
         elif stack_suffix(path) != ".npz":

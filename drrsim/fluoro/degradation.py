@@ -1,4 +1,4 @@
-"""Paper A's model of fluoroscopic noise and blur."""
+"""Yan et al.'s model of fluoroscopic noise and blur."""
 
 import math
 from collections.abc import Callable
@@ -79,7 +79,7 @@ class Degradation:
 
     @classmethod
     def preset(cls, name: str) -> "Degradation":
-        """`synctrax` is paper A's model, and `gaussian` the uniform noise that it is compared with."""
+        """`synctrax` is Yan et al.'s model, and `gaussian` the uniform noise that they compare it with."""
         return cls(**_PRESETS[one_of("degradation", name, _PRESETS)])
 
     def with_field_of(self, imager: Imager | Views) -> "Degradation":

@@ -36,20 +36,23 @@ class PhaseSetInfo:
 
 @dataclass(frozen=True)
 class StructureInfo:
-    """`series` numbers the CT it was drawn on. `volume_ml` is None where the contours do not give one."""
+    """`series` numbers the CT it was drawn on. `volume_ml` is None where the contours do not give one.
+
+    A saved patient's target is a mask, and has no `contours`.
+    """
 
     name: str
     series: int | None
     volume_ml: float | None
-    contours: int
+    contours: int | None
     file: str
 
 
 @dataclass(frozen=True)
 class IsocenterInfo:
-    """A plan's isocentre in LPS. `series` numbers the CTs in its frame of reference."""
+    """A plan's isocentre in LPS, or a saved patient's. `series` numbers the CTs in its frame of reference."""
 
-    plan: str
+    plan: str | None
     position_mm: tuple[float, ...]
     series: tuple[int, ...]
 

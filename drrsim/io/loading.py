@@ -48,7 +48,8 @@ def load(
             _refuse_structure(saved, structure, mask_path)
             if series not in (None, 1, "1", set_name(1)):
                 raise InputError(f"{saved} is one saved patient, so there is no series {series!r}")
-            scan = files.enter_context(opened(saved)).scan()
+            file = files.enter_context(opened(saved))
+            scan = file.scan()
         elif _holds_images(source):
             _refuse_structure(source, structure, mask_path)
             scan = open_images(source, series)
@@ -62,7 +63,12 @@ def load(
             attach_masks(scan, mask_path, label, phase)
         elif label is not None:
             raise InputError("label chooses a value in a mask file, but the target is not a mask file")
-        return scan.patient(phase, still, isocenter, position)
+        patient = scan.patient(phase, still, isocenter, position)
+        if mask_path is None or patient.motion is None:
+            return patient
+        from drrsim.motion.retargeting import refitted
+
+        return refitted(patient, file.optional(file.header["target"]))
 
 
 def inspect(path: PathName) -> Inventory:

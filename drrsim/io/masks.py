@@ -41,6 +41,10 @@ def attach_masks(scan: Scan, path: Path, label: int | None, phase: object | None
         raise InputError(f"the mask {path} does not say which phase it was drawn on; {scan.how_to_choose}")
     for one in filter(None, [*scan.phases, scan.reference]):
         one.mask = partial(_read_mask, *sources[one], label, one) if one in sources else None
+        one.carried = None
+    scan.needs_target = True
+    if scan.is_isocenter_default:
+        scan.isocenter = lambda grid: None
 
 
 def _beside(scan: Scan) -> str:

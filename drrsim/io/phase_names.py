@@ -14,6 +14,7 @@ COMPOSITE = re.compile(r"(?<![a-z])(t?mip|min-?ip|maxip|aip|avg(ip)?|ave(ip|rage
 # The letter in 40.0%A marks a reconstruction.
 _NUMBER = re.compile(r"(\d{1,3},\d(?=\s*%)|\d+(?:\.\d+)?)(\s*%(?:[a-z](?![a-z]))?)?", re.I)
 _DIRECTION = re.compile(r"(?<![a-z])(?:(?:end|max)[\W_]*)?(in|ex)(?:hal\w*|s?p|s?piration)?(?![a-z])", re.I)
+_DATE = re.compile(r"(?<!\d)(?:19|20)\d\d([-_.]?)(?:0[1-9]|1[0-2])\1(?:0[1-9]|[12]\d|3[01])(?:\d{6})?(?!\d)")
 # Rounded names such as 0, 12, 25 are uneven by less than this.
 _GAP_RATIO = 1.4
 # Bare numbers this far apart, such as 00, 10 … 90, are percentages.
@@ -21,16 +22,12 @@ _LEAST_PERCENT_STEP = 5
 
 
 class Naming(NamedTuple):
-    """`order` lists the texts in breathing order, and `names` follows it. `gap` tells of a missing phase.
-
-    A fragment is an unbroken run of less than half a cycle, such as a gating window.
-    """
+    """`order` lists the texts in breathing order, and `names` follows it. `gap` tells of a missing phase."""
 
     order: list[int]
     names: list[str]
     is_percent: bool
     gap: str | None
-    is_fragment: bool
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
@@ -64,9 +61,16 @@ def name_phases(texts: Sequence[str]) -> Naming | None:
     for column, number in zip(columns, _NUMBER.finditer(texts[0]), strict=True):
         if number[2] and len(set(column)) > 1:
             return _by_percent(column, texts)
-    namings = [_by_number(column) for column in columns if len(set(column)) == len(texts)]
+    if len({date and date[0] for date in map(_DATE.search, texts)}) > 1:
+        return None
+    namings = [_by_number(one) for one in columns if len(set(one)) == len(texts) and _may_be_phases(one)]
     likely = [naming for naming in namings if not naming.gap] or namings
     return likely[-1] if likely and all(naming.order == likely[0].order for naming in likely) else None
+
+
+def _may_be_phases(numbers: Sequence[float]) -> bool:
+    """Counts, percentages and times start low, and series numbers such as 301 … 310 lie close together."""
+    return min(numbers) <= 100 or (max(numbers) < 1000 and max(numbers) - min(numbers) <= 100)
 
 
 def _by_number(numbers: Sequence[float]) -> Naming:
@@ -107,4 +111,4 @@ def _ordered(places: Sequence[float], names: list[str], is_cyclic: bool, is_perc
         for index in np.flatnonzero(steps > _GAP_RATIO * usual)
     ]
     gap = f"a phase is missing {' and '.join(gaps[:3])}" if gaps else None
-    return Naming(order, names, is_percent, gap, is_cyclic and len(gaps) == 1 and bool(steps.max() > 50))
+    return Naming(order, names, is_percent, gap)

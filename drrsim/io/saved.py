@@ -31,6 +31,7 @@ VERSION = 1
 FORMAT = "drrsim patient"
 HEADER = "patient.json"
 _MAX_HEADER_BYTES = 1 << 20
+_BROKEN_CYCLE = "the other phases could not be used when this patient was saved"
 
 
 def box_at(offset: list[int], shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -86,12 +87,13 @@ class SavedPatient:
     def scan(self) -> Scan:
         header = self.header
 
-        def phase(name: str, ct: int, mask: int | None) -> Phase:
-            read_mask = None if mask is None else partial(self.volume, mask)
-            return Phase(name, partial(self.grid, ct), partial(self.volume, ct), read_mask)
+        def phase(name: str, ct: int, *masks: int | None) -> Phase:
+            readers = (None if mask is None else partial(self.volume, mask) for mask in masks)
+            return Phase(name, partial(self.grid, ct), partial(self.volume, ct), *readers)
 
         pairs = list(zip(header["phases"], header["phase_targets"], strict=True))
-        phases = [phase(name, *pair) for name, pair in zip(header["phase_names"], pairs, strict=True)]
+        rows = zip(header["phase_names"], pairs, header["carried_targets"], strict=True)
+        phases = [phase(name, *pair, carried) for name, pair, carried in rows]
         own = header["ct"], header["target"]
         return Scan(
             phases,
@@ -99,6 +101,9 @@ class SavedPatient:
             isocenter=lambda grid: header["isocenter_mm"],
             reference=phases[pairs.index(own)] if own in pairs else phase(REFERENCE_NAME, *own),
             motion=self._motion,
+            needs_target=False,
+            is_isocenter_default=header["is_isocenter_default"],
+            cycle_problem=_BROKEN_CYCLE if header["is_cycle_broken"] else None,
         )
 
     def inventory(self) -> Inventory:
@@ -106,16 +111,15 @@ class SavedPatient:
         description = "saved patient"
         if motion := header["motion"]:
             description += f" with {motion['kind']} motion in {len(motion['fields'])} phases"
+        structures = []
+        if target := self.optional(header["target"]):
+            volume_ml = float(target.array.sum(dtype=np.float64) * target.voxel_mm3 / 1000)
+            structures.append(StructureInfo("(saved target)", 1, volume_ml, None, self._path.name))
+        isocenter_mm = tuple(finite("isocenter", header["isocenter_mm"], (3,)).tolist())
         return Inventory(
             (SeriesInfo.of_grid(1, description, self.grid(header["ct"]), header["position"]),),
-            ()
-            if header["target"] is None
-            else (StructureInfo("(saved target)", 1, None, 0, self._path.name),),
-            (
-                IsocenterInfo(
-                    "(saved)", tuple(finite("isocenter", header["isocenter_mm"], (3,)).tolist()), (1,)
-                ),
-            ),
+            tuple(structures),
+            (IsocenterInfo(None, isocenter_mm, (1,)),),
             phase_sets=(scan.describe(1, [1] * len(scan.phases)),) if len(scan.phases) > 1 else (),
         )
 

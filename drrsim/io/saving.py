@@ -27,11 +27,15 @@ def save(patient: Patient, path: PathName, *, overwrite: bool = False) -> None:
             "format": FORMAT,
             "version": VERSION,
             "isocenter_mm": patient.isocenter.tolist(),
+            "is_isocenter_default": patient.is_isocenter_default,
             "position": patient.position,
             "ct": writer.add(patient.ct),
             "target": writer.add(patient.target, is_mask=True),
             "phases": [writer.add(phase) for phase in patient.phases],
             "phase_targets": [writer.add(mask, is_mask=True) for mask in patient.phase_targets],
+            "carried_targets": [writer.add(mask, is_mask=True) for mask in patient.carried_targets],
+            # The problem's own words may name the input's files.
+            "is_cycle_broken": patient.cycle_problem is not None,
             "phase_names": patient.phase_names,
             "motion": patient.motion
             and {

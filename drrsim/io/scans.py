@@ -21,19 +21,22 @@ REFERENCE_NAME = "ct"
 
 @dataclass(eq=False)
 class Phase:
-    """`grid` gives the geometry without reading voxels."""
+    """`grid` gives the geometry without reading voxels. `carried` stands in for a drawn `mask`."""
 
     name: str
     grid: Callable[[], Volume]
     ct: Callable[[], Volume]
     mask: Callable[[], Volume] | None = None
+    carried: Callable[[], Volume] | None = None
 
 
 @dataclass
 class Scan:
     """`reference` is the CT that a saved patient's `motion` deforms, which may be none of its phases.
 
-    `position` and `isocenter` may refuse, so they are called only if the user gave none.
+    `position` and `isocenter` may refuse, so they are called only if the user gave none. `stands_alone`
+    says that a structure picks out its phase, which is then of use even if the others are not. Without
+    `needs_target`, a phase that lacks the others' target loads all the same.
     """
 
     phases: list[Phase]
@@ -42,6 +45,10 @@ class Scan:
     isocenter: Callable[[Volume], ArrayLike | None] = lambda grid: None
     reference: Phase | None = None
     motion: Callable[[], "MotionModel | None"] = lambda: None
+    stands_alone: bool = False
+    needs_target: bool = True
+    is_isocenter_default: bool = False
+    cycle_problem: str | None = None
 
     @property
     def how_to_choose(self) -> str:
@@ -61,21 +68,21 @@ class Scan:
             raise InputError(f"there is no phase {name!r}; {self.how_to_choose}")
         return matches[0]
 
-    def check_cycle(self) -> None:
+    def find_problem(self) -> str | None:
+        """Why the phases are not one breathing cycle."""
         if len(self.phases) > MAX_PHASES:
-            raise InputError(f"{len(self.phases):,} phases are past the limit of {MAX_PHASES}")
+            return f"{len(self.phases):,} phases are past the limit of {MAX_PHASES}"
         if self.gap:
-            raise InputError(f"{self.gap}; add it, or load one phase alone with still=True")
-        check_one_grid({phase.name: phase.grid() for phase in self.phases})
+            return f"{self.gap}; add it"
+        try:
+            check_one_grid({phase.name: phase.grid() for phase in self.phases})
+        except InputError as error:
+            return str(error)
+        return None
 
     def describe(self, number: int, series: Sequence[int]) -> PhaseSetInfo:
-        try:
-            self.check_cycle()
-            problem = None
-        except InputError as error:
-            problem = str(error)
         names = tuple(phase.name for phase in self.phases)
-        return PhaseSetInfo(set_name(number), names, tuple(series), problem)
+        return PhaseSetInfo(set_name(number), names, tuple(series), self.find_problem())
 
     def patient(
         self, phase: object | None, still: bool, isocenter: ArrayLike | None, position: str | None
@@ -84,29 +91,39 @@ class Scan:
         contoured = [one for one in self.phases if one.mask]
         first = self.reference or (contoured or self.phases)[0]
         chosen = first if phase is None else self.find(phase)
-        if not chosen.mask and (first.mask or contoured):
+        if self.needs_target and not chosen.mask and (first.mask or contoured):
             names = ", ".join(one.name for one in contoured or [first])
             raise InputError(f"the target is not on phase {chosen.name}, only on {names}")
-        if not still:
-            self.check_cycle()
+        grid, problem = chosen.grid(), None if still else self.find_problem()
+        if problem and not self.stands_alone:
+            raise InputError(
+                f"{problem}. To use one phase alone, give its image file or its --series, "
+                "or still=True in Python"
+            )
         position = self.position() if position is None else position
-        isocenter = self.isocenter(chosen.grid()) if isocenter is None else isocenter
-        if isocenter is None and first is not chosen and first.mask:
+        is_default = isocenter is None and self.is_isocenter_default
+        isocenter = self.isocenter(grid) if isocenter is None else isocenter
+        anchor = next((one for one in (first, *contoured) if one.mask), chosen)
+        if isocenter is None and anchor is not chosen and anchor.mask:
             # An isocentre that followed the target from phase to phase would hide its motion.
-            isocenter = first.mask().centroid_mm()
+            isocenter, is_default = anchor.mask().centroid_mm(), True
 
-        kept = [chosen] if still else self.phases
+        kept = [chosen] if still or problem else self.phases
         masks = {one: one.mask() if one.mask else None for one in dict.fromkeys([chosen, *kept])}
+        carried = {one: one.carried() if one.carried else None for one in masks}
         cts = {one: one.ct() for one in masks}
         return Patient(
             cts[chosen],
-            masks[chosen],
+            masks[chosen] or carried[chosen],
             isocenter,
             position,
             phases=[cts[one] for one in kept],
             phase_targets=[masks[one] for one in kept],
             phase_names=[one.name for one in kept],
             motion=self.motion() if chosen is self.reference and not still else None,
+            carried_targets=[carried[one] for one in kept],
+            is_isocenter_default=is_default,
+            cycle_problem=None if still else problem or self.cycle_problem,
         )
 
 

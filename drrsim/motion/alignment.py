@@ -1,6 +1,6 @@
 """Rigid alignment of one day's patient with another's, by their mid-position images."""
 
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,23 +62,15 @@ def rigid_transform(patient: Patient, reference: Patient, *, progress: Progress 
 
 def moved(patient: Patient, matrix: Floats, reference: Patient) -> Patient:
     """`patient` under a rigid 4×4 `matrix`, on the table as `reference` is."""
-    # A volume with several roles stays one volume.
-    place: Any = cache(lambda volume: volume and _placed(volume, matrix))
-    motion = patient.motion and MotionModel(
-        [*map(place, patient.motion.fields)],
-        patient.motion.kind,
-        mobility=place(patient.motion.mobility),
-        heartbeat=place(patient.motion.heartbeat),
+    place, model = partial(_placed, matrix=matrix), patient.motion
+    motion = model and MotionModel(
+        [*map(place, model.fields)],
+        model.kind,
+        mobility=model.mobility and place(model.mobility),
+        heartbeat=model.heartbeat and place(model.heartbeat),
     )
-    return Patient(
-        place(patient.ct),
-        place(patient.target),
-        reference.isocenter,
-        reference.position,
-        phases=[*map(place, patient.phases)],
-        phase_targets=[*map(place, patient.phase_targets)],
-        phase_names=patient.phase_names,
-        motion=motion,
+    return patient.mapped(
+        place, place, isocenter=reference.isocenter, position=reference.position, motion=motion
     )
 
 

@@ -25,6 +25,8 @@ class Breathing:
             raise InputError(f"Breathing takes a drrsim.Patient, not {type(patient).__name__}")
         if patient.motion is None and len(patient.phases) > 1:
             raise InputError("this 4D-CT has no motion model yet; make one with drrsim.motion.build")
+        if patient.motion is None:
+            patient.check_cycle()
         self.patient = patient
         self.model = patient.motion or single_ct_model(patient)
 

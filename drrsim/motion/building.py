@@ -10,6 +10,7 @@ from drrsim.motion.model import MotionModel
 from drrsim.motion.own_fields import adopted_fields
 from drrsim.motion.phase_models import Progress, end_exhale_model, mid_position_model, unreported
 from drrsim.motion.registration import Registration
+from drrsim.motion.retargeting import with_carried_targets
 from drrsim.motion.single_ct import single_ct_model
 
 _PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
@@ -29,7 +30,8 @@ def build(
     "mid-position" and "end-exhale" register the phases, and replace `ct` and `target` by those of that state.
     "single-ct" invents a breath, of `amplitude_mm` if given. "auto" keeps a model that the patient has, and
     is otherwise "mid-position" for a 4D-CT and "single-ct" for one phase. `fields`, one for each phase, take
-    the place of a model, and pull `patient.ct` back. The isocentre and the phases stay as they are.
+    the place of a model, and pull `patient.ct` back. The isocentre and the phases stay as they are,
+    and a phase with no drawn contour gets the deformed target, in `carried_targets`.
     `progress(items, description)`, such as `tqdm`, wraps each slow loop.
     """
     if not isinstance(patient, Patient):
@@ -37,12 +39,22 @@ def build(
     model, progress = one_of("motion model", model, MODELS), progress or unreported
     if fields is not None and (model != "auto" or amplitude_mm is not None):
         raise InputError("fields are a motion model already, so they take no model or amplitude")
-    if model == "auto" and fields is None:
-        if patient.motion is not None and amplitude_mm is None:
-            return _with_model(patient, patient.ct, patient.target, patient.motion)
-        model = "mid-position" if len(patient.phases) > 1 else "single-ct"
+    if model == "auto" and fields is None and patient.motion is not None:
+        if amplitude_mm is None:
+            return patient.replace()
+        if patient.motion.kind != "single-ct":
+            raise InputError(
+                f"only single-ct takes an amplitude, and this patient has a {patient.motion.kind} model; "
+                "to replace that, name single-ct (--model single-ct)"
+            )
+        model = "single-ct"
     if model == "single-ct":
-        return _with_model(patient, patient.ct, patient.target, single_ct_model(patient, amplitude_mm))
+        return patient.replace(motion=single_ct_model(patient, amplitude_mm))
+    if fields is None:
+        patient.check_cycle()
+        if model == "auto":
+            model = "mid-position" if len(patient.phases) > 1 else "single-ct"
+            return build(patient, model, amplitude_mm=amplitude_mm, progress=progress)
     if fields is not None:
         ct, motion = patient.ct, MotionModel(adopted_fields(patient, fields, progress), "custom")
     elif amplitude_mm is not None:
@@ -52,31 +64,20 @@ def build(
     else:
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
-    return _with_model(patient, ct, _target_on(ct, patient, motion.fields), motion)
+    target = _target_on(ct, patient, motion.fields)
+    return with_carried_targets(patient.replace(ct=ct, target=target, motion=motion))
 
 
 def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | None:
     """A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say."""
-    for scan, mask in zip(
-        [patient.ct, *patient.phases], [patient.target, *patient.phase_targets], strict=True
-    ):
+    drawn = {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}
+    is_carried = bool(drawn) and patient.target in patient.carried_targets
+    own = None if is_carried else patient.target
+    for scan, mask in zip([patient.ct, *patient.phases], [own, *patient.phase_targets], strict=True):
         if scan is ct and mask is not None:
             return mask
-    if drawn := {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}:
+    if drawn:
         return carried_target(list(drawn.values()), [fields[index] for index in drawn])
     if patient.target is None:
         return None
     return carried_target([patient.target], [Registration(ct, fields[0]).field_of(patient.ct)])
-
-
-def _with_model(patient: Patient, ct: Volume, target: Volume | None, motion: MotionModel) -> Patient:
-    return Patient(
-        ct,
-        target,
-        patient.isocenter,
-        patient.position,
-        phases=patient.phases,
-        phase_targets=patient.phase_targets,
-        phase_names=patient.phase_names,
-        motion=motion,
-    )

@@ -1,4 +1,4 @@
-"""Carrying a target from the phases on which it was drawn to a model's own CT."""
+"""Carrying a target from the phases on which it was drawn to a model's own CT, and on to the others."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,14 @@ def carried_target(masks: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
     for _ in range(2):
         target.origin += (drawn_mm - deformed_centroids_mm(target, list(fields))).mean(axis=0)
     return on_grid(target.array.copy(), target)
+
+
+def deformed_target(target: Volume, field: Volume) -> Volume:
+    """`target` as `field` deforms it, on a small grid of its own."""
+    box = _bordered(target)
+    grid = _grid_around([box], [inverted(field)])
+    mask = on_grid(warped(box, field, grid).array.clip(0, 1), grid).cropped()
+    return on_grid(mask.array.copy(), mask)
 
 
 def _bordered(mask: Volume) -> Volume:

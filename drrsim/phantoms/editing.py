@@ -1,6 +1,6 @@
 """What the edits of a patient's CT have in common."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +11,6 @@ from drrsim.arguments import Floats, finite
 from drrsim.errors import InputError
 from drrsim.phantoms.shapes import Field
 from drrsim.phantoms.voxels import is_within
-
-if TYPE_CHECKING:
-    from drrsim.motion import MotionModel
 
 BONE_HU = 200
 
@@ -35,12 +32,10 @@ def editable_ct(patient: Patient) -> Volume:
     return Volume(ct.array.astype(np.result_type(ct.array, np.int16)), ct.spacing, ct.origin, ct.direction)
 
 
-def edited(
-    patient: Patient, ct: Volume, target: Volume | None, isocenter: Floats, motion: "MotionModel | None"
-) -> Patient:
+def edited(patient: Patient, ct: Volume, **changes: Any) -> Patient:
     """The scanned phases lack the edit, so they are left behind. The model still deforms `ct` into each."""
     names = patient.phase_names if len(patient.phases) == 1 else None
-    return Patient(ct, target, isocenter, patient.position, phase_names=names, motion=motion)
+    return patient.replace(ct=ct, phases=None, phase_names=names, **changes)
 
 
 def blend(ct: Volume, voxels: tuple[Any, ...], shares: Field, hu: Field | float) -> None:

@@ -3,10 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.anatomy import Patient
+from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
+from drrsim.anatomy.resampling import resampled
 from drrsim.arguments import Floats, whole
 from drrsim.errors import InputError
+from drrsim.motion.regions import lung_mask
+from drrsim.motion.warping import on_grid
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, check_patient, editable_ct, edited, scanned_points
 from drrsim.phantoms.shapes import ellipsoid
@@ -21,14 +24,20 @@ _FROM_TARGET_MM = (5.0, 20.0)
 _APART_MM = 15.0
 # Darker than this is the air of a bronchus, of the bowel or outside the body.
 _LEAST_TISSUE_HU = -950
+_LEAST_SOFT_TISSUE_HU = -200
+# A target is in a lung if this share of its surroundings is, out to this distance. One on the wall has half.
+_LEAST_LUNG_SHARE, _SURROUNDINGS_MM = 0.25, 10.0
+# The lung slides along the pleura, so what lies near it lags behind. The least clearance, and a safe one.
+_FROM_PLEURA_MM = (8.0, 18.0)
 _TRIES = 5000
 _MAX_BEADS_A_SIDE = 48
 
 
 def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
-    """Places `[count, 3]` in LPS for markers: in lung or soft tissue, near the target, and apart.
+    """Places `[count, 3]` in LPS for markers: near the target and apart, in tissue that moves with it.
 
-    They are the ones that `insert_markers` takes for the same `count` and `seed`, nearest the target first.
+    That is lung, clear of the pleura, for a target in a lung, and otherwise soft tissue. They are the ones
+    that `insert_markers` takes for the same `count` and `seed`, nearest the target first.
     """
     from scipy.spatial import KDTree
 
@@ -41,9 +50,16 @@ def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
     nearest_mm, farthest_mm = _FROM_TARGET_MM
     points = rng.uniform(target_mm.min(0) - farthest_mm, target_mm.max(0) + farthest_mm, (_TRIES, 3))
     gaps_mm, hu = KDTree(target_mm).query(points)[0], values_at(patient.ct, points, AIR_HU)
-    is_free = (gaps_mm > nearest_mm) & (gaps_mm < farthest_mm) & (hu > _LEAST_TISSUE_HU) & (hu < BONE_HU)
-    if target is not None:
-        is_free &= values_at(target, points, 0) == 0
+    is_outside = np.full(_TRIES, True) if target is None else values_at(target, points, 0) == 0
+    depths_mm = _lung_depths_mm(patient.ct, target, points)
+    around_mm = depths_mm[is_outside & (gaps_mm < _SURROUNDINGS_MM)]
+    is_in_lung = np.count_nonzero(around_mm) > _LEAST_LUNG_SHARE * len(around_mm)
+    is_free = is_outside & (gaps_mm > nearest_mm) & (gaps_mm < farthest_mm) & (hu < BONE_HU)
+    if is_in_lung:
+        is_free &= (depths_mm > _FROM_PLEURA_MM[0]) & (hu > _LEAST_TISSUE_HU)
+    else:
+        is_free &= hu > _LEAST_SOFT_TISSUE_HU
+    merits = np.minimum(depths_mm, _FROM_PLEURA_MM[1]) if is_in_lung else np.ones(_TRIES)
     chosen: list[int] = []
     while len(chosen) < count:
         if not is_free.any():
@@ -51,9 +67,23 @@ def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
                 f"found room for only {len(chosen)} of {count} markers in the tissue round the target; "
                 "lower count or give points_mm"
             )
-        chosen.append(int(is_free.argmax()))
+        chosen.append(int((merits * is_free).argmax()))
         is_free &= np.linalg.norm(points - points[chosen[-1]], axis=1) > _APART_MM
     return points[sorted(chosen, key=lambda index: gaps_mm[index])]
+
+
+def _lung_depths_mm(ct: Volume, target: Volume | None, points_mm: Floats) -> Floats:
+    """How far each point lies inside the lungs, of which the target counts as a part."""
+    from scipy.ndimage import distance_transform_edt
+
+    lungs = lung_mask(ct)
+    if not lungs.array.any():
+        return np.zeros(len(points_mm))
+    lungs = lungs.cropped()
+    inside = lungs.array if target is None else lungs.array | (resampled(target, lungs, outside=0).array > 0)
+    depths_mm = distance_transform_edt(np.pad(inside, 1), lungs.spacing[::-1])[1:-1, 1:-1, 1:-1]
+    is_lung = values_at(lungs, points_mm, 0) > 0.5
+    return np.asarray(is_lung * values_at(on_grid(depths_mm, lungs), points_mm, 0))
 
 
 def insert_markers(
@@ -87,7 +117,7 @@ def insert_markers(
     for point in points:
         voxels, shares = spread(ct.to_index(point + beads_mm), amounts, ct.shape)
         blend(ct, voxels, shares.clip(0, 1), hu)
-    return edited(patient, ct, patient.target, patient.isocenter, patient.motion)
+    return edited(patient, ct)
 
 
 def dilate_marker(patient: Patient, point_mm: ArrayLike, radius_mm: float = 5.0, hu: float = 3000) -> Patient:
@@ -96,4 +126,4 @@ def dilate_marker(patient: Patient, point_mm: ArrayLike, radius_mm: float = 5.0,
     ct = editable_ct(patient)
     ball = ellipsoid(scanned_points("point_mm", point_mm, ct, (3,)), [radius_mm] * 3)
     blend(ct, *coverage(ball, ct), hu)
-    return edited(patient, ct, patient.target, patient.isocenter, patient.motion)
+    return edited(patient, ct)

@@ -63,7 +63,14 @@ def dynamic(
     if phases:
         cts, targets = zip(*map(scan, center_mm + shifts_mm), strict=True)
     motion = _motion(rod_x_mm, shifts_mm)
-    return Patient(*scan(center_mm), center_mm, phases=cts, phase_targets=targets, motion=motion)
+    return Patient(
+        *scan(center_mm),
+        center_mm,
+        phases=cts,
+        phase_targets=targets,
+        motion=motion,
+        is_isocenter_default=True,
+    )
 
 
 def _without_sphere(rod_x_mm: float, spacing_mm: Floats) -> Volume:

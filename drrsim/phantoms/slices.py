@@ -1,7 +1,6 @@
 """Thinner slices: the CT interpolated linearly, and the contours by their shape."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
@@ -26,25 +25,13 @@ def interpolate_slices(patient: Patient, step_mm: float = 1.0) -> Patient:
     check_patient(patient)
     step_mm = checks.within("step_mm", step_mm, 0.25, 10)
 
-    # The CT and the target are often among the phases, and must stay so.
-    @cache
     def scan(volume: Volume) -> Volume:
         return _thinned(volume, step_mm, np.result_type(volume.array, np.int16), _fill_linearly)
 
-    @cache
-    def mask(volume: Volume | None) -> Volume | None:
-        return None if volume is None else _thinned(volume, step_mm, np.dtype(np.float32), _fill_by_shape)
+    def mask(volume: Volume) -> Volume:
+        return _thinned(volume, step_mm, np.dtype(np.float32), _fill_by_shape)
 
-    return Patient(
-        scan(patient.ct),
-        mask(patient.target),
-        patient.isocenter,
-        patient.position,
-        phases=[scan(phase) for phase in patient.phases],
-        phase_targets=[mask(target) for target in patient.phase_targets],
-        phase_names=patient.phase_names,
-        motion=patient.motion,
-    )
+    return patient.mapped(scan, mask)
 
 
 def _slice_axis(volume: Volume) -> int:

@@ -1,8 +1,5 @@
 """A synthetic tumour in any CT."""
 
-import copy
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,14 +7,12 @@ from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
+from drrsim.motion.retargeting import freed_for
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, editable_ct, edited, scanned_points
 from drrsim.phantoms.mass import PLEURA_GAP_MM, TUMOR_HU, USUAL_DIAMETERS_MM, Mass, roomy_place_mm
 from drrsim.phantoms.shapes import Field
 from drrsim.phantoms.voxels import box_around, centers_mm, coverage, empty_mask, is_within, values_at
-
-if TYPE_CHECKING:
-    from drrsim.motion import MotionModel
 
 _MAX_PLACES = 20_000
 _SOLID_HU = -400
@@ -68,7 +63,7 @@ def insert_tumor(
     # Bone and markers stay.
     blend(upright, box, blurred * (upright.array[box] < max(BONE_HU, hu)), tissue)
     target.upright().array[box] = shares
-    return edited(patient, ct, target, target.centroid_mm(), _motion_for(target, patient.motion))
+    return edited(patient, ct, target=target, isocenter=None, motion=freed_for(target, patient.motion))
 
 
 def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.random.Generator) -> Floats:
@@ -117,15 +112,3 @@ def _noise_like(hu: Field, shape: tuple[int, ...], rng: np.random.Generator) -> 
     correlations = np.clip([1 - (deviation(axis, 1) / strength) ** 2 for axis in range(3)], 1e-6, 0.9)
     noise = gaussian_filter(rng.normal(size=shape), np.sqrt(-0.25 / np.log(correlations)), mode="wrap")
     return np.asarray(noise * strength / noise.std())
-
-
-def _motion_for(target: Volume, motion: "MotionModel | None") -> "MotionModel | None":
-    """The model, less a stored mobility that would hold part of the new target back."""
-    if motion is None or motion.mobility is None:
-        return motion
-    box = target.cropped()
-    if values_at(motion.mobility, centers_mm(box, box.array), 0).min() > 0.999:
-        return motion
-    freed = copy.copy(motion)
-    freed.mobility = None
-    return freed

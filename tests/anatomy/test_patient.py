@@ -61,3 +61,11 @@ def test_a_phase_is_a_still_patient_at_the_same_isocentre():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         Patient(**{"ct": CT, **arguments})
+
+
+def test_replace_keeps_the_rest_and_a_plain_ct_its_own_phase():
+    ct, other, mask = (Volume(np.full((2, 2, 2), value), (1, 1, 1), (value, 0, 0)) for value in (0, 5, 1))
+    patient = Patient(ct, position="FFS").replace(ct=other, target=mask)
+    assert (patient.phases, patient.phase_targets, patient.position) == ([other], [mask], "FFS")
+    assert patient.isocenter[0] == 0.5 and patient.replace(isocenter=None).isocenter[0] == 1.5
+    assert patient.is_isocenter_default and not patient.replace(isocenter=(1, 2, 3)).is_isocenter_default

@@ -19,9 +19,9 @@ NAMES = ["<script>alert(1)</script>", r"$\bad$", "呼気", "90%"]
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("4d")
     phases = breaths.four_d().phases
-    drrsim.io.save(Patient(*breaths.scan(1), phases=phases[::2]), folder / "pair.drrsim")
+    drrsim.save(Patient(*breaths.scan(1), phases=phases[::2]), folder / "pair.drrsim")
     named = Patient(phases[2], breaths.scan(0)[1], phases=phases, phase_names=NAMES)
-    drrsim.io.save(named, folder / "<b>.drrsim")
+    drrsim.save(named, folder / "<b>.drrsim")
     for number, depth in zip((1, 2, 10, 11), breaths.DEPTHS, strict=True):
         drrsim.io.write_field(breaths.field(depth), folder / "fields" / f"to{number}.mha")
     return folder
@@ -43,6 +43,7 @@ def test_a_4d_ct_becomes_a_saved_patient_and_a_report(run, inputs):
     assert sorted(path.name for path in Path("out").iterdir()) == ["patient.drrsim", "report.html"]
     page = Path("out/report.html").read_text()
     assert len(pictures(page)) == 4 and "http" not in re.sub('"data:.*?"', "", page)
+    assert "pair" not in re.sub('"data:.*?"', "", page)
     assert f"<td>{figures['phases'][0]['error_after_hu']:.0f}</td>" in page
 
 
@@ -55,7 +56,7 @@ def test_own_fields_are_used_and_names_stay_text(run, inputs):
 
 def test_a_single_ct_is_aligned_to_another_day(run, files, small_thorax):
     ct = small_thorax.ct
-    drrsim.io.save(
+    drrsim.save(
         Patient(Volume(ct.array, ct.spacing, ct.origin + np.array([5, -80, 300])), None, (1, 2, 3)),
         "1.drrsim",
     )
@@ -98,8 +99,21 @@ def test_earlier_output_survives_a_failure_and_yields_to_success(run, inputs, mo
     command = ("motion", inputs / "<b>.drrsim", "--fields", inputs / "fields", "-o", "out", "--overwrite")
     monkeypatch.setattr("drrsim.io.output.motion_report.report_page", lambda *_: "later")
     with monkeypatch.context() as failing:
-        failing.setattr("drrsim.io.output.motion_report.save", full_disk)
+        failing.setattr("drrsim.io.output.motion_folder.save", full_disk)
         assert "No space left" in run(*command)[2]
     assert [path.read_text() for path in Path("out").iterdir()] == ["earlier"] * 2
     assert run(*command)[0] == 0
     assert [Path("out", name).read_text() for name in ("report.html", "notes.txt")] == ["later", "earlier"]
+
+
+def test_side_view_labels_lie_apart_where_phases_coincide():
+    from matplotlib.text import Text
+
+    from drrsim.io.output.motion_pictures import MotionPictures
+    from drrsim.motion.assessment import PhaseFit
+
+    fits = [PhaseFit(f"{n}0%", 1, 0, None, None, [0, 0, 9.0 * (n == 0)], None) for n in range(10)]
+    figure = MotionPictures(Patient(*breaths.scan(0)), [breaths.field(0)] * 10, fits).target_path()
+    figure.draw_without_rendering()
+    boxes = [Text.get_window_extent(label) for label in figure.axes[1].texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 10

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import drrsim
-from drrsim.cli.options import parse_angles, parse_point
+from drrsim.cli.parsing import parse_angles, parse_point
 from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
 

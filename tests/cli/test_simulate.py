@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageSequence
 
 import drrsim
-from drrsim.cli.options import open_patient
+from drrsim.cli.opening import open_patient
 from drrsim.io import read_trace
 from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
@@ -296,3 +296,17 @@ def test_phantoms_by_name(run, monkeypatch, rod):
         assert open_patient(name, *[None] * 5).motion is rod.motion
     assert asked == [("thorax", 0), ("thorax", 3), ("dynamic", 0), ("dynamic", 12)]
     assert "phantom:dynamic:3" in run("simulate", "phantom:rod", "-o", "out")[2]
+
+
+def test_settings_give_the_largest_travel_and_no_file_names(run, saved):
+    Path("Doe_Jane.csv").write_text("time_s,superior_mm\n0,-6\n0.5,0\n1,6\n1.5,0\n2,-6\n")
+    status, text, _ = run("simulate", saved, *SMALL, "--signal", "Doe_Jane.csv", "-o", "out")
+    assert status == 0 and "Doe" not in Path("out/settings.json").read_text()
+    assert settings("out")["largest_travel_mm"] == pytest.approx(12, abs=0.2) and "most travels 12.0" in text
+
+
+@pytest.mark.parametrize(("option", "value"), [("energy-kev", 5000), ("shrinkage", 0.2)])
+def test_bad_options_are_refused_before_registering(run, rod, option, value):
+    drrsim.save(drrsim.Patient(rod.ct, phases=[rod.ct] * 2), "scans.drrsim")
+    status, _, errors = run("simulate", "scans.drrsim", *SMALL, f"--{option}", value, "-o", "out")
+    assert status == 1 and option[:6] in errors and "Building" not in errors

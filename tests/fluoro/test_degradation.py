@@ -1,4 +1,4 @@
-"""The fused kernel against the plain NumPy version of paper A's Algorithm 1."""
+"""The fused kernel against the plain NumPy version of Yan et al.'s Algorithm 1."""
 
 import pickle
 from dataclasses import replace

@@ -20,6 +20,7 @@ UNEVEN = ["0% Ex", "15% In", "50% In", "85% In", "100% In", "85% Ex", "50% Ex", 
         (["0% (max inhale)", "25%", "50% exhale", "75%"], ["0%", "25%", "50%", "75%"]),
         (["0%", "12.5%", "25%", "37%", "50%", "62%", "75%", "88%"], None),
         (["10%", "60%"], None),
+        ([f"20240301 s{n}" for n in (301, 302, 303)], ["301", "302", "303"]),
         ([f"Resp 3.0 B30f {name}" for name in AMPLITUDES], AMPLITUDES),
         (UNEVEN[1:] + UNEVEN[:1], None),
         ([f"case1_T{n:02}_s" for n in TENS], list(map(str, TENS))),
@@ -40,15 +41,22 @@ def test_phases_come_in_breathing_order(texts, names):
 def test_any_missing_phase_shows(names):
     for index in range(len(names)):
         naming = name_phases(names[:index] + names[index + 1 :])
-        assert naming.gap.count("between") == 1 and not naming.is_fragment
+        assert naming.gap.count("between") == 1
 
 
 def test_gaps_are_named():
     assert name_phases(["1", "2", "4"]).gap == "a phase is missing between 2 and 4"
     assert "between 100% In and 0% In" in name_phases(AMPLITUDES[:5]).gap
-    assert name_phases(["40%", "50%", "60%"]).is_fragment
 
 
 @pytest.mark.parametrize("texts", [["0% a1", "0% a2", "50% a3"], ["a1 b2", "a2 b1"], ["ct", "ct"]])
 def test_names_that_give_no_order(texts):
     assert name_phases(texts) is None
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    ["20240301 20240412 20240524", "2024-03-01 2024-04-12 2024-05-24", "2022 2023 2024", "0301 0412 0523"],
+)
+def test_dates_are_no_phases(numbers):
+    assert name_phases([f"ct_{number}" for number in numbers.split()]) is None

@@ -10,7 +10,7 @@ import pytest
 import drrsim
 from drrsim import InputError, Patient, Volume
 from drrsim.io import inspect, load, save
-from drrsim.motion import MotionModel
+from drrsim.motion import MotionModel, build
 from tests.io.builders import anatomy, cut, refused, write_image
 
 GRID = (1 / 3, 2, 3), (-8.1, -12, 0), [(0, 1, 0), (-1, 0, 0.28), (0, 0, 0.96)]
@@ -90,11 +90,12 @@ def test_arguments_replace_what_was_saved(patient, path, tmp_path):
     refused("which phase.*0%, 33%, 67%, or ct", path, other)
     loaded = load(path, other, phase="ct")
     assert loaded.motion and loaded.target.shape == (1, 1, 1) and loaded.phase_targets[0] is None
+    assert loaded.motion.mobility is None and loaded.phase(0).target is loaded.carried_targets[0] is not None
     np.testing.assert_array_equal(loaded.ct.array, patient.ct.array)
     loaded = load(path, phase="0%")
     assert loaded.ct is loaded.phases[0] and loaded.motion is None
     assert loaded.isocenter.tolist() == [0.1, 2, 3]
-    refused("not on phase 67%", path, phase="67%")
+    assert load(path, phase="67%").target is None
     refused("holds no structures", path, "GTV")
 
 
@@ -151,3 +152,17 @@ def npy(array, shape=None):
 def test_a_false_header_is_refused(path, name, change, message):
     rewrite(path, name, change)
     refused(message, path)
+
+
+@pytest.mark.parametrize("isocenter", [None, (1, 2, 3)])
+def test_a_new_target_takes_a_defaulted_isocentre_and_the_model_along(small_thorax, tmp_path, isocenter):
+    ct, place_mm = small_thorax.ct, small_thorax.isocenter * (-1, 1, 1)
+    save(build(Patient(ct, small_thorax.target, isocenter), amplitude_mm=11), tmp_path / "patient.drrsim")
+    other = write_image(
+        tmp_path / "m.mha", np.ones((3, 3, 3), np.uint8), spacing=(5, 5, 5), origin=place_mm - 5
+    )
+    loaded = load(tmp_path, other)
+    np.testing.assert_allclose(loaded.isocenter, isocenter or place_mm, atol=1e-4)
+    fresh = build(Patient(ct, loaded.target), amplitude_mm=11)
+    np.testing.assert_allclose(loaded.motion.fields[0].array, fresh.motion.fields[0].array, atol=1e-3)
+    assert abs(load(tmp_path).motion.fields[0].array - fresh.motion.fields[0].array).max() > 0.1

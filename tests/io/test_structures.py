@@ -91,7 +91,7 @@ def test_the_structure_chooses_its_phase(tmp_path, shared):
     save(tmp_path, [*phases[0], *phases[1], *phases[2], structure_set(GTV, phases[1])])
     np.testing.assert_array_equal(load(tmp_path, "GTV").ct.array, anatomy(seed=1))
     save(tmp_path, [structure_set({"GTV": [square(12)]}, phases[2])], "rs")
-    refused("a phase is missing between 20% and 0%", tmp_path, "GTV")
+    assert "a phase is missing between 20% and 0%" in load(tmp_path, "GTV").cycle_problem
     np.testing.assert_allclose(load(tmp_path, "GTV", series="20%").isocenter, (0, 0, 12), atol=1e-5)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from drrsim import InputError, Patient, Volume
+from drrsim import InputError, Patient, Volume, load, save
 from drrsim.anatomy.resampling import reduced
 from drrsim.motion import align, assess, build, rigid_transform
 from drrsim.motion.phase_models import _median_ct, unreported
@@ -208,3 +208,25 @@ def test_other_anatomy_is_not_aligned(mid):
     block = np.pad(np.random.default_rng(0).normal(0, 60, (30, 30, 40)), 3, constant_values=-1000)
     with pytest.raises(InputError, match="not show the same anatomy"):
         align(Patient(Volume(block, (4, 4, 4))), mid)
+
+
+def test_the_target_is_carried_to_phases_without_a_contour(scanned, mid, tmp_path):
+    assert mid.phase_targets == scanned.phase_targets and mid.phase(0).target is scanned.target
+    save(mid, tmp_path / "patient.drrsim")
+    for index in (1, 2, 3):
+        for still in (mid.phase(index), load(tmp_path, phase=index, still=True)):
+            np.testing.assert_allclose(still.target.centroid_mm(), PATH_MM[index], atol=0.5)
+            assert millilitres(still.target) == pytest.approx(millilitres(scanned.target), rel=0.15)
+    assert [fit.contour_distance_mm is None for fit in assess(load(tmp_path))] == [False, True, True, True]
+    # Built again from a phase whose mask was carried, the target still comes from the drawn one.
+    loaded = load(tmp_path, phase=2)
+    rebuilt = build(loaded, fields=[breaths.field(depth) for depth in DEPTHS])
+    assert rebuilt.target is not loaded.target and assess(rebuilt)[0].contour_distance_mm < 0.05
+
+
+def test_an_amplitude_replaces_no_other_model_unasked(mid):
+    with pytest.raises(InputError, match=r"has a mid-position model.*--model single-ct"):
+        build(mid, amplitude_mm=8)
+    invented = build(mid.replace(cycle_problem="a phase is missing"), "single-ct", amplitude_mm=4)
+    deeper = build(invented, amplitude_mm=8)
+    np.testing.assert_allclose(deeper.motion.fields[0].array, 2 * invented.motion.fields[0].array, atol=1e-5)

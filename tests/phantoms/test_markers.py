@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist, pdist
 
-from drrsim import Imager, InputError, Renderer
+from drrsim import Imager, InputError, Patient, Renderer, load
+from drrsim.motion import Breathing
 from drrsim.phantoms import dilate_marker, insert_markers, marker_points_mm
-from tests.phantoms.scans import DIRECTIONS, added, ball_mm3, total, uniform, voxels_mm
+from drrsim.phantoms.voxels import values_at
+from tests.motion import breaths
+from tests.phantoms.scans import DIRECTIONS, added, ball_mm3, like, total, uniform, voxels_mm
 
 POINT_MM = (2.3, -3.1, 1.7)
 
@@ -84,3 +87,22 @@ def test_dilated_marker_is_a_ball_of_3000_hu(direction):
 def test_refusals(edit, arguments, message):
     with pytest.raises(InputError, match=message):
         edit(uniform(-1000), **arguments)
+
+
+def test_markers_round_a_real_tumour_on_the_wall_move_with_it(shared_data):
+    patient = load(shared_data / "4d-lung-113", "Tumor_c40")
+    breathing = Breathing(patient)
+    points_mm = np.vstack([marker_points_mm(patient, seed=seed) for seed in range(2)])
+    heights = [like(field, field.array[..., 2]) for field in breathing.model.fields]
+    travels_mm = np.ptp([values_at(height, points_mm, 0) for height in heights], axis=0)
+    np.testing.assert_allclose(travels_mm, breathing.amplitude_mm, rtol=0.4)
+
+
+def test_markers_keep_to_the_tissue_that_the_target_lies_in():
+    ct, _ = breaths.scan(0)
+    for center_mm, (least_hu, most_hu) in (((-60, 0, 20), (-950, -500)), ((0, 0, -55), (-200, 200))):
+        ball = like(ct, np.linalg.norm(voxels_mm(ct) - center_mm, axis=-1) < 7)
+        points_mm = np.vstack([marker_points_mm(Patient(ct, ball), 2, seed) for seed in range(3)])
+        nearby_mm = points_mm[:, None] + np.vstack([np.eye(3), -np.eye(3)]) * 4 * (most_hu < 0)
+        hu = breaths.exhale_hu(nearby_mm)
+        assert least_hu - 50 < hu.min() and hu.max() < most_hu

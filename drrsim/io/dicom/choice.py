@@ -48,10 +48,7 @@ def choose_ct(
     if wants_phase and sets:
         implied = [one for one in implied if isinstance(one, PhaseSet)] or list(sets)
     if len(implied) == 1 and isinstance(implied[0], PhaseSet):
-        is_on_one_phase = len(set(drawn_on)) == 1 and drawn_on[0] in implied[0].series
-        # A few phases kept beside the contoured one are no 4D-CT that has lost a phase.
-        is_alone = implied[0].naming.is_fragment and is_on_one_phase and not wants_phase
-        return drawn_on[0] if is_alone else implied[0]
+        return implied[0]
     if named and not drawn_on:
         raise InputError(
             f"{named[0].name!r} was drawn on a series that is not here; to use it on another, {options}"

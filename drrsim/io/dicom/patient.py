@@ -52,6 +52,7 @@ def open_dicom(
     if isinstance(chosen, PhaseSet):
         members, opened = chosen.series, scan_of_phases(contents, chosen)
         placed = structures_on_phases(named, chosen, candidates) if named else {}
+        opened.stands_alone = bool(placed)
         if named and not placed:
             if phase is None:
                 raise InputError(

@@ -97,8 +97,17 @@ class MotionPictures:
         in_time.set(xlabel="Phase", ylabel="mm from the mean position")
         in_time.legend()
         from_side.plot(*np.vstack([path_mm, path_mm[:1]]).T[1:], "o-", color="black")
-        for name, point in zip(self._names[::step], path_mm[::step], strict=True):
-            from_side.annotate(name, point[1:], xytext=(6, 0), textcoords="offset points", va="center")
+        # In a column beside the path, because phases near exhale lie too close to be labelled in place.
+        order = sorted(range(0, len(path_mm), step), key=lambda index: path_mm[index, 2])
+        for rank, index in enumerate(order):
+            from_side.annotate(
+                self._names[index],
+                path_mm[index, 1:],
+                xytext=(1.03, (rank + 0.5) / len(order)),
+                textcoords="axes fraction",
+                va="center",
+                arrowprops={"arrowstyle": "-", "color": "0.7", "linewidth": 0.6, "relpos": (0, 0.5)},
+            )
         from_side.set(xlabel="posterior, mm", ylabel="superior, mm", aspect="equal", adjustable="datalim")
         return figure
 

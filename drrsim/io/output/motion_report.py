@@ -1,24 +1,16 @@
-"""A breathing patient's folder: the saved patient, and one self-contained page about its motion."""
+"""One self-contained page about a patient's motion. It names no input, which may bear the patient's name."""
 
 import warnings
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from io import BytesIO
-from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
 from drrsim.anatomy import Patient
-from drrsim.errors import InputError
-from drrsim.io import save
-from drrsim.io.output.staging import nearest_folder, staged_folder
-from drrsim.io.saved import NAME_IN_FOLDER, SUFFIX
 from drrsim.motion.assessment import PhaseFit, follows_phases
-
-REPORT_NAME = "report.html"
 
 _NOTABLE_DISTANCE_MM = 3.0
 _STYLE = (
@@ -31,37 +23,6 @@ _KINDS = {
     "end-exhale": "The CT is the end-exhale phase, which is the one whose largest move is 0.",
     "single-ct": "The motion is modelled from one CT's anatomy. It was not measured in this patient.",
 }
-
-
-class MotionFolder:
-    """It refuses on construction, so that a caller finds out before the slow work."""
-
-    def __init__(self, path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-        if path.suffix.lower() in (SUFFIX, ".html") and not path.is_dir():
-            raise InputError(f"the output is a folder for {NAME_IN_FOLDER} and {REPORT_NAME}, unlike {path}")
-        with TemporaryFile(dir=nearest_folder(path)):
-            pass
-        self.path = path
-        self._stale = [file for file in (path / NAME_IN_FOLDER, path / REPORT_NAME) if file.exists()]
-        for source in inputs:
-            # A folder that holds a saved patient loads as that patient, which would hide the scans in it.
-            if source.exists() and any(
-                place.exists() and place.samefile(source) for place in (path, *self._stale)
-            ):
-                raise InputError(f"{source} is an input, so the output needs another folder")
-        for file in self._stale:
-            if file.is_dir():
-                raise InputError(f"{file} is a folder, and is in the way")
-            if not overwrite:
-                raise InputError(f"{file} exists; pass --overwrite to replace the earlier output")
-
-    def save(self, patient: Patient, page: str) -> None:
-        try:
-            with staged_folder(self.path, self._stale) as draft:
-                save(patient, draft / NAME_IN_FOLDER)
-                (draft / REPORT_NAME).write_text(page, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise OSError(f"cannot write {self.path}: {error.strerror or error}") from error
 
 
 def fit_table(fits: Sequence[PhaseFit]) -> tuple[list[str], list[tuple[str, ...]]]:
@@ -108,15 +69,15 @@ def remarks(patient: Patient, fits: Sequence[PhaseFit], alignment: dict[str, Any
         )
 
 
-def report_page(patient: Patient, fits: list[PhaseFit], source: str, alignment: dict[str, Any] | None) -> str:
+def report_page(patient: Patient, fits: list[PhaseFit], alignment: dict[str, Any] | None) -> str:
     import matplotlib.style
 
     assert patient.motion is not None
     kind, (headings, rows) = patient.motion.kind, fit_table(fits)
     summary = f"The model is {kind}, with {len(fits)} phases. {_KINDS.get(kind, '')}"
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Motion of {escape(source)}</title>',
-        f"<style>{_STYLE}</style><h1>Motion of {escape(source)}</h1>",
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Motion report</title>',
+        f"<style>{_STYLE}</style><h1>Motion report</h1>",
         *(f"<p>{escape(text)}</p>" for text in (summary, *remarks(patient, fits, alignment))),
         f"<h2>Phases</h2><table>{_row('th', headings)}{''.join(_row('td', row) for row in rows)}</table>",
         "<p>A Jacobian is a local ratio of volumes, and a field folds unless all are above 0. Positions are "

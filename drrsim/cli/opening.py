@@ -1,0 +1,69 @@
+"""The patient, imager and paths that a command's options name."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from drrsim.cli.parsing import parse_counts, parse_point
+from drrsim.errors import InputError
+
+if TYPE_CHECKING:
+    from drrsim.anatomy import Patient
+    from drrsim.geometry import Imager
+
+_PHANTOM = re.compile(r"phantom(?::(?P<kind>thorax|dynamic))?(?::(?P<seed>[0-9]{1,19}))?")
+
+
+def open_patient(
+    path: str,
+    target: str | None,
+    series: str | None,
+    label: int | None,
+    isocenter: str | None,
+    position: str | None,
+    phase: str | None = None,
+    *,
+    still: bool = False,
+) -> "Patient":
+    import drrsim
+
+    isocenter_mm = None if isocenter is None else parse_point("--isocenter", isocenter)
+    if not (named := _PHANTOM.fullmatch(path)):
+        if path.startswith("phantom:") and not expanded(path).exists():
+            raise InputError(f"unknown phantom {path!r}; write phantom, phantom:3 or phantom:dynamic:3")
+        return drrsim.load(
+            path,
+            target,
+            series=series,
+            label=label,
+            isocenter=isocenter_mm,
+            position=position,
+            phase=phase,
+            still=still,
+        )
+    if (target, series, label, phase) != (None,) * 4:
+        raise InputError(
+            "the phantom has its own target, and takes no --target, --series, --label or --phase"
+        )
+    phantom: Patient = getattr(drrsim.phantoms, named["kind"] or "thorax")(int(named["seed"] or 0))
+    if isocenter_mm is not None:
+        phantom = phantom.replace(isocenter=isocenter_mm)
+    return phantom.replace(position=position or phantom.position)
+
+
+def open_imager(name: str, tubes: str | None, size: str | None) -> "Imager":
+    from drrsim.geometry import Imager
+
+    imager = Imager.preset(name, None if tubes is None else parse_counts("--tubes", tubes))
+    if size is None:
+        return imager
+    sides = parse_counts("--size", size)
+    if len(sides) > 2:
+        raise InputError(f"--size takes one number or ROWSxCOLUMNS, not {size!r}")
+    return imager.resized((sides[0], sides[-1]))
+
+
+def expanded(name: str | Path) -> Path:
+    # Unlike Path.expanduser, this leaves an unknown user's name as it is.
+    return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -1,0 +1,73 @@
+"""Numbers as people type them."""
+
+import math
+import re
+
+from drrsim.errors import InputError
+
+MAX_ANGLES = 1_000_000
+
+
+def parse_angles(option: str, text: str) -> list[float]:
+    """A list of angles, or of START:STOP:STEP ranges, which leave STOP out."""
+    angles: list[float] = []
+    for item in _items(text):
+        match [_number(option, part) for part in item.split(":")]:
+            # A lone number beside a range is more likely the rest of a decimal, as in 0:90:22,5.
+            case [angle] if ":" not in text:
+                angles.append(angle)
+            case [start, stop, step] if step and (stop - start) / step > 0:
+                # The margin keeps rounding from letting STOP in, as in 0:2.1:0.3.
+                count = (stop - start) / step * (1 - 1e-12)
+                if len(angles) + count > MAX_ANGLES:
+                    raise InputError(f"{option} {text} is more than {MAX_ANGLES:,} angles")
+                angles.extend(round(start + step * index, 9) for index in range(math.ceil(count)))
+            case _:
+                raise InputError(
+                    f"{option} {text} must be angles such as 0,22.5 or a range START:STOP:STEP towards STOP"
+                )
+    return angles
+
+
+def parse_numbers(option: str, text: str, count: int, example: str) -> list[float]:
+    numbers = [_number(option, item) for item in _items(text)]
+    if len(numbers) != count:
+        wanted = "one number" if count == 1 else f"{count} numbers"
+        raise InputError(f"{option} takes {wanted}, such as {example}, not {text!r}")
+    return numbers
+
+
+def parse_point(option: str, text: str) -> list[float]:
+    return parse_numbers(option, text, 3, "10,-5,0.5")
+
+
+def parse_window(text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    white, black = parse_numbers("--window", text, 2, "0,6.5")
+    if white >= black:
+        raise InputError(f"--window must be two rising line integrals, not {text!r}")
+    return [white, black]
+
+
+def parse_counts(option: str, text: str) -> list[int]:
+    """Whole numbers, as in 1,3 or 768x1024."""
+    items = _items(re.sub("[xX×]", ",", text))
+    if not all(item.isdecimal() and len(item) < 10 for item in items):
+        raise InputError(f"{option} takes whole numbers, not {text!r}")
+    return [int(item) for item in items]
+
+
+def _items(text: str) -> list[str]:
+    bare = re.sub(r"\s*:\s*", ":", text.strip().strip("()[]").strip())
+    return re.split(r"\s*,\s*|\s+", bare)
+
+
+def _number(option: str, text: str) -> float:
+    try:
+        number = float(text.replace("−", "-").removesuffix("°"))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(f"{option} needs a number where it has {text!r}")
+    return number

@@ -1,0 +1,44 @@
+"""A breathing patient's folder: the saved patient and its report, both or neither."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from drrsim.anatomy import Patient
+from drrsim.errors import InputError
+from drrsim.io import save
+from drrsim.io.output.staging import nearest_folder, staged_folder
+from drrsim.io.saved import NAME_IN_FOLDER, SUFFIX
+
+REPORT_NAME = "report.html"
+
+
+class MotionFolder:
+    """It refuses on construction, so that a caller finds out before the slow work."""
+
+    def __init__(self, path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+        if path.suffix.lower() in (SUFFIX, ".html") and not path.is_dir():
+            raise InputError(f"the output is a folder for {NAME_IN_FOLDER} and {REPORT_NAME}, unlike {path}")
+        with TemporaryFile(dir=nearest_folder(path)):
+            pass
+        self.path = path
+        self._stale = [file for file in (path / NAME_IN_FOLDER, path / REPORT_NAME) if file.exists()]
+        for source in inputs:
+            # A folder that holds a saved patient loads as that patient, which would hide the scans in it.
+            if source.exists() and any(
+                place.exists() and place.samefile(source) for place in (path, *self._stale)
+            ):
+                raise InputError(f"{source} is an input, so the output needs another folder")
+        for file in self._stale:
+            if file.is_dir():
+                raise InputError(f"{file} is a folder, and is in the way")
+            if not overwrite:
+                raise InputError(f"{file} exists; pass --overwrite to replace the earlier output")
+
+    def save(self, patient: Patient, page: str) -> None:
+        try:
+            with staged_folder(self.path, self._stale) as draft:
+                save(patient, draft / NAME_IN_FOLDER)
+                (draft / REPORT_NAME).write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise OSError(f"cannot write {self.path}: {error.strerror or error}") from error
