@@ -126,7 +126,10 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::optional<
   if (bend) {
     const double planes_per_mm = *std::max_element(speeds.begin(), speeds.end()) / length_mm(grid, direction);
     const double pixel_mm = std::fmax(length_mm(grid, beam.column_step), length_mm(grid, beam.row_step));
-    view.has_guides = kCellPx * pixel_mm * std::abs(point_spread) <= bend->cell_mm;
+    // Near a source, cells are much wider on the grid's far side than in its middle.
+    const double far_share =
+        beam.parallel ? 1 : std::fmin(share + length_mm(grid, middle) / length_mm(grid, direction), 1);
+    view.has_guides = kCellPx * pixel_mm * std::fmax(point_spread, 0.7 * far_share) <= bend->cell_mm;
     view.field = bend->field;
     view.slab_planes = int(std::fmax(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide), 1));
   }

@@ -185,7 +185,7 @@ struct Interval {
   float low, high;
 };
 
-// Paper A's equation 1 or 2.
+// Yan et al.'s equation 1 or 2.
 struct NoiseMap {
   float by_grey[kGreyLevels];  // Peaks at 1.
   Interval base;

@@ -3,7 +3,7 @@
 //
 // Knots go where the curve crosses the face of a slab of voxel planes. A segment then takes whole planes, and
 // neighbouring rays take the same ones, just as straight rays do. Where the curve stalls, turns back or runs
-// sideways, segments end wherever they must, and are marched along their own fastest axis.
+// sideways, segments end wherever they must, and may be marched along another axis.
 #pragma once
 
 #include "field.h"
@@ -62,6 +62,9 @@ struct Bender {
   }
 };
 
+// A face this near to an end of the ray is passed over. The segment between would be too short to weigh.
+constexpr float kSliver = 1.0f / 16;
+
 // Keeps every loop over a path bounded, whatever the pose and the field.
 DRRSIM_INLINE Float in_reach(Float depth) {
   return clamp(depth, splat(-2.0f * kMaxSide), splat(3.0f * kMaxSide));
@@ -78,7 +81,7 @@ DRRSIM_INLINE Path start_path(const Bender& bender, const Ray& ray, Float from, 
   path.along = in_reach(max(path.enter - 1.25f * planes, from));
   path.knot = bender.curve_at(ray, path.along);
   path.pace = splat(1.0f);
-  path.slab = truncate((in_reach(path.knot[0]) + 0.5f) / planes + 2.0f * kMaxSide) - 2 * kMaxSide;
+  path.slab = truncate((in_reach(path.knot[0]) + (0.5f + kSliver)) / planes + 2.0f * kMaxSide) - 2 * kMaxSide;
   return path;
 }
 
@@ -104,7 +107,7 @@ DRRSIM_INLINE Stride stride_to_face(const Bender& bender, const Ray& ray, const 
     if (attempt == 2 || !any(active & retries)) break;
     step = retries ? better : step;
   }
-  const Mask arrives = (share >= 0.0f) & (share <= 1.0f + kMostSlide) & (step * share <= room);
+  const Mask arrives = (share >= 0.0f) & (share <= 1.0f + kMostSlide) & (step * share <= room - kSliver);
   share = arrives ? share : splat(1.0f);
   next = lerp(path.knot, next, share);
   next[0] = arrives ? face : next[0];
@@ -112,14 +115,23 @@ DRRSIM_INLINE Stride stride_to_face(const Bender& bender, const Ray& ray, const 
 }
 
 // A segment that ends between planes. `length_mm` is that of the straight ray.
-DRRSIM_INLINE Segment loose_segment(const Grid& grid, const Triple& from, const Triple& to, Float length_mm) {
+DRRSIM_INLINE Segment loose_segment(const Bender& bender, float steepest, const Triple& from,
+                                    const Triple& to, Mask from_joint, Mask to_joint, Float length_mm) {
   Triple span = to - from;
   // Too short a span would lose its share of a plane to rounding.
   constexpr float kShortest = 1.0f / 64;
   span[kX] = max(abs(span[kX]), max(abs(span[kY]), abs(span[kZ]))) < kShortest ? splat(kShortest) : span[kX];
   const Float zero = splat(0.0f), one = splat(1.0f);
-  Segment segment{ray_between(grid, from.parts, span.parts, zero, one, zero, one, length_mm), zero};
+  // Planes of two axes do not quite add up at a joint, so the segment keeps its ray's axis if it can.
+  const auto favour = [&](int axis) { return axis == bender.axis ? steepest : 1.0f; };
+  Segment segment{ray_between(bender.grid, from.parts, span.parts, {favour(kX), favour(kY), favour(kZ)}, zero,
+                              one, zero, one, length_mm),
+                  zero};
   segment.mm_per_plane = length_mm / max(segment.high_end - segment.low_end, splat(kShortest / 2));
+  const Mask rises = (segment.axis == int(kX)   ? span[kX]
+                      : segment.axis == int(kY) ? span[kY]
+                                                : span[kZ]) > 0.0f;
+  segment.low_is_joint = rises ? from_joint : to_joint, segment.high_is_joint = rises ? to_joint : from_joint;
   return segment;
 }
 
@@ -143,7 +155,7 @@ DRRSIM_INLINE void advance(const Bender& bender, const Ray& ray, Path& path, Mas
     // A chord lies to one side of its arc. The change of slope tells how far, on average.
     const Float sag = path.follows_whole ? splat(planes / 12) : splat(0.0f);
     const Int first = path.slab * bender.slab_planes;
-    Segment segment;
+    Segment segment{};
     segment.a_slope = a_slope, segment.b_slope = b_slope;
     segment.a_at_zero = fma(-path.knot[0], a_slope, fma(path.a_slope - a_slope, sag, path.knot[1]));
     segment.b_at_zero = fma(-path.knot[0], b_slope, fma(path.b_slope - b_slope, sag, path.knot[2]));
@@ -160,8 +172,9 @@ DRRSIM_INLINE void advance(const Bender& bender, const Ray& ray, Path& path, Mas
     on_whole(segment);
   }
   if (any(counts & !is_whole)) {
-    Segment segment = loose_segment(bender.grid, bender.to_xyz(path.knot), bender.to_xyz(stride.knot),
-                                    ray.mm_per_plane * length);
+    Segment segment =
+        loose_segment(bender, kSteepest, bender.to_xyz(path.knot), bender.to_xyz(stride.knot),
+                      path.along > ray.low_end, stride.along < ray.high_end, ray.mm_per_plane * length);
     segment.axis = counts & !is_whole ? segment.axis : splat(kMissed);
     on_loose(segment);
   }

@@ -1,4 +1,4 @@
-// Paper A's degradation (equations 1 to 6, Algorithm 1, Table 2) in one pass. One team handles one tile.
+// Yan et al.'s degradation (equations 1 to 6, Algorithm 1, Table 2) in one pass. One team handles one tile.
 // Noise is a function of the pixel, so each tile redraws its halo and needs nothing from its neighbours.
 #pragma once
 

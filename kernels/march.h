@@ -90,12 +90,19 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
     } else if constexpr (trimmed) {
       // The ends cut their share of the tent's area from the outermost taps first.
       const float per_weight = 1.0f / tap.weight;
-      share -= saturate((tent_area(ray.low_end - depth) - tap.before) * per_weight) +
-               saturate((tent_area(depth - ray.high_end) - tap.after) * per_weight);
+      const auto cut = [&](Float beyond, Mask is_joint, float outer_weight) {
+        // A joint divides a plane as the face of a slab does, or the two would not add up. A share can then
+        // be negative: it takes back what the next segment counts beyond the ray's end.
+        const Float area = is_joint ? beyond + 0.5f : tent_area(beyond);
+        return saturate((area - outer_weight) * per_weight);
+      };
+      share -= cut(ray.low_end - depth, ray.low_is_joint, tap.before) +
+               cut(depth - ray.high_end, ray.high_is_joint, tap.after);
       // Past the ends, rounding must not leave a trace: how far a ray is marched depends on its packet.
       const Mask is_reached = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end);
       share = is_reached ? share : splat(0.0f);
-      depth = clamp(depth, ray.low_end - tap.offset, ray.high_end - tap.offset);
+      depth = ray.low_is_joint ? depth : max(depth, ray.low_end - tap.offset);
+      depth = ray.high_is_joint ? depth : min(depth, ray.high_end - tap.offset);
     }
     const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);
     Float value;

@@ -13,8 +13,9 @@ struct Ray {
   Int axis;  // kMissed if the ray meets nothing.
   Float a_at_zero, a_slope;
   Float b_at_zero, b_slope;
-  Float low_end, high_end;  // The depths of the source and the detector, sorted.
-  Float entry, exit;        // The same of its ends in the hull.
+  Float low_end, high_end;           // The depths of the source and the detector, sorted.
+  Mask low_is_joint, high_is_joint;  // Whether another segment of a bent ray goes on from there.
+  Float entry, exit;                 // The same of its ends in the hull.
   Int first_plane, last_plane;
   Float mm_per_plane;
 };
@@ -46,16 +47,18 @@ DRRSIM_INLINE Mask is_finite(const Ray& ray) {
   return abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f;
 }
 
-// The ray point + t · direction, which can meet matter only from enter_t to leave_t.
-DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float* direction, Float source_t,
-                              Float detector_t, Float enter_t, Float leave_t, Float mm_per_t) {
-  const Mask along_z = abs(direction[kZ]) > max(abs(direction[kX]), abs(direction[kY]));
-  const Mask along_x = (!along_z) & (abs(direction[kX]) > abs(direction[kY]));
+// The ray point + t · direction, which can meet matter only from enter_t to leave_t. It follows the axis on
+// which its speed times `favour` is greatest.
+DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float* direction,
+                              const float (&favour)[3], Float source_t, Float detector_t, Float enter_t,
+                              Float leave_t, Float mm_per_t) {
+  const auto merit = [&](int axis) { return abs(direction[axis]) * favour[axis]; };
+  const Mask along_z = merit(kZ) > max(merit(kX), merit(kY)), along_x = (!along_z) & (merit(kX) > merit(kY));
   const auto on_axis = [&](auto x, auto y, auto z) { return along_z ? z : along_x ? x : y; };
   const Float depth = on_axis(point[kX], point[kY], point[kZ]);
   const Float speed = on_axis(direction[kX], direction[kY], direction[kZ]);
 
-  Ray ray;
+  Ray ray{};
   ray.a_slope = (along_x ? direction[kY] : direction[kX]) / speed;
   ray.b_slope = (along_z ? direction[kY] : direction[kZ]) / speed;
   ray.a_at_zero = fma(-depth, ray.a_slope, along_x ? point[kY] : point[kX]);
@@ -107,8 +110,8 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     length_squared = fma(part, part, length_squared);
   }
 
-  return ray_between(grid, point, direction, splat(view.source_t), splat(view.detector_t), enter_t, leave_t,
-                     sqrt(length_squared));
+  return ray_between(grid, point, direction, {1, 1, 1}, splat(view.source_t), splat(view.detector_t), enter_t,
+                     leave_t, sqrt(length_squared));
 }
 
 // Whether the source or the detector cuts into the ray's planes.

@@ -75,7 +75,7 @@ class Arena:
     @cached_property
     def _breathing(self) -> Breathing | None:
         try:
-            return Breathing(self._patient)
+            return Breathing(self._patient, threads=self._threads)
         except InputError:
             # Without lungs there is no breath to time.
             return None

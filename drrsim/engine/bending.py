@@ -23,10 +23,13 @@ Displacement = Volume | Sequence[Volume]
 _NODES_PER_THREAD, _MOST_NODES = 700_000, 32_000_000
 # A ray may run straight for 10 mm at this typical or this peak curvature of its field, and for less at more.
 # They and the power were fitted against the reference, on splines, registrations and sliding lungs.
-_CURVATURES_PER_MM, _CHORD_POWER = np.array([0.01, 0.4]), 2 / 3
+_CURVATURES_PER_MM, _CHORD_POWER = np.array([0.008, 0.35]), 2 / 3
 # An error across the beam is the same all along a ray, so it does not average out.
 _CELL_SHARE = 0.75
-_LONGEST_CHORD_MM = 16.0
+_LONGEST_CHORD_MM = 12.0
+# Finer than its nodes, or than this if they are far apart, a field has no detail that counts.
+_FINE_ENOUGH_MM = 6.0
+_MOST_PINNED_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,8 @@ class Bend:
     """`[fields, 2, 3]`: the least and the greatest displacement."""
     chord_mm: Floats
     """`[fields]`: how far a ray may run straight."""
-
-    @property
-    def cell_mm(self) -> Floats:
-        """Across the beam, how far the field may be taken as linear."""
-        return self.chord_mm * _CELL_SHARE
+    cell_mm: Floats
+    """`[fields]`: across the beam, how far the field may be taken as linear."""
 
 
 class Composer:
@@ -53,7 +53,8 @@ class Composer:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        budget = _NODES_PER_THREAD * backend.threads if isinstance(backend, CpuBackend) else _MOST_NODES
+        self._host = backend if isinstance(backend, CpuBackend) else None
+        budget = _MOST_NODES if self._host is None else _NODES_PER_THREAD * self._host.threads
         self._node_budget = min(budget, _MOST_NODES)
         self._resident: WeakKeyDictionary[FieldBasis, Resident] = WeakKeyDictionary()
 
@@ -63,7 +64,7 @@ class Composer:
         for _, group in groupby(_runs(displacement, view_count), lambda run: _family(run[0])):
             fields, counts = zip(*group, strict=True)
             name = "the displacement" + f" of view {start}" * (counts[0] < view_count)
-            deformations = [as_deformation(name, field) for field in fields]
+            deformations = [as_deformation(name, field, self._host) for field in fields]
             basis, floats = deformations[0].basis, self._on_device(deformations[0])
             reach_mm = np.array([item.extent.reach_mm for item in deformations])
             chord_mm = _chords_mm(deformations)
@@ -75,11 +76,19 @@ class Composer:
                 nodes = memory[: len(counts[part])]
                 basis.compose(deformations[part], self._backend, floats, nodes)
                 views = slice(start, start := start + len(field_of_view))
-                yield Bend(views, deformations[part], field_of_view, nodes, reach_mm[part], chord_mm[part])
+                yield Bend(
+                    views,
+                    deformations[part],
+                    field_of_view,
+                    nodes,
+                    reach_mm[part],
+                    chord_mm[part],
+                    _CELL_SHARE * chord_mm[part],
+                )
 
     def _on_device(self, deformation: Deformation) -> Array:
         basis = deformation.basis
-        if isinstance(deformation, GivenField):
+        if isinstance(deformation, GivenField) and basis.floats.nbytes <= _MOST_PINNED_BYTES:
             return self._backend.upload(basis.floats)
         if basis not in self._resident:
             self._resident[basis] = self._backend.keep(basis.floats)
@@ -89,8 +98,8 @@ class Composer:
 def _chords_mm(deformations: list[Deformation]) -> Floats:
     curvature = np.array([item.extent.curvature_per_mm for item in deformations])
     chord_mm = 10 * (_CURVATURES_PER_MM / np.maximum(curvature, 1e-9)).min(axis=1) ** _CHORD_POWER
-    # Between its nodes a field is nearly linear, however rough it is.
-    return np.minimum(np.maximum(chord_mm, deformations[0].spacing.min()), _LONGEST_CHORD_MM)
+    first = deformations[0]
+    return chord_mm.clip(min(first.spacing.min(), _FINE_ENOUGH_MM), _LONGEST_CHORD_MM) / first.caution
 
 
 def _runs(displacement: Displacement, view_count: int) -> list[tuple[object, int]]:

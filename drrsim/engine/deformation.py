@@ -56,9 +56,13 @@ class Shrinkage:
 
 
 class FieldBasis:
-    """Volumes on one grid, as scalar planes: three for a field and one for any other."""
+    """Volumes on one grid, as scalar planes: three for a field and one for any other.
 
-    def __init__(self, volumes: Sequence[Volume]) -> None:
+    `host` does what must be done on the CPU.
+    """
+
+    def __init__(self, volumes: Sequence[Volume], host: CpuBackend | None = None) -> None:
+        self.host = host or CpuBackend()
         self.grid = grid = volumes[0]
         # The kernels interpolate between two nodes, so a lone one is repeated.
         self.shape = tuple(max(side, 2) for side in grid.shape)
@@ -99,13 +103,15 @@ class FieldBasis:
 
 
 class Deformation(Volume):
-    """A field that takes about 2 kB, and none of the host's time until it is rendered or `array` is read.
+    """A field that shares its basis with others, and adds about 2 kB to it.
 
     It is Σ weights[i] × basis plane i, plus the spline. The shrinkage then acts on the CT that this reads.
     """
 
     # A motion model's grid holds the whole body.
     _ends_in_air = True
+    caution = 1.0
+    """Rays follow the field this many times more closely than its curvature asks."""
 
     def __init__(
         self,
@@ -143,7 +149,7 @@ class Deformation(Volume):
 
     @cached_property
     def survey(self) -> Survey:
-        nodes, backend = self._on_host(), CpuBackend()
+        nodes, backend = self._on_host(), self.basis.host
         planes = np.empty((1, self.shape[0], _HIGH.stop), np.float32)
         layout = self.basis.mm_per_node, self._ends_in_air
         backend.run(_native.survey(backend.capsule(nodes), *layout, backend.capsule(planes)))
@@ -170,5 +176,5 @@ class Deformation(Volume):
 
     def _on_host(self) -> NDArray[np.float32]:
         nodes = np.empty((1, *self.shape, _native.NODE_FLOATS), np.float32)
-        self.basis.compose([self], CpuBackend(), self.basis.floats, nodes)
+        self.basis.compose([self], self.basis.host, self.basis.floats, nodes)
         return nodes

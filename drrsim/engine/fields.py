@@ -6,6 +6,7 @@ import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
+from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, Extent, FieldBasis, Survey
 from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
@@ -17,12 +18,14 @@ class GivenField(Deformation):
     """A copy of a user's array, which is used once."""
 
     _ends_in_air = False
+    # The lengths of chords were fitted on chests, and this may be anything.
+    caution = 1.6
 
-    def __init__(self, name: str, field: object) -> None:
+    def __init__(self, name: str, field: object, host: CpuBackend | None = None) -> None:
         if not isinstance(field, Volume) or field.array.ndim != 4:
             kind = field if isinstance(field, Volume) else type(field).__name__
             raise InputError(f"{name} must be a drrsim.Volume of [z, y, x, 3], not {kind}")
-        super().__init__(FieldBasis([field]), np.eye(3))
+        super().__init__(FieldBasis([field], host), np.eye(3))
         largest_mm = np.maximum(self.basis.floats.max(), -self.basis.floats.min())
         if not largest_mm <= MAX_DISPLACEMENT_MM:
             raise InputError(
@@ -31,7 +34,8 @@ class GivenField(Deformation):
 
     @property
     def extent(self) -> Extent:
-        return self.survey
+        # Its motion may also lie in a small part of its grid, where only the peak curvature shows it.
+        return Extent(self.survey.reach_mm, self.survey.curvature_per_mm * (1, 4))
 
 
 def refuse_folding(name: str, survey: Survey, advice: str) -> None:
@@ -42,18 +46,13 @@ def refuse_folding(name: str, survey: Survey, advice: str) -> None:
         )
 
 
-def as_deformation(name: str, field: object) -> Deformation:
+def as_deformation(name: str, field: object, host: CpuBackend | None = None) -> Deformation:
     """Refuses what is no field, or folds. Whoever makes a `Deformation` has seen to that already."""
     if isinstance(field, Deformation):
         return field
-    given = GivenField(name, field)
+    given = GivenField(name, field, host)
     refuse_folding(name, given.survey, "smooth or weaken it")
     return given
-
-
-def check_field(name: str, field: object) -> float:
-    """As `as_deformation`, but returns the smallest Jacobian."""
-    return as_deformation(name, field).survey.jacobian
 
 
 def smallest_jacobian(field: Volume) -> float:

@@ -23,7 +23,8 @@ _LINES_PER_SIDE = 64
 # Objects of only a few voxels reach this; a CT stays more than ten times below it.
 _SHARP_ROUGHNESS = 0.5
 # A ray that grazes the face of a constant voxel gains or loses it whole, so it must stray less.
-_SIDDON_CHORD_SHARE = 0.55
+# These scale its chords and its cells.
+_SIDDON_SHARES = 0.4, 0.55
 # A power of two, so that a mask's half is exact.
 _FULL_COUNTS = 32768
 
@@ -92,8 +93,9 @@ class PreparedGrid:
 
     def project(self, method: str, views: Views, bend: "Bend | None", integral: Array) -> None:
         if bend is not None:
-            chord_mm = bend.chord_mm * (_SIDDON_CHORD_SHARE if method == "siddon" else 1)
-            bend = replace(bend, chord_mm=np.maximum(chord_mm, self._least_chord_mm))
+            along, across = _SIDDON_SHARES if method == "siddon" else (1, 1)
+            chord_mm = np.maximum(bend.chord_mm * along, self._least_chord_mm)
+            bend = replace(bend, chord_mm=chord_mm, cell_mm=bend.cell_mm * across)
         kernel = self.kernels.siddon if method == "siddon" else self.kernels.trilinear
         field = _native.Field(views.center_px, None)
         self._backend.run(kernel(*self.rays(views, bend), field, self._backend.capsule(integral)))

@@ -11,6 +11,7 @@ from drrsim.errors import InputError
 from drrsim.geometry import Views
 
 _KEPT_LEVELS = 4
+_MOST_ASPECT = 1.5
 # Interpolating a level blurs a little more than the pixel does. Finer voxels cut that, and cost time.
 _VOXELS_PER_PIXEL = 3
 # Pixels finer than this resolve the voxels.
@@ -19,8 +20,16 @@ _FINEST_VOXELS = 1.5
 _CHORD_PIXELS = 2
 
 
-def pixel_size_mm(views: Views) -> float:
-    sizes_mm = views.pixel_at_isocenter_mm()
+def coarse_pixel_mm(views: Views, voxel_mm: float) -> float | None:
+    """The size of the pixels at the isocentre, unless they resolve the voxels."""
+    sizes_mm, sides_mm = views.pixel_at_isocenter_mm(), np.linalg.norm(views.vectors[:, 2:], axis=-1)
+    aspect = (sides_mm.max(axis=1) / sides_mm.min(axis=1)).max()
+    if sizes_mm.max() * np.sqrt(aspect) < _FINEST_VOXELS * voxel_mm:
+        return None
+    if aspect > _MOST_ASPECT:
+        raise InputError(
+            f"antialias needs nearly square pixels, but these are {aspect:.2g} times as long as wide"
+        )
     if not sizes_mm.max() <= 1.01 * sizes_mm.min():
         raise InputError("antialias needs one pixel size at the isocentre; render each tube on its own")
     # Rounding errors must not make a new level.

@@ -11,10 +11,12 @@ from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation
 from drrsim.engine.grid import mapped_bounds, mask_grid
 from drrsim.engine.prefilter import blurred
+from drrsim.errors import InputError
 from drrsim.geometry import Setup
 
-# The deformed mask is summed on a lattice of about this many points across it.
-_POINTS_ACROSS = 13
+# The deformed mask is summed on a lattice of at least this many points across it, and this fine. The error
+# grows with the square of the step, and with the field's curvature.
+_POINTS_ACROSS, _LONGEST_STEP_MM = 16, 2.1
 _MAX_POINTS = 2_000_000
 _BATCH_NODES = 500_000
 
@@ -24,11 +26,10 @@ class Locator:
 
     def __init__(self, mask: Volume, backend: CpuBackend | None = None) -> None:
         mask = mask.cropped().upright()
-        voxels = max(
-            mask.array.sum(dtype=np.float64) / _POINTS_ACROSS**3, np.prod(np.add(mask.shape, 1)) / _MAX_POINTS
-        )
+        across_mm = np.cbrt(mask.array.sum(dtype=np.float64) * mask.voxel_mm3)
+        finest_mm = np.cbrt(np.prod(np.add(mask.shape, 1)) * mask.voxel_mm3 / _MAX_POINTS)
+        step_mm = max(min(across_mm / _POINTS_ACROSS, _LONGEST_STEP_MM), finest_mm)
         # Blurring keeps the centroid, and makes the sum indifferent to where the lattice falls.
-        step_mm = np.cbrt(voxels * mask.voxel_mm3)
         mask = blurred(mask, step_mm, (step_mm, step_mm))
         self._backend = backend or CpuBackend()
         self._grid = mask_grid(mask, Setup(np.zeros(3)), self._backend)
@@ -55,6 +56,8 @@ class Locator:
             basis.compose(batch, backend, basis.floats, nodes[: len(batch)], first.tolist())
             fields = self._grid.bind_fields(basis.node_from_lps, nodes[: len(batch)], first.tolist())
             backend.run(self._grid.kernels.locate(fields, backend.capsule(locations[start : start + step])))
+        if not np.isfinite(locations).all():
+            raise InputError("the displacement squeezes the target to nothing")
         lps_from_index = self._grid.lps_from_index
         centroids_mm = (locations[:, 2, None] * lps_from_index[:3, :3]).sum(axis=-1) + lps_from_index[:3, 3]
         return centroids_mm, locations[:, :2].astype(np.float64)

@@ -15,7 +15,7 @@ from drrsim.engine.bending import Bend, Composer, Displacement
 from drrsim.engine.cut_ends import CutEnds
 from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
-from drrsim.engine.levels import levels_of, pixel_size_mm
+from drrsim.engine.levels import coarse_pixel_mm, levels_of
 from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
@@ -67,7 +67,7 @@ class Renderer:
             keeps_counts=antialias,
         )
         self._levels = levels_of(self._grid)
-        self.antialias = bool(antialias)
+        self.antialias, self._voxel_mm = bool(antialias), float(np.cbrt(ct.voxel_mm3))
         self._composer = Composer(self.backend)
         self._cut_ends = CutEnds(ct, self._placement)
         self._target = (
@@ -139,10 +139,8 @@ class Renderer:
 
     def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
         """With the size of the pixels that it is blurred for."""
-        if not self.antialias:
-            return self._grid, None
-        pixel_mm = pixel_size_mm(views)
-        return self._levels(pixel_mm), pixel_mm
+        pixel_mm = coarse_pixel_mm(views, self._voxel_mm) if self.antialias else None
+        return self._grid if pixel_mm is None else self._levels(pixel_mm), pixel_mm
 
     def _runs(self, views: Views, displacement: Displacement | None) -> Iterable[tuple[slice, Bend | None]]:
         if displacement is None:

@@ -17,7 +17,7 @@ from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 
-_LONGEST_CHORD_MM = 6.0
+_LONGEST_CHORD_MM = 4.5
 # The kernel samples the mask only on its voxel planes, so coarse and small masks are subdivided.
 _LEAST_PLANES = 48
 _MAX_SUBDIVIDED_VOXELS = 4_000_000
@@ -67,9 +67,10 @@ class TargetRenderer:
             centroids_mm, reach_mm = self._locator.find(bend.deformations)
             centroids_mm = centroids_mm[bend.field_of_view]
             # Few rays meet the target, so they can afford to follow the field closely.
-            near_bend = replace(
-                bend, reach_mm=reach_mm, chord_mm=np.minimum(bend.chord_mm, _LONGEST_CHORD_MM)
+            chord_mm, cell_mm = (
+                np.minimum(length, _LONGEST_CHORD_MM) for length in (bend.chord_mm, bend.cell_mm)
             )
+            near_bend = replace(bend, reach_mm=reach_mm, chord_mm=chord_mm, cell_mm=cell_mm)
 
         steps = ((True, options.opening_px), (False, options.closing_px))
         passes = [(opens, ellipse_rows(size_px)) for opens, size_px in steps if size_px > 1]

@@ -1,12 +1,14 @@
 """A breathing patient, as a source of displacement fields for the renderer."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from threading import Lock
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, finite
+from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, Shrinkage
 from drrsim.errors import InputError
 from drrsim.motion.course import Course
@@ -18,9 +20,12 @@ from drrsim.motion.timeline import Signal
 
 
 class Breathing:
-    """Render its fields with a `Renderer` of the same patient. A single CT needs no `patient.motion`."""
+    """Render its fields with a `Renderer` of the same patient. A single CT needs no `patient.motion`.
 
-    def __init__(self, patient: Patient) -> None:
+    `threads` limits the CPU, as it does for a renderer.
+    """
+
+    def __init__(self, patient: Patient, *, threads: int | None = None) -> None:
         if not isinstance(patient, Patient):
             raise InputError(f"Breathing takes a drrsim.Patient, not {type(patient).__name__}")
         if patient.motion is None and len(patient.phases) > 1:
@@ -29,6 +34,12 @@ class Breathing:
             patient.check_cycle()
         self.patient = patient
         self.model = patient.motion or single_ct_model(patient)
+        self._host, self._lock = CpuBackend(threads), Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        still = self.patient
+        patient = Patient(still.ct, still.target, still.isocenter, still.position, motion=self.model)
+        return partial(Breathing, threads=self._host.threads), (patient,)
 
     @property
     def path_mm(self) -> Floats:
@@ -85,15 +96,17 @@ class Breathing:
                 f"baseline_mm must be 3 numbers or [{len(signal)}, 3], not of shape {baseline.shape}"
             )
         beats_mm = _beats_mm(signal.time_s, heartbeat_mm, heart_rate_bpm)
-        return self._follower.follow(signal, baseline, self._shrinkage(shrinkage), beats_mm)
+        # The follower adds deeper breaths to its cycle as they are needed.
+        with self._lock:
+            return self._follower.follow(signal, baseline, self._shrinkage(shrinkage), beats_mm)
 
     @cached_property
     def _follower(self) -> Follower:
-        return Follower(self.patient, self.model)
+        return Follower(self.patient, self.model, self._host)
 
     @cached_property
     def _hybrids(self) -> HybridDraws:
-        return HybridDraws(self.model, body_mask(self.patient.ct))
+        return HybridDraws(self.model, body_mask(self.patient.ct), self._host)
 
     def _shrinkage(self, lost_share: float) -> Shrinkage | None:
         if not 0 <= finite("shrinkage", lost_share, ()) <= 0.9:

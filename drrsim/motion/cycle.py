@@ -15,7 +15,8 @@ from drrsim.motion.warping import on_grid, unfolded
 _LEAST_STEP_MM = 0.005
 # Deeper breaths than the model's scale its extreme field, about the mean one, by these factors.
 _DEEPER = (1.5, 2, 3, 4, 6, 8, 12, 16)
-_DEEPEST_MM = 60
+# But no tissue goes further than this from its mean place, unless the model itself takes it half as far.
+_DEEPEST_MM = 30
 _DEEP_JACOBIAN = 0.25
 
 
@@ -87,7 +88,6 @@ class Cycle:
     def _scaled(self, extreme: Volume) -> Iterator[Volume]:
         """Where scaling would fold the field, it is smoothed."""
         stroke = extreme.array.astype(np.float32) - self._mean
-        for factor in _DEEPER:
-            yield unfolded(on_grid(self._mean + factor * stroke, extreme), _DEEP_JACOBIAN)
-            if factor * np.abs(stroke).max() > _DEEPEST_MM / 1.5:
-                return
+        most = max(_DEEPEST_MM / np.abs(stroke).max(), 2)
+        for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
+            yield unfolded(on_grid(self._mean + np.float32(factor) * stroke, extreme), _DEEP_JACOBIAN)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import Floats
+from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
 from drrsim.engine.fields import refuse_folding
 from drrsim.engine.locator import Locator
@@ -32,9 +33,9 @@ _MAX_SHIFT_MM = 50
 
 
 class Follower:
-    def __init__(self, patient: Patient, model: MotionModel) -> None:
-        self._patient, self._model = patient, model
-        self._locator = Locator(patient.target or _most_mobile_node(model))
+    def __init__(self, patient: Patient, model: MotionModel, host: CpuBackend) -> None:
+        self._patient, self._model, self._host = patient, model, host
+        self._locator = Locator(patient.target or _most_mobile_node(model), host)
         self._cycle = Cycle(model.fields, self._locator)
         self._bases: dict[tuple[int, bool, bool], FieldBasis] = {}
         self.path_mm = self._cycle.path_mm
@@ -130,7 +131,9 @@ class Follower:
             self._bases = {old: basis for old, basis in self._bases.items() if old[0] == count}
             grid = fields[0]
             window = self._mobility if shifts else empty_grid(grid.shape[::-1], grid.spacing, grid.origin)
-            self._bases[key] = FieldBasis([*fields, *([self._heartbeat] if beats else []), window])
+            self._bases[key] = FieldBasis(
+                [*fields, *([self._heartbeat] if beats else []), window], self._host
+            )
         return Course(self._bases[key], shares, shifts_mm, shrinkage, range(len(shares)))
 
     @cached_property

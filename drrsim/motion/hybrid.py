@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from drrsim import _native
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats, finite, whole
+from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, FieldBasis, Spline
 from drrsim.errors import InputError
 from drrsim.motion.model import MotionModel
@@ -31,8 +32,8 @@ def fit_spline(points_mm: Floats, moves_mm: Floats, smoothing_mm: float = 0) -> 
 
 
 class HybridDraws:
-    def __init__(self, model: MotionModel, body: Volume) -> None:
-        self._basis, self._body = FieldBasis(model.fields), body
+    def __init__(self, model: MotionModel, body: Volume, host: CpuBackend) -> None:
+        self._basis, self._body = FieldBasis(model.fields, host), body
         self._body_voxels = np.flatnonzero(body.array)
         if not self._body_voxels.size:
             raise InputError("the CT shows no body in which to place control points")

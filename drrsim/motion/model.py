@@ -6,7 +6,7 @@ import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.patient import MAX_PHASES
-from drrsim.engine.fields import check_field
+from drrsim.engine.fields import as_deformation
 from drrsim.errors import InputError
 
 
@@ -29,9 +29,11 @@ class MotionModel:
         if not isinstance(fields, Sequence) or not 2 <= len(fields) <= MAX_PHASES:
             raise InputError(f"a motion model takes a list of 2 to {MAX_PHASES} fields, one for each phase")
         named = {f"field {index + 1}": field for index, field in enumerate(fields)}
-        self.smallest_jacobians = [check_field(name, field) for name, field in named.items()]
+        self.smallest_jacobians = [
+            as_deformation(name, field).survey.jacobian for name, field in named.items()
+        ]
         if heartbeat is not None:
-            check_field("heartbeat", heartbeat)
+            as_deformation("heartbeat", heartbeat)
         if mobility is not None and not _is_share(mobility):
             raise InputError("mobility must be a drrsim.Volume [z, y, x] with values in 0 … 1")
         for name, other in {**named, "mobility": mobility, "heartbeat": heartbeat}.items():

@@ -7,7 +7,7 @@ import numpy as np
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import MAX_PHASES
 from drrsim.anatomy.resampling import resampled
-from drrsim.engine.fields import check_field, smallest_jacobian
+from drrsim.engine.fields import as_deformation, smallest_jacobian
 from drrsim.errors import InputError
 from drrsim.motion.assessment import lung_errors_hu
 from drrsim.motion.phase_models import Progress
@@ -33,7 +33,7 @@ def adopted_fields(patient: Patient, fields: Sequence[Volume], progress: Progres
         raise InputError(f"a breath takes 2 to {MAX_PHASES} fields, not {len(fields)}")
     grid = model_grid(patient.ct)
     for index in progress(range(len(fields)), "Checking the fields"):
-        check_field(f"field {index + 1}", fields[index])
+        as_deformation(f"field {index + 1}", fields[index])
         if not resampled(on_grid(np.ones(fields[index].shape, bool), fields[index]), grid, 0).array.any():
             raise InputError(f"field {index + 1} lies outside the patient; check its origin")
     first = fields[0]

@@ -75,6 +75,62 @@ DRRSIM_INLINE Float trilinear(const Grid& grid, const Triple& point) {
   return lerp(along_x(0), along_x(grid.stride[kY]), fraction(at[kY]));
 }
 
+// Every step-th point of a box.
+struct Lattice {
+  int first[3], count[3], step = 1;
+
+  DRRSIM_INLINE Lattice(const Bounds& box, float most_points) {
+    float points = 1;
+    for (int axis = 0; axis < 3; ++axis) {
+      first[axis] = int(clamp(box.low[axis], -1e6f, 1e6f));
+      count[axis] = max(int(clamp(box.high[axis], -1e6f, 1e6f)) - first[axis] + 1, 1);
+      points *= float(count[axis]);
+    }
+    while (points > most_points * step * step * step) ++step;
+  }
+
+  // Lanes cover four columns of a few rows, which wastes fewer of them at the box's edge.
+  template <class Body>
+  DRRSIM_INLINE void for_each_in_plane(int z, Body body) const {
+    for (int y = 0; y < count[kY]; y += step * kQuads) {
+      for (int x = 0; x < count[kX]; x += step * 4) {
+        const Int column = x + (lane_index() & 3) * step, row = y + (lane_index() >> 2) * step;
+        const Triple point{
+            {to_float(first[kX] + column), to_float(first[kY] + row), splat(float(first[kZ] + z))}};
+        body(point, (column < count[kX]) & (row < count[kY]));
+      }
+    }
+  }
+};
+
+// A field with few nodes, or one that turns, has a wide range even over a small box. Such a box is cut down
+// to those of its points that the field takes near to the grid.
+inline Bounds narrowed(const LocateArguments& arguments, const float* nodes, Bounds box) {
+  constexpr float kNearSteps = 4;
+  const int* size = arguments.grid.size;
+  for (int round = 0; round < 24; ++round) {
+    const Lattice lattice(box, max(float(size[kX]) * size[kY] * size[kZ], 2e4f) * 4);
+    if (lattice.step <= 2) break;
+    const float step = float(lattice.step);
+    Bounds near{{1e30f, 1e30f, 1e30f}, {-1e30f, -1e30f, -1e30f}};
+    for (int z = 0; z < lattice.count[kZ]; z += lattice.step) {
+      lattice.for_each_in_plane(z, [&](const Triple& point, Mask is_near) {
+        const Triple at = displaced(arguments.fields, nodes, point);
+        for (int axis = 0; axis < 3; ++axis) {
+          is_near &= (at[axis] > -kNearSteps * step) & (at[axis] < size[axis] + kNearSteps * step);
+        }
+        for (int axis = 0; axis < 3 && any(is_near); ++axis) {
+          near.low[axis] = min(least(point[axis], is_near) - step, near.low[axis]);
+          near.high[axis] = max(most(point[axis], is_near) + step, near.high[axis]);
+        }
+      });
+    }
+    if (near.low[kX] > near.high[kX]) break;
+    box = near;
+  }
+  return box;
+}
+
 struct NoScratch {};
 
 inline void locate_mask(const LocateArguments& arguments, int field, NoScratch&) {
@@ -89,40 +145,23 @@ inline void locate_mask(const LocateArguments& arguments, int field, NoScratch&)
   for (int round = 0; round < 4; ++round)
     range_mm = range_over(fields, nodes, sources_of(arguments, range_mm));
 
-  const Bounds box = sources_of(arguments, range_mm);
-  int first[3], count[3];
-  float volume = 1;
-  for (int axis = 0; axis < 3; ++axis) {
-    first[axis] = int(clamp(box.low[axis], -1e6f, 1e6f));
-    count[axis] = max(int(clamp(box.high[axis], -1e6f, 1e6f)) - first[axis] + 1, 1);
-    volume *= float(count[axis]);
-  }
-  // Only a field that spreads the mask far and wide needs to skip points.
-  int step = 1;
-  while (volume > 3e7f * step * step * step) ++step;
-
+  const Lattice lattice(narrowed(arguments, nodes, sources_of(arguments, range_mm)), 3e7f);
   double mass = 0, moments[3]{};
   const auto sum = [](Float value) { return reduce(value, [](Float a, Float b) { return a + b; }); };
-  for (int z = 0; z < count[kZ]; z += step) {
+  for (int z = 0; z < lattice.count[kZ]; z += lattice.step) {
     Float plane_mass = splat(0.0f), x_moment = plane_mass, y_moment = plane_mass;
-    // Lanes cover four columns of a few rows, which wastes fewer of them at the box's edge.
-    for (int y = 0; y < count[kY]; y += step * kQuads) {
-      for (int x = 0; x < count[kX]; x += step * 4) {
-        const Int column = x + (lane_index() & 3) * step, row = y + (lane_index() >> 2) * step;
-        const Triple point{
-            {to_float(first[kX] + column), to_float(first[kY] + row), splat(float(first[kZ] + z))}};
-        const Float value = (column < count[kX]) & (row < count[kY])
-                                ? trilinear(arguments.grid, displaced(fields, nodes, point))
-                                : splat(0.0f);
-        plane_mass += value;
-        x_moment = fma(value, to_float(column), x_moment), y_moment = fma(value, to_float(row), y_moment);
-      }
-    }
+    lattice.for_each_in_plane(z, [&](const Triple& point, Mask is_inside) {
+      const Float value =
+          is_inside ? trilinear(arguments.grid, displaced(fields, nodes, point)) : splat(0.0f);
+      plane_mass += value;
+      x_moment = fma(value, point[kX] - float(lattice.first[kX]), x_moment);
+      y_moment = fma(value, point[kY] - float(lattice.first[kY]), y_moment);
+    });
     mass += sum(plane_mass);
     moments[kX] += sum(x_moment), moments[kY] += sum(y_moment), moments[kZ] += double(sum(plane_mass)) * z;
   }
   for (int axis = 0; axis < 3; ++axis) {
-    location.centroid[axis] = float(first[axis] + moments[axis] / mass);
+    location.centroid[axis] = float(lattice.first[axis] + moments[axis] / mass);
     location.low_mm[axis] = range_mm.low[axis], location.high_mm[axis] = range_mm.high[axis];
   }
 }

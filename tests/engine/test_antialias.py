@@ -62,3 +62,11 @@ def test_the_pixel_size_is_the_machine_s_whatever_the_pose():
 def test_siddon_is_refused():
     with pytest.raises(InputError, match="trilinear"):
         Renderer(at_origin(lumpy()), "siddon", antialias=True)
+
+
+def test_oblong_pixels_are_refused_only_if_they_are_coarse():
+    patient = at_origin(lumpy())
+    renderer, fine = Renderer(patient, antialias=True), Imager.linac(shape=(8, 8), pixel_mm=(0.5, 2)).views()
+    np.testing.assert_array_equal(renderer.project(fine), Renderer(patient).project(fine))
+    with pytest.raises(InputError, match="4 times as long"):
+        renderer.project(Imager.linac(shape=(8, 8), pixel_mm=(6, 24)).views())

@@ -1,5 +1,6 @@
 """Bent rays on every backend, against closed forms and a reference that reads the field at every sample."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -43,6 +44,9 @@ FIELDS = {
     "waves": field_of(waves),
     "swirl": field_of(swirl, (60, 60, 2), 1.5),
     "squeezed": field_of(lambda x, y, z: (0, -13 * np.tanh(y / 15), 4 * np.tanh(z / 4)), (2, 70, 70), 2),
+    "kinked": field_of(
+        lambda x, y, z: np.random.default_rng(0).uniform(-2.5, 2.5, (3, *x.shape)), step_mm=15
+    ),
     "smaller than the CT": field_of(waves, (15, 20, 10)),
 }
 
@@ -93,6 +97,34 @@ def test_source_and_detector_inside_the_volume(backend, method):
     assert relative_rms(bent, bent_truth(PATIENT, views, FIELDS["waves"], method)) < BENT_ERROR_BOUND
 
 
+def test_thick_rough_voxels_show_no_joints(backend):
+    patient, still = (
+        at_origin(lumpy((14, 16, 15)), (5, 5, 6)),
+        field_of(lambda x, y, z: (0, 0, 0), step_mm=60),
+    )
+    assert (
+        relative_rms(project(backend, still, patient=patient), project(backend, None, patient=patient)) < 3e-4
+    )
+    ending_inside = replace(Imager.linac(120, 125, (9, 9), 7).views(**POSES), parallel=True)
+    bent = project(backend, still, views=ending_inside, patient=patient)
+    assert relative_rms(bent, truth(patient, ending_inside)) < BENT_ERROR_BOUND
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_fine_pixels_against_the_field_at_every_sample(backend, method):
+    """On a CPU, these rays interpolate between guides."""
+    views = Imager.linac(300, 450, (18, 22), 0.45).views(**POSES, shift_mm=(14, -9, 5))
+    assert (
+        relative_rms(project(backend, FIELDS["waves"], method, views), fine_truth(method)) < BENT_ERROR_BOUND
+    )
+
+
+@cache
+def fine_truth(method):
+    views = Imager.linac(300, 450, (18, 22), 0.45).views(**POSES, shift_mm=(14, -9, 5))
+    return bent_truth(PATIENT, views, FIELDS["waves"], method)
+
+
 def test_how_the_field_and_the_ct_are_stored_does_not_matter(backend):
     direction = Rotation.from_euler("xyz", (20, -35, 100), degrees=True).as_matrix() * (1, -1, 1)
     grid = Volume(np.zeros((31, 41, 51)), (3, 4, 5), direction @ (-75, -80, -75), direction)
@@ -106,7 +138,7 @@ def test_how_the_field_and_the_ct_are_stored_does_not_matter(backend):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_pixel_does_not_depend_on_its_batch_or_crop(backend, method):
-    views = Imager.linac(300, 450, (21, 19), 1.5).views(**POSES)
+    views = Imager.linac(300, 450, (21, 19), 0.9).views(**POSES)
     fields = [FIELDS[name] for name in ("waves", "waves", "swirl", "squeezed", "swirl")]
     renderer = Renderer(PATIENT, method, backend)
     whole = backend.to_numpy(renderer.project(views, fields))

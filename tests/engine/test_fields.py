@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from drrsim import Volume, _native
 from drrsim.engine.deformation import Deformation, FieldBasis, Spline
@@ -90,3 +91,10 @@ def true_centroid_mm(name):
 @pytest.mark.parametrize("name", MASKS)
 def test_centroid_of_a_warped_mask(name):
     assert np.linalg.norm(deformed_centroids_mm(MASKS[name][0], [STRONG])[0] - true_centroid_mm(name)) < 0.05
+
+
+def test_a_speck_far_from_the_centre_of_a_rotation():
+    turn = Rotation.from_euler("xyz", (30, 30, 30), degrees=True).as_matrix()
+    field = field_of(lambda *point: np.tensordot(turn - np.eye(3), point, 1), (300, 300, 300), 300)
+    speck = Volume(np.ones((1, 1, 1)), (0.5, 0.5, 0.5), (80, -60, 40))
+    np.testing.assert_allclose(deformed_centroids_mm(speck, [field])[0], turn.T @ speck.origin, atol=0.01)

@@ -5,6 +5,7 @@ from numpy.testing import assert_array_equal
 
 from drrsim import BackendError, Degradation, Imager, Renderer
 from drrsim.engine.backends import select_backend
+from drrsim.motion import Breathing
 
 pytestmark = pytest.mark.gpu
 VIEWS = Imager.preset("synctrax").views(couch=range(0, 360, 45))
@@ -22,13 +23,15 @@ def test_rendering_between_training_steps_on_a_side_stream(gpu, small_thorax):
     import torch
 
     renderer, degrade = Renderer(small_thorax, backend=gpu), Degradation.preset("synctrax")
-    expected = gpu.to_numpy(degrade(renderer.render(VIEWS).image))
+    breathing = Breathing(small_thorax)
+    fields = [*(breathing.hybrid(0, index) for index in range(len(VIEWS) - 1)), breathing.model.fields[0]]
+    expected = gpu.to_numpy(degrade(renderer.render(VIEWS, fields).image))
     weights, seen = torch.randn(4096, 4096, device="cuda"), []
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), gpu.on_torch_stream():
         for _ in range(5):
             weights = (weights @ weights).tanh()
-            seen.append(degrade(gpu.to_torch(renderer.render(VIEWS).image)).clone())
+            seen.append(degrade(gpu.to_torch(renderer.render(VIEWS, fields).image)).clone())
         del renderer
     torch.cuda.synchronize()
     for images in seen:

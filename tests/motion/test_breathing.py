@@ -1,5 +1,8 @@
 """Following a signal: what the rendered target does, not only what was asked of it."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -66,6 +69,15 @@ def test_a_frame_depends_on_neither_its_sequence_nor_earlier_ones(breathing):
     fresh = Breathing(Patient(breathing.patient.ct, breathing.patient.target, motion=breathing.model))
     for field, same in zip(fresh.follow(signal[40:50], baseline_mm=(1, 2, 0)), whole[40:50], strict=True):
         np.testing.assert_array_equal(field.array, same.array)
+
+
+def test_it_pickles_after_use_and_serves_several_threads(breathing):
+    signal = signals.sine(amplitude_mm=30, duration_s=4, rate_hz=2)
+    expected = breathing.follow(signal)[4].array
+    restored = pickle.loads(pickle.dumps(breathing))
+    with ThreadPoolExecutor(2) as pool:
+        for course in pool.map(restored.follow, [signal] * 2):
+            np.testing.assert_array_equal(course[4].array, expected)
 
 
 def test_baseline_shift_and_drift(breathing):

@@ -10,9 +10,10 @@ from drrsim.bench.accuracy import BENT_ERROR_BOUND, relative_rms
 from drrsim.engine import bent_reference
 from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.deformation import Deformation, FieldBasis
+from drrsim.engine.fields import deformed_centroids_mm
 from drrsim.motion import Breathing, MotionModel, Signal, hybrid
 from drrsim.motion.regions import body_mask
-from tests.engine.scenes import field_of
+from tests.engine.scenes import field_of, warped_centroid_mm
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,14 @@ def test_a_simpleitk_warp_gives_the_same_images_and_target(real):
     assert relative_rms(renderer.project(views), warped.line_integral) > 0.1
     assert relative_rms(bent.thickness, warped.thickness) < 0.015
     assert np.linalg.norm(bent.target_mm[0] - warped.target_mm[0]) < 0.1
+
+
+def test_the_centroid_under_a_spline_that_bends_through_the_tumour(real):
+    field, target = real.hybrid(2, weights=(1, 1)), real.patient.target
+    assert (
+        np.linalg.norm(deformed_centroids_mm(target, [field])[0] - warped_centroid_mm(target, field, 1.1))
+        < 0.1
+    )
 
 
 def test_a_sample_allocates_far_less_than_the_ct(real):
