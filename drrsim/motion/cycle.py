@@ -15,9 +15,10 @@ from drrsim.motion.warping import on_grid, unfolded
 _LEAST_STEP_MM = 0.005
 # Deeper breaths than the model's scale its extreme field, about the mean one, by these factors.
 _DEEPER = (1.5, 2, 3, 4, 6, 8, 12, 16)
-# But no tissue goes further than this from its mean place, unless the model itself takes it half as far.
-_DEEPEST_MM = 30
-_DEEP_JACOBIAN = 0.25
+# But no tissue goes further than this from its mean place, unless that is less than twice the model's stroke.
+_DEEPEST_INHALE_MM, _DEEPEST_EXHALE_MM = 30, 11
+# This leaves room for a baseline shift.
+_DEEP_JACOBIAN = 0.4
 
 
 class Cycle:
@@ -37,7 +38,10 @@ class Cycle:
             )
             for way in (-1, 1)
         ]
-        self._deeper = {end: self._scaled(fields[phase]) for end, phase in ((0, inhale), (-1, exhale))}
+        self._deeper = {
+            0: self._scaled(fields[inhale], _DEEPEST_INHALE_MM),
+            -1: self._scaled(fields[exhale], _DEEPEST_EXHALE_MM),
+        }
 
     @property
     def _range_mm(self) -> tuple[float, float]:
@@ -85,9 +89,9 @@ class Cycle:
                 kept.append(phase)
         return kept + phases[-1:] * (top_mm > self._heights_mm[phases[0]] + _LEAST_STEP_MM)
 
-    def _scaled(self, extreme: Volume) -> Iterator[Volume]:
+    def _scaled(self, extreme: Volume, deepest_mm: float) -> Iterator[Volume]:
         """Where scaling would fold the field, it is smoothed."""
         stroke = extreme.array.astype(np.float32) - self._mean
-        most = max(_DEEPEST_MM / np.abs(stroke).max(), 2)
+        most = max(deepest_mm / max(np.abs(stroke).max(), 1e-6), 2)
         for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
             yield unfolded(on_grid(self._mean + np.float32(factor) * stroke, extreme), _DEEP_JACOBIAN)

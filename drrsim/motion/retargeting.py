@@ -18,14 +18,14 @@ def refitted(patient: Patient, old_target: Volume | None) -> Patient:
     if motion is None or patient.target is None:
         return patient
     if motion.kind != "single-ct":
-        return with_carried_targets(patient.replace(motion=freed_for(patient.target, motion)))
+        return with_carried_targets(patient.replace(motion=_freed_for(patient.target, motion)))
     # This model is stiffened round its target. Its fields are in proportion to its amplitude.
     unit = single_ct_model(patient.replace(target=old_target), 1)
     amplitude_mm = _stroke_mm(motion) / _stroke_mm(unit)
     return patient.replace(motion=single_ct_model(patient, amplitude_mm))
 
 
-def freed_for(target: Volume, motion: MotionModel | None) -> MotionModel | None:
+def _freed_for(target: Volume, motion: MotionModel | None) -> MotionModel | None:
     """The model, less a stored mobility that would hold part of the new target back."""
     if motion is None or motion.mobility is None:
         return motion

@@ -7,7 +7,7 @@ from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
-from drrsim.motion.retargeting import freed_for
+from drrsim.motion.retargeting import refitted
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, editable_ct, edited, scanned_points
 from drrsim.phantoms.mass import PLEURA_GAP_MM, TUMOR_HU, USUAL_DIAMETERS_MM, Mass, roomy_place_mm
@@ -63,7 +63,7 @@ def insert_tumor(
     # Bone and markers stay.
     blend(upright, box, blurred * (upright.array[box] < max(BONE_HU, hu)), tissue)
     target.upright().array[box] = shares
-    return edited(patient, ct, target=target, isocenter=None, motion=freed_for(target, patient.motion))
+    return refitted(edited(patient, ct, target=target, isocenter=None), patient.target)
 
 
 def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.random.Generator) -> Floats:

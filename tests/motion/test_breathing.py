@@ -32,6 +32,16 @@ def test_the_target_follows_each_signal_and_nothing_folds(breathing, name):
         assert signal.superior_mm.min() < -breathing.amplitude_mm
 
 
+def test_a_target_that_hardly_moves_is_shifted_and_the_breath_stays_human():
+    breathing = Breathing(drrsim.phantoms.thorax(2, spacing_mm=4))
+    signal = signals.sine(amplitude_mm=12, duration_s=4, rate_hz=1)
+    course = breathing.follow(signal)
+    breath_mm = np.abs(course[0].array - course[2].array).max() - np.ptp(course.shifts_mm[:, 2])
+    # Scaling the breath alone would take the diaphragm through 70 mm.
+    assert breathing.amplitude_mm < 3 and breath_mm < 42
+    np.testing.assert_allclose(offsets_mm(breathing, course)[:, 2], signal.superior_mm, atol=0.06)
+
+
 def test_a_measured_trace_in_three_dimensions_on_a_real_ct(lung_patient, shared_data):
     trace = drrsim.io.read_trace(min((shared_data / "traces" / "calypso").iterdir()))[:600:6]
     breathing = Breathing(lung_patient)
