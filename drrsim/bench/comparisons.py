@@ -20,7 +20,7 @@ from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation
 from drrsim.geometry import Imager, Views
-from drrsim.motion import Breathing, signals
+from drrsim.motion import Breathing, Signal, signals
 
 _ERROR_VIEWS = 2
 _FRAMES = 500
@@ -164,7 +164,7 @@ class Arena:
             signal = signals.irregular(amplitude_mm=amplitude_mm, duration_s=_FRAMES / 5, seed=next(seeds))
             renderer.render(views, breathing.follow(signal))
 
-        field, few = breathing.model.fields[0], views[:_ERROR_VIEWS]
+        field, few = breathing.follow(Signal([0], [-breathing.amplitude_mm / 2]))[0], views[:_ERROR_VIEWS]
         error_of = partial(relative_rms, truth=supersampled(self._renderers["trilinear"], few, field, 8))
         error = error_of(self._backend.to_numpy(renderer.project(few, field)))
         return self._beside_warping(Contest(self._timer(make_frames, _FRAMES), error), field, few, error_of)

@@ -26,9 +26,11 @@ _NODES_PER_THREAD, _MOST_NODES = 700_000, 32_000_000
 _CURVATURES_PER_MM, _CHORD_POWER = np.array([0.008, 0.35]), 2 / 3
 # An error across the beam is the same all along a ray, so it does not average out.
 _CELL_SHARE = 0.75
-_LONGEST_CHORD_MM = 12.0
+_LONGEST_CHORD_MM = 14.0
 # Finer than its nodes, or than this if they are far apart, a field has no detail that counts.
 _FINE_ENOUGH_MM = 6.0
+# Under averaged pixels, nodes may lie this many pixels apart. A field then stays in the cache.
+_NODE_PIXELS = 1.55
 _MOST_PINNED_BYTES = 1 << 25
 
 
@@ -39,6 +41,8 @@ class Bend:
     views: slice
     deformations: list[Deformation]
     field_of_view: list[int]
+    basis: FieldBasis
+    """That of `nodes`."""
     nodes: Array
     reach_mm: Floats
     """`[fields, 2, 3]`: the least and the greatest displacement."""
@@ -58,14 +62,15 @@ class Composer:
         self._node_budget = min(budget, _MOST_NODES)
         self._resident: WeakKeyDictionary[FieldBasis, Resident] = WeakKeyDictionary()
 
-    def bends(self, displacement: Displacement, view_count: int) -> Iterator[Bend]:
-        """Each takes over the last one's memory."""
-        start = 0
-        for _, group in groupby(_runs(displacement, view_count), lambda run: _family(run[0])):
+    def bends(self, displacement: Displacement, view_count: int, pixel_mm: float | None) -> Iterator[Bend]:
+        """Each takes over the last one's memory. `pixel_mm` is what the image will be averaged over."""
+        start, node_mm = 0, _NODE_PIXELS * (pixel_mm or 0)
+        for _, group in groupby(_runs(displacement, view_count), lambda run: _family(run[0], node_mm)):
             fields, counts = zip(*group, strict=True)
             name = "the displacement" + f" of view {start}" * (counts[0] < view_count)
             deformations = [as_deformation(name, field, self._host) for field in fields]
-            basis, floats = deformations[0].basis, self._on_device(deformations[0])
+            basis = deformations[0].basis_for(node_mm)
+            floats = self._on_device(basis, isinstance(deformations[0], GivenField))
             reach_mm = np.array([item.extent.reach_mm for item in deformations])
             chord_mm = _chords_mm(deformations)
             step = min(max(1, self._node_budget // math.prod(basis.shape)), len(fields))
@@ -80,15 +85,15 @@ class Composer:
                     views,
                     deformations[part],
                     field_of_view,
+                    basis,
                     nodes,
                     reach_mm[part],
                     chord_mm[part],
                     _CELL_SHARE * chord_mm[part],
                 )
 
-    def _on_device(self, deformation: Deformation) -> Array:
-        basis = deformation.basis
-        if isinstance(deformation, GivenField) and basis.floats.nbytes <= _MOST_PINNED_BYTES:
+    def _on_device(self, basis: FieldBasis, is_used_once: bool) -> Array:
+        if is_used_once and basis.floats.nbytes <= _MOST_PINNED_BYTES:
             return self._backend.upload(basis.floats)
         if basis not in self._resident:
             self._resident[basis] = self._backend.keep(basis.floats)
@@ -114,6 +119,6 @@ def _runs(displacement: Displacement, view_count: int) -> list[tuple[object, int
     return [(run[0], len(run)) for run in (list(same) for _, same in groupby(displacement, id))]
 
 
-def _family(field: object) -> int:
+def _family(field: object, node_mm: float) -> int:
     """Equal for fields that can be composed in one launch."""
-    return id(field.basis if isinstance(field, Deformation) else field)
+    return id(field.basis_for(node_mm) if isinstance(field, Deformation) else field)

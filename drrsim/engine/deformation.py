@@ -88,6 +88,16 @@ class FieldBasis:
         ranges = np.array([survey.reach_mm[:, 0] for survey in surveys])
         return ranges, np.array([survey.curvature_per_mm for survey in surveys])
 
+    @cached_property
+    def halved(self) -> "FieldBasis":
+        """Every other node. A deformation's blend serves it too."""
+        stack = self.floats[: -_native.TAIL_FLOATS].reshape(-1, *self.shape)
+        planes = np.pad(stack, [(0, 0), (0, 1), (0, 1), (0, 1)], "edge")[:, ::2, ::2, ::2].copy()
+        grid = self.grid
+        return FieldBasis(
+            [Volume(plane, 2 * grid.spacing, grid.origin, grid.direction) for plane in planes], self.host
+        )
+
     def compose(
         self,
         deformations: Sequence["Deformation"],
@@ -123,6 +133,8 @@ class Deformation(Volume):
         grid = basis.grid
         self.spacing, self.origin, self.direction = grid.spacing, grid.origin, grid.direction
         self.basis, self._weights, self._shrinkage = basis, weights, shrinkage
+        self.places: dict[bytes, Floats] = {}
+        """What a `Locator` has found already, by its key."""
         self._has_spline = spline is not None
         points, affine, shrinking = _NO_POINTS, _NO_AFFINE, _NO_SHRINKAGE
         if spline is not None:
@@ -173,6 +185,11 @@ class Deformation(Volume):
             reach_mm += np.array([[-1], [1]]) * self._shrinkage.radius_mm * abs(1 - self._shrinkage.scale)
             curvature += np.inf
         return Extent(reach_mm, curvature)
+
+    def basis_for(self, node_mm: float) -> FieldBasis:
+        """The basis at half its resolution, if nodes may lie that far apart."""
+        is_smooth = self._shrinkage is None and self.caution == 1
+        return self.basis.halved if is_smooth and 2 * self.spacing.max() <= node_mm else self.basis
 
     def _on_host(self) -> NDArray[np.float32]:
         nodes = np.empty((1, *self.shape, _native.NODE_FLOATS), np.float32)

@@ -63,4 +63,4 @@ def smallest_jacobian(field: Volume) -> float:
 def deformed_centroids_mm(mask: Volume, fields: Sequence[Volume]) -> Floats:
     """The centroid of the mask under each field, `[N, 3]`."""
     locator = Locator(mask)
-    return np.concatenate([locator.find([as_deformation("the field", field)])[0] for field in fields])
+    return np.concatenate([locator.centroids_mm([as_deformation("the field", field)]) for field in fields])

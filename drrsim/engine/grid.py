@@ -107,7 +107,7 @@ class PreparedGrid:
             reach = mapped_bounds(self._index_per_mm, bend.reach_mm).reshape(-1, 6)
             by_field = np.column_stack([np.arange(len(reach)), bend.chord_mm, bend.cell_mm, reach])
             bends = by_field[bend.field_of_view]
-            fields = self.bind_fields(bend.deformations[0].basis.node_from_lps, bend.nodes)
+            fields = self.bind_fields(bend.basis.node_from_lps, bend.nodes)
         reduced = self.kernels.reduce_views(
             views.vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps, bends
         )

@@ -12,12 +12,14 @@ from drrsim.geometry import Views
 
 _KEPT_LEVELS = 4
 _MOST_ASPECT = 1.5
+# No level has more voxels than both this and its grid.
+_SMALL_VOXELS = 8_000_000
 # Interpolating a level blurs a little more than the pixel does. Finer voxels cut that, and cost time.
 _VOXELS_PER_PIXEL = 3
 # Pixels finer than this resolve the voxels.
 _FINEST_VOXELS = 1.5
 # A bend within this many pixels is lost in the blur.
-_CHORD_PIXELS = 2
+_CHORD_PIXELS = 2.5
 
 
 def coarse_pixel_mm(views: Views, voxel_mm: float) -> float | None:
@@ -47,7 +49,8 @@ def _level(grid: PreparedGrid, pixel_mm: float) -> PreparedGrid:
     if pixel_mm < _FINEST_VOXELS * voxel_mm:
         return grid
     step_mm, box_mm = pixel_mm / _VOXELS_PER_PIXEL, pixel_mm
-    if step_mm < voxel_mm:
-        # No level is larger than the grid. Interpolating this one supplies the rest of the pixel's variance.
-        step_mm, box_mm = voxel_mm, np.sqrt(pixel_mm**2 - 2 * voxel_mm**2)
+    finest_mm = voxel_mm * min(np.cbrt(grid.counts.array.size / _SMALL_VOXELS), 1)
+    if step_mm < finest_mm:
+        # Interpolating this level supplies the rest of the pixel's variance.
+        step_mm, box_mm = finest_mm, np.sqrt(pixel_mm**2 - 2 * finest_mm**2)
     return grid.with_counts(blurred(grid.counts, step_mm, (box_mm,)), _CHORD_PIXELS * pixel_mm)

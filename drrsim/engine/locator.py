@@ -1,6 +1,7 @@
 """Where a mask goes under a deformation."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from drrsim.engine.prefilter import blurred
 from drrsim.errors import InputError
 from drrsim.geometry import Setup
 
+REACH, CENTROID = slice(2), 2
 # The deformed mask is summed on a lattice of at least this many points across it, and this fine. The error
 # grows with the square of the step, and with the field's curvature.
 _POINTS_ACROSS, _LONGEST_STEP_MM = 16, 2.1
@@ -31,13 +33,25 @@ class Locator:
         step_mm = max(min(across_mm / _POINTS_ACROSS, _LONGEST_STEP_MM), finest_mm)
         # Blurring keeps the centroid, and makes the sum indifferent to where the lattice falls.
         mask = blurred(mask, step_mm, (step_mm, step_mm))
+        self.key = sha256(
+            mask.array.tobytes() + mask.affine.tobytes() + bytes(str(mask.shape), "ascii")
+        ).digest()
         self._backend = backend or CpuBackend()
         self._grid = mask_grid(mask, Setup(np.zeros(3)), self._backend)
         index_box = np.array([(0, 0, 0), np.add(mask.shape[::-1], 1)])
         self._box_mm = mapped_bounds(self._grid.lps_from_index[:3], index_box)
 
-    def find(self, deformations: Sequence[Deformation]) -> tuple[Floats, Floats]:
-        """The centroids `[N, 3]`, and each field's reach over the mask `[N, 2, 3]`. All share a basis."""
+    def centroids_mm(self, deformations: Sequence[Deformation]) -> Floats:
+        return self.find(deformations)[:, CENTROID]
+
+    def find(self, deformations: Sequence[Deformation]) -> Floats:
+        """`[N, 3, 3]`: each field's least and greatest value over the mask, and the centroid.
+
+        All share a basis.
+        """
+        known = [item.places[self.key] for item in deformations if self.key in item.places]
+        if len(known) == len(deformations):
+            return np.array(known)
         basis, backend = deformations[0].basis, self._backend
         reach_mm = np.array([item.extent.reach_mm for item in deformations])
         sources_mm = self._box_mm - (reach_mm[:, 1].max(axis=0), reach_mm[:, 0].min(axis=0))
@@ -48,7 +62,7 @@ class Locator:
 
         # The rows of `Location` in kernels/arguments.h.
         locations = np.zeros((len(deformations), 3, 3), np.float32)
-        locations[:, :2] = reach_mm
+        locations[:, REACH] = reach_mm
         step = min(max(1, _BATCH_NODES // shape.prod()), len(deformations))
         nodes = np.empty((step, *shape, _native.NODE_FLOATS), np.float32)
         for start in range(0, len(deformations), step):
@@ -58,6 +72,6 @@ class Locator:
             backend.run(self._grid.kernels.locate(fields, backend.capsule(locations[start : start + step])))
         if not np.isfinite(locations).all():
             raise InputError("the displacement squeezes the target to nothing")
-        lps_from_index = self._grid.lps_from_index
-        centroids_mm = (locations[:, 2, None] * lps_from_index[:3, :3]).sum(axis=-1) + lps_from_index[:3, 3]
-        return centroids_mm, locations[:, :2].astype(np.float64)
+        places, matrix = locations.astype(np.float64), self._grid.lps_from_index
+        places[:, CENTROID] = (places[:, CENTROID, None] * matrix[:3, :3]).sum(axis=-1) + matrix[:3, 3]
+        return places

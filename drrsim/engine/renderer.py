@@ -88,8 +88,8 @@ class Renderer:
         """
         self._check_views(views, np.dtype(np.float32).itemsize)
         integral = self.backend.empty((len(views), *views.shape), "float32")
-        grid, _ = self._grid_for(views)
-        for run, bend in self._runs(views, displacement):
+        grid, pixel_mm = self._grid_for(views)
+        for run, bend in self._runs(views, displacement, pixel_mm):
             grid.project(self.method, views[run], bend, integral[run])
         return integral
 
@@ -120,7 +120,7 @@ class Renderer:
         integral, centroids_mm, target = backend.empty(shape, "float32"), np.empty((len(views), 3)), {}
         if self._target is not None:
             target = {"thickness": backend.empty(shape, "float32"), "label": backend.empty(shape, "bool")}
-        for run, bend in self._runs(views, displacement):
+        for run, bend in self._runs(views, displacement, pixel_mm):
             some = views[run]
             grid.project(self.method, some, bend, integral[run])
             if self._target is not None:
@@ -142,10 +142,12 @@ class Renderer:
         pixel_mm = coarse_pixel_mm(views, self._voxel_mm) if self.antialias else None
         return self._grid if pixel_mm is None else self._levels(pixel_mm), pixel_mm
 
-    def _runs(self, views: Views, displacement: Displacement | None) -> Iterable[tuple[slice, Bend | None]]:
+    def _runs(
+        self, views: Views, displacement: Displacement | None, pixel_mm: float | None
+    ) -> Iterable[tuple[slice, Bend | None]]:
         if displacement is None:
             return [(slice(None), None)]
-        return ((bend.views, bend) for bend in self._composer.bends(displacement, len(views)))
+        return ((bend.views, bend) for bend in self._composer.bends(displacement, len(views), pixel_mm))
 
     def _check_views(self, views: Views, bytes_per_pixel: int) -> None:
         if not isinstance(views, Views):

@@ -13,7 +13,7 @@ from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.bending import Bend
 from drrsim.engine.grid import mask_grid
 from drrsim.engine.levels import levels_of
-from drrsim.engine.locator import Locator
+from drrsim.engine.locator import CENTROID, REACH, Locator
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 
@@ -64,8 +64,11 @@ class TargetRenderer:
         """
         centroids_mm, near_bend = self._centroid_mm[None].repeat(len(views), axis=0), None
         if bend is not None:
-            centroids_mm, reach_mm = self._locator.find(bend.deformations)
-            centroids_mm = centroids_mm[bend.field_of_view]
+            places = self._locator.find(bend.deformations)
+            centroids_mm, reach_mm = places[bend.field_of_view, CENTROID], places[:, REACH]
+            if bend.basis is not bend.deformations[0].basis:
+                # Coarser nodes reach further than those that the locator read.
+                reach_mm = bend.reach_mm
             # Few rays meet the target, so they can afford to follow the field closely.
             chord_mm, cell_mm = (
                 np.minimum(length, _LONGEST_CHORD_MM) for length in (bend.chord_mm, bend.cell_mm)

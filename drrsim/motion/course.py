@@ -1,7 +1,7 @@
 """The deformations of a sequence, made one by one as they are read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 import numpy as np
@@ -26,6 +26,8 @@ class Course(Sequence[Deformation]):
     repeats: range
     """Which entries this is of the frames, when each is given `times` times."""
     times: int = 1
+    places: dict[bytes, Floats] = field(default_factory=dict)
+    """`Deformation.places` for all frames."""
 
     def repeated(self, times: int) -> "Course":
         """Each field `times` in a row, as the views of an imager with that many tubes need."""
@@ -38,6 +40,7 @@ class Course(Sequence[Deformation]):
             self.shrinkage,
             range(len(frames) * times),
             times,
+            {key: places[frames] for key, places in self.places.items()},
         )
 
     def __len__(self) -> int:
@@ -76,4 +79,6 @@ class Course(Sequence[Deformation]):
         weights[:-1].reshape(-1, 9)[:, ::4] = self.shares[frame, :, None]
         # Fields pull back, so moving the tissue one way reads it from the other.
         weights[-1] = -self.shifts_mm[frame]
-        return Deformation(self.basis, weights, shrinkage=self.shrinkage)
+        deformation = Deformation(self.basis, weights, shrinkage=self.shrinkage)
+        deformation.places = {key: places[frame] for key, places in self.places.items()}
+        return deformation

@@ -76,7 +76,7 @@ class Cycle:
         return shares
 
     def _centroid_mm(self, field: Volume) -> Floats:
-        return self._locator.find([as_deformation("the field", field)])[0][0]
+        return self._locator.centroids_mm([as_deformation("the field", field)])[0]
 
     def _rising(self, phases: list[int]) -> list[int]:
         kept, top_mm = phases[:1], self._heights_mm[phases[-1]]

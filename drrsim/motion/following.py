@@ -1,6 +1,7 @@
 """Finding, for each sample of a signal, the deformation that puts the target there."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from drrsim.arguments import Floats
 from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
 from drrsim.engine.fields import refuse_folding
-from drrsim.engine.locator import Locator
+from drrsim.engine.locator import CENTROID, Locator
 from drrsim.errors import InputError
 from drrsim.motion.baseline import mobility
 from drrsim.motion.course import Course
@@ -46,12 +47,13 @@ class Follower:
     ) -> Course:
         """The breath does what it can, and a local shift adds the rest."""
         inhaling, goals_mm = _inhaling_share(signal), self.middle_mm[2] + signal.superior_mm
-        levels_mm, breathed_mm = self._breathe(goals_mm, inhaling)
-        wanted_mm = np.column_stack([breathed_mm[:, :2], goals_mm])
+        places = np.empty((len(signal), 3, 3))
+        levels_mm = self._breathe(goals_mm, inhaling, places)
+        wanted_mm = np.column_stack([places[:, CENTROID, :2], goals_mm])
         if signal.position_mm.ndim == 2:
             wanted_mm = self.middle_mm + signal.position_mm
         shares = self._cycle.shares(levels_mm, inhaling)
-        shifts_mm, lost = self._shift(shares, shrinkage, breathed_mm, wanted_mm + baseline_mm)
+        shifts_mm, lost = self._shift(shares, shrinkage, places, wanted_mm + baseline_mm)
 
         travel = f"the target travels {np.ptp(self.path_mm[:, 2]):.1f} mm in the model"
         advice = f"{travel}, so weaken the signal or the baseline shift"
@@ -62,10 +64,12 @@ class Follower:
         course = self._course(shares, shifts_mm, shrinkage)
         for frame in course.riskiest(np.column_stack([levels_mm, 2 * inhaling, shifts_mm, beats_mm])):
             refuse_folding(f"the motion at {signal.time_s[frame]:g} s", course[frame].survey, advice)
-        return course
+        # Unless the target has moved since, a renderer need not find it again.
+        is_current = self._patient.target is not None and not beats_mm.any()
+        return replace(course, places={self._locator.key: places}) if is_current else course
 
-    def _breathe(self, goals_mm: Floats, inhaling: Floats) -> tuple[Floats, Floats]:
-        """The levels of the cycle that come nearest to these heights, and the centroids there."""
+    def _breathe(self, goals_mm: Floats, inhaling: Floats, places: Floats) -> Floats:
+        """The levels of the cycle that come nearest to these heights. It fills `places`."""
         levels_mm = self._cycle.reached(goals_mm)
 
         def course(frames: Indices) -> Course:
@@ -79,13 +83,13 @@ class Follower:
             levels_mm[frames[is_off]] = better_mm[is_off]
             return is_off
 
-        centroids_mm, unsettled = self._settle(np.arange(len(goals_mm)), course, deepen)
+        unsettled = self._settle(np.arange(len(goals_mm)), course, deepen, places)
         if unsettled.size:
-            centroids_mm[unsettled] = self._locator.find(list(course(unsettled)))[0]
-        return levels_mm, centroids_mm
+            places[unsettled] = self._locator.find(list(course(unsettled)))
+        return levels_mm
 
     def _shift(
-        self, shares: Floats, shrinkage: Shrinkage | None, breathed_mm: Floats, wanted_mm: Floats
+        self, shares: Floats, shrinkage: Shrinkage | None, places: Floats, wanted_mm: Floats
     ) -> tuple[Floats, Indices]:
         """The shifts that take the target from one place to the other, and the frames in which none does."""
         shifts_mm = np.zeros_like(wanted_mm)
@@ -101,27 +105,28 @@ class Follower:
                 shifts_mm[frames[is_off]] = better_mm[is_off].clip(-_MAX_SHIFT_MM, _MAX_SHIFT_MM)
             return is_off
 
-        is_off = shift(np.arange(len(shares)), breathed_mm) | (shrinkage is not None)
+        is_off = shift(np.arange(len(shares)), places[:, CENTROID]) | (shrinkage is not None)
         # With no target there is nothing to put in place, and the shift is taken as it is.
         is_off &= self._patient.target is not None
-        return shifts_mm, self._settle(np.flatnonzero(is_off), course, shift)[1]
+        return shifts_mm, self._settle(np.flatnonzero(is_off), course, shift, places)
 
     def _settle(
         self,
         frames: Indices,
         course_of: Callable[[Indices], Course],
         correct: Callable[[Indices, Floats], Flags],
-    ) -> tuple[Floats, Indices]:
-        """Corrects frames until `correct` finds none off. Returns their centroids, and those still off."""
-        centroids_mm, unsettled = np.empty((len(frames), 3)), [frames[:0]]
+        places: Floats,
+    ) -> Indices:
+        """Corrects frames until `correct` finds none off, updating `places`. Returns those still off."""
+        unsettled = [frames[:0]]
         for start in range(0, len(frames), _BLOCK_FRAMES):
-            block = np.arange(start, min(start + _BLOCK_FRAMES, len(frames)))
+            block = frames[start : start + _BLOCK_FRAMES]
             for _ in range(_ROUNDS):
                 if block.size:
-                    centroids_mm[block] = self._locator.find(list(course_of(frames[block])))[0]
-                    block = block[correct(frames[block], centroids_mm[block])]
-            unsettled.append(frames[block])
-        return centroids_mm, np.concatenate(unsettled)
+                    places[block] = self._locator.find(list(course_of(block)))
+                    block = block[correct(block, places[block, CENTROID])]
+            unsettled.append(block)
+        return np.concatenate(unsettled)
 
     def _course(self, shares: Floats, shifts_mm: Floats, shrinkage: Shrinkage | None = None) -> Course:
         """A further column of `shares` is the heartbeat's."""
@@ -151,7 +156,7 @@ class Follower:
             return 1.0
         basis = FieldBasis([self._mobility])
         shifted = [Deformation(basis, sign * np.eye(3)[[axis]]) for sign in (-1, 1) for axis in range(3)]
-        ahead_mm, behind_mm = self._locator.find(shifted)[0].reshape(2, 3, 3)
+        ahead_mm, behind_mm = self._locator.centroids_mm(shifted).reshape(2, 3, 3)
         return max(float(np.trace(ahead_mm - behind_mm)) / 6, 0.1)
 
 

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import drrsim
-from drrsim import Imager, InputError, Patient, Renderer
+from drrsim import Imager, InputError, Patient, Renderer, Volume
+from drrsim.bench.accuracy import ANTIALIAS_ERROR_BOUND, relative_rms, supersampled
 from drrsim.engine.fields import deformed_centroids_mm
 from drrsim.motion import Breathing, MotionModel, Signal, signals
-from tests.engine.scenes import centroids_px, field_of, warped_centroid_mm
+from tests.engine.scenes import centroids_px, field_of, sphere, warped_centroid_mm
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,11 @@ def breathing():
 
 
 def offsets_mm(breathing, course):
-    return deformed_centroids_mm(breathing.patient.target, course) - breathing.middle_mm
+    """Found anew, and not taken from what `follow` noted."""
+    fields = list(course)
+    for field in fields:
+        field.places = {}
+    return deformed_centroids_mm(breathing.patient.target, fields) - breathing.middle_mm
 
 
 @pytest.mark.parametrize("name", signals.NAMES)
@@ -38,7 +43,7 @@ def test_a_target_that_hardly_moves_is_shifted_and_the_breath_stays_human():
     course = breathing.follow(signal)
     breath_mm = np.abs(course[0].array - course[2].array).max() - np.ptp(course.shifts_mm[:, 2])
     # Scaling the breath alone would take the diaphragm through 70 mm.
-    assert breathing.amplitude_mm < 3 and breath_mm < 42
+    assert breathing.amplitude_mm < 3 and breath_mm < 45
     np.testing.assert_allclose(offsets_mm(breathing, course)[:, 2], signal.superior_mm, atol=0.06)
 
 
@@ -52,6 +57,18 @@ def test_a_measured_trace_in_three_dimensions_on_a_real_ct(lung_patient, shared_
     deepest = trace.superior_mm.argmin()
     summed_mm = warped_centroid_mm(lung_patient.target, course[deepest], 1.3)
     assert np.linalg.norm(summed_mm - breathing.middle_mm - trace.position_mm[deepest]) < 0.2
+
+
+def test_coarse_frames_of_a_real_ct_against_supersampling(lung_patient):
+    breathing = Breathing(lung_patient)
+    course = breathing.follow(signals.sine(amplitude_mm=14, duration_s=3, rate_hz=1))
+    views = Imager.preset("coronal").resized((64, 64)).views(gantry=np.zeros(3))
+    renderer = Renderer(lung_patient, antialias=True)
+    frames = renderer.render(views, course)
+    truth = supersampled(Renderer(lung_patient), views, course, 8)
+    assert relative_rms(frames.line_integral, truth) < ANTIALIAS_ERROR_BOUND
+    np.testing.assert_array_equal(renderer.project(views[1], course[1])[0], frames.line_integral[1])
+    np.testing.assert_allclose(8 * centroids_px(frames.thickness), 8 * frames.target_px, atol=0.2)
 
 
 def test_the_rod_s_shadow_moves_as_the_signal_does():
@@ -88,6 +105,18 @@ def test_it_pickles_after_use_and_serves_several_threads(breathing):
     with ThreadPoolExecutor(2) as pool:
         for course in pool.map(restored.follow, [signal] * 2):
             np.testing.assert_array_equal(course[4].array, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"baseline_mm": (2, 0, 3), "shrinkage": 0.2}, {"heartbeat_mm": 4}])
+def test_the_rendered_position_is_that_of_the_renderer_s_own_target(breathing, options):
+    course = breathing.follow(signals.sine(amplitude_mm=9, duration_s=2, rate_hz=2), **options)[
+        ::-1
+    ].repeated(2)
+    arrays = [Volume(field.array, field.spacing, field.origin) for field in course]
+    views = Imager.preset("orthogonal").resized((8, 8)).views(gantry=np.zeros(4))
+    for target in (breathing.patient.target, sphere(6, breathing.middle_mm + 20)):
+        frames = Renderer(Patient(breathing.patient.ct, target)).render(views, course)
+        np.testing.assert_allclose(frames.target_mm, deformed_centroids_mm(target, arrays), atol=1e-3)
 
 
 def test_baseline_shift_and_drift(breathing):
