@@ -12,7 +12,7 @@ from drrsim.anatomy.resampling import resampled
 from drrsim.motion import assess, build, register, single_ct_model
 from drrsim.motion.assessment import lung_errors_hu
 from drrsim.motion.regions import lung_mask, model_grid
-from drrsim.motion.warping import NO_MOTION, composed, inverted, nodes_mm, on_grid, warped
+from drrsim.motion.warping import NO_MOTION, composed, inverted, nodes_mm, warped
 
 POPI = REAL_CT.parent / "popi-4dct"
 _SCANNER_NOISE_HU = 20
@@ -30,7 +30,7 @@ def smooth_breath(patient):
     lungs, grid = lung_mask(patient.ct).cropped(), model_grid(patient.ct)
     x, y, z = np.moveaxis(nodes_mm(grid) - (*lungs.center_mm[:2], lungs.origin[2] + 30), -1, 0)
     share = np.exp(-((x / 140) ** 4) - (y / 100) ** 4 - (z / 110) ** 2)
-    return on_grid(np.stack([2 * np.sin(x / 60) * share, 5 * share, _TRAVEL_MM * share], -1), grid)
+    return grid.with_array(np.stack([2 * np.sin(x / 60) * share, 5 * share, _TRAVEL_MM * share], -1))
 
 
 def sliding_breath(patient):
@@ -42,7 +42,7 @@ def sliding_breath(patient):
 def scanned(ct, field, seed):
     hu = warped(ct, field, ct).array
     hu += np.random.default_rng(seed).standard_normal(hu.shape, np.float32) * _SCANNER_NOISE_HU
-    return on_grid(hu.round().astype(np.int16), ct)
+    return ct.with_array(hu.round().astype(np.int16))
 
 
 def errors_mm(found: Volume, truth: Volume, fixed: Volume):

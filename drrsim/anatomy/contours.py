@@ -51,7 +51,7 @@ def fill_contours(contours: Sequence[Floats], grid: Volume, slices_mm: Floats | 
         shares = np.diff(np.clip(faces_mm, slab.low_mm, slab.high_mm)) / step_mm
         for z in np.flatnonzero(shares > _ROUNDING):
             mask[z][box] = np.minimum(mask[z][box] + shares[z] * coverage, 1)
-    return Volume(mask, grid.spacing, grid.origin, grid.direction)
+    return grid.with_array(mask)
 
 
 def enclosed_mm3(contours: Sequence[Floats], slices_mm: Floats | None = None) -> float | None:

@@ -20,7 +20,7 @@ def resampled(volume: Volume, grid: Volume, outside: float | None = None) -> Vol
     components = np.moveaxis(source.reshape(*volume.shape, -1), -1, 0)
     read = [affine_transform(part, to_source, 0, grid.shape, np.float32, 1, **edge) for part in components]
     values = np.stack(read, axis=-1).reshape(grid.shape + source.shape[3:])
-    return Volume(values, grid.spacing, grid.origin, grid.direction)
+    return grid.with_array(values)
 
 
 def reduced(volume: Volume, spacing_mm: float) -> Volume:

@@ -77,6 +77,10 @@ class Volume:
     def center_mm(self) -> Floats:
         return self.to_lps((np.array(self.array.shape[2::-1]) - 1) / 2)
 
+    def with_array(self, array: ArrayLike) -> "Volume":
+        """Other values, placed as these are."""
+        return Volume(array, self.spacing, self.origin, self.direction)
+
     def shares_grid(self, other: "Volume") -> bool:
         """Whether both have the same voxels in the same places, to a hundredth of a voxel."""
         if self.shape != other.shape:

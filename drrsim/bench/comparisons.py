@@ -180,9 +180,7 @@ class Arena:
             return contest
         built = (warp(self._attenuation, field, self._threads, device) for warp in warps)
         warp = min(built, key=lambda candidate: min(candidate.run()[1] for _ in range(2)))
-        warped = Volume(
-            warp.run()[0], self._attenuation.spacing, self._attenuation.origin, self._attenuation.direction
-        )
+        warped = self._attenuation.with_array(warp.run()[0])
         if kind is Rtk:
             peer: Peer = Rtk(warped, self._patient, views, self._threads)
         else:

@@ -42,7 +42,7 @@ class Attenuation:
     def per_mm(self, ct: Volume) -> Volume:
         """The float32 attenuation that the kernels integrate, for references and other projectors."""
         values = self.counts(ct.array) * np.float32(self.per_mm_per_count)
-        return Volume(values, ct.spacing, ct.origin, ct.direction)
+        return ct.with_array(values)
 
 
 def _at_energy(table: NDArray[np.float64], energy_kev: float) -> float:

@@ -66,7 +66,7 @@ class PreparedGrid:
         self._backend, self._least_taps = backend, least_taps
         self._least_chord_mm = 0.0
         self._value_per_count, self._placement = value_per_count, placement
-        counts = Volume(np.moveaxis(voxels, 2, 0), volume.spacing, volume.origin, volume.direction)
+        counts = volume.with_array(np.moveaxis(voxels, 2, 0))
         self.counts = counts if keeps_counts else None
         self._index_per_mm: Floats = np.linalg.inv(lps_from_index[:3, :3]).astype(np.float64)
         self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)

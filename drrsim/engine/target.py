@@ -39,7 +39,7 @@ class LabelOptions:
 class TargetRenderer:
     def __init__(self, mask: Volume, placement: Placement, backend: Backend, antialias: bool) -> None:
         mask = mask.cropped().upright()
-        self._mask = Volume(mask.array.copy(), mask.spacing, mask.origin, mask.direction)
+        self._mask = mask.with_array(mask.array.copy())
         self._centroid_mm = mask.centroid_mm()
         self._backend = backend
         self._grid = mask_grid(_subdivided(mask), placement, backend, keeps_counts=antialias)

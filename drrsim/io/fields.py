@@ -43,7 +43,7 @@ def read_field(path: PathName) -> Volume:
         array = stored.reshape(*grid.shape, 3).astype(np.float32, copy=False)
     if not np.isfinite(array).all():
         raise InputError(f"{source} holds NaN or infinity")
-    return Volume(array, grid.spacing, grid.origin, grid.direction)
+    return grid.with_array(array)
 
 
 def _check_is_lps(path: Path, reader: Any) -> None:
@@ -91,6 +91,6 @@ def write_field(field: Volume, path: PathName, *, overwrite: bool = False) -> No
     is_skewed = not np.allclose(field.direction.T @ field.direction, np.eye(3), atol=1e-4)
     if is_skewed and ".nii" in destination.suffixes[-2:]:
         raise InputError("ITK cannot write a skewed grid as NIfTI; use .mha or .nrrd")
-    image = to_image(Volume(field.array.astype(np.float32), field.spacing, field.origin, field.direction))
+    image = to_image(field.with_array(field.array.astype(np.float32)))
     with staged_file(destination) as draft:
         sitk.WriteImage(image, str(draft))

@@ -26,7 +26,7 @@ def compact(values: NDArray[Any]) -> NDArray[Any]:
 def as_ct(stored: Volume, source: object) -> Volume:
     hounsfield = compact(stored.array)
     check_hounsfield(hounsfield, source)
-    return Volume(hounsfield, stored.spacing, stored.origin, stored.direction)
+    return stored.with_array(hounsfield)
 
 
 def check_hounsfield(values: NDArray[Any], source: object) -> None:

@@ -83,7 +83,7 @@ def _read_mask(file: ImageFile, index: int, label: int | None, phase: Phase) -> 
     """A float32 mask in 0 … 1, on the file's own grid."""
     path, stored, ct = file.path, file.volume(index), phase.grid()
     shares = _shares(stored.array, label, path).astype(np.float32, copy=False)
-    mask = Volume(shares, stored.spacing, stored.origin, stored.direction)
+    mask = stored.with_array(shares)
     centroid_mm = mask.centroid_mm()
     if not lies_inside(centroid_mm, ct):
         place = ", ".join(f"{value:.1f}" for value in centroid_mm)

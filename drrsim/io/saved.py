@@ -78,7 +78,7 @@ class SavedPatient:
                 array[box_at(offset, box.shape)] = box
             if array.shape[:3] != grid.shape:
                 raise ValueError(f"volume {number} does not have its stated shape")
-            self._volumes[number] = Volume(array, grid.spacing, grid.origin, grid.direction)
+            self._volumes[number] = grid.with_array(array)
         return self._volumes[number]
 
     def optional(self, number: int | None) -> Volume | None:

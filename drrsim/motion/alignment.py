@@ -16,7 +16,7 @@ from drrsim.motion.model import MotionModel
 from drrsim.motion.phase_models import Progress, mean_path, mid_position_model, unreported
 from drrsim.motion.regions import body_mask
 from drrsim.motion.registration import blurred_for, clamped
-from drrsim.motion.warping import NO_MOTION, empty_grid, inverted, on_grid, warped
+from drrsim.motion.warping import NO_MOTION, empty_grid, inverted, warped
 
 _LEVELS_MM = (12.0, 6.0, 3.0)
 _MARGIN_VOXELS = 13
@@ -109,8 +109,8 @@ def _body_alone(ct: Volume) -> tuple[Volume, Volume]:
         raise InputError("a CT shows no body to align")
     is_kept = grey_dilation(resampled(body, hu, outside=0).array > 0.5, 3)
     # The air round the body is kept too, since the skin's outline needs both of its sides.
-    box = on_grid(grey_dilation(is_kept, (1, _MARGIN_VOXELS, _MARGIN_VOXELS)), hu).cropped()
-    return resampled(on_grid(np.where(is_kept, hu.array, np.float32(AIR_HU)), hu), box), body
+    box = hu.with_array(grey_dilation(is_kept, (1, _MARGIN_VOXELS, _MARGIN_VOXELS))).cropped()
+    return resampled(hu.with_array(np.where(is_kept, hu.array, np.float32(AIR_HU))), box), body
 
 
 def _at(volume: Volume, spacing_mm: float) -> Volume:
@@ -129,7 +129,7 @@ def _image_at(volume: Volume, spacing_mm: float) -> Any:
 def _coarse_shift_mm(fixed: Volume, moving: Volume) -> Floats:
     """Scans cover different lengths, so their centres agree only across the body. Each height is tried."""
     fixed, moving = _at(fixed, _LEVELS_MM[0]), _at(moving, _LEVELS_MM[0])
-    centres = [on_grid(image.array - AIR_HU + 1, image).centroid_mm() for image in (fixed, moving)]
+    centres = [image.with_array(image.array - AIR_HU + 1).centroid_mm() for image in (fixed, moving)]
     lengths = [image.shape[0] * image.spacing[2] for image in (fixed, moving)]
     reach = sum(lengths) / 2 - _LEAST_OVERLAP * min(lengths)
     shifts = [centres[1] - centres[0] + (0, 0, height) for height in np.arange(-reach, reach, _LEVELS_MM[1])]

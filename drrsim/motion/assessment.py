@@ -13,7 +13,7 @@ from drrsim.errors import InputError
 from drrsim.motion.phase_models import Progress, unreported
 from drrsim.motion.regions import Regions
 from drrsim.motion.registration import clamped
-from drrsim.motion.warping import NO_MOTION, on_grid, warped
+from drrsim.motion.warping import NO_MOTION, warped
 
 # Finer voxels are skipped, not averaged, so the error is still that of the voxels as scanned.
 _SAMPLE_SPACING_MM = 2.0
@@ -65,7 +65,7 @@ def lung_errors_hu(ct: Volume, phase: Volume, fields: list[Volume]) -> list[floa
     samples = Volume(phase.array[::z, ::y, ::x], phase.spacing * steps, phase.origin, phase.direction)
     regions = Regions(phase)
     region = (regions.lungs if regions.lungs.array.any() else regions.body).cropped()
-    inside = on_grid(resampled(region, samples, outside=0).array > 0.5, samples).cropped()
+    inside = samples.with_array(resampled(region, samples, outside=0).array > 0.5).cropped()
     scanned = clamped(resampled(samples, inside)).array
     return [_rms((clamped(warped(ct, field, inside)).array - scanned)[inside.array]) for field in fields]
 

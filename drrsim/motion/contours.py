@@ -7,7 +7,7 @@ import numpy as np
 from drrsim.anatomy import Volume
 from drrsim.anatomy.resampling import resampled
 from drrsim.engine.fields import deformed_centroids_mm
-from drrsim.motion.warping import empty_grid, inverted, nodes_mm, on_grid, warped
+from drrsim.motion.warping import empty_grid, inverted, nodes_mm, warped
 
 # A small mask is subdivided to about this many voxels a side, so that interpolating it does not wear it down.
 _FINE_SIDE = 48
@@ -22,19 +22,19 @@ def carried_target(masks: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
     boxes = [_bordered(mask) for mask in masks]
     grid = _grid_around(boxes, fields)
     total = sum(warped(box, inverted(field), grid).array for box, field in zip(boxes, fields, strict=True))
-    target = on_grid(np.divide(total, len(masks)).clip(0, 1), grid).cropped()
+    target = grid.with_array(np.divide(total, len(masks)).clip(0, 1)).cropped()
     drawn_mm = np.array([box.centroid_mm() for box in boxes])
     for _ in range(2):
         target.origin += (drawn_mm - deformed_centroids_mm(target, list(fields))).mean(axis=0)
-    return on_grid(target.array.copy(), target)
+    return target.with_array(target.array.copy())
 
 
 def deformed_target(target: Volume, field: Volume) -> Volume:
     """`target` as `field` deforms it, on a small grid of its own."""
     box = _bordered(target)
     grid = _grid_around([box], [inverted(field)])
-    mask = on_grid(warped(box, field, grid).array.clip(0, 1), grid).cropped()
-    return on_grid(mask.array.copy(), mask)
+    mask = grid.with_array(warped(box, field, grid).array.clip(0, 1)).cropped()
+    return mask.with_array(mask.array.copy())
 
 
 def _bordered(mask: Volume) -> Volume:

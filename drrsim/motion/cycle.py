@@ -9,7 +9,7 @@ from drrsim.arguments import Floats
 from drrsim.engine.fields import as_deformation
 from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
-from drrsim.motion.warping import on_grid, unfolded
+from drrsim.motion.warping import unfolded
 
 # A phase that takes the target less far than this along its branch is left out.
 _LEAST_STEP_MM = 0.005
@@ -94,4 +94,4 @@ class Cycle:
         stroke = extreme.array.astype(np.float32) - self._mean
         most = max(deepest_mm / max(np.abs(stroke).max(), 1e-6), 2)
         for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
-            yield unfolded(on_grid(self._mean + np.float32(factor) * stroke, extreme), _DEEP_JACOBIAN)
+            yield unfolded(extreme.with_array(self._mean + np.float32(factor) * stroke), _DEEP_JACOBIAN)

@@ -139,7 +139,7 @@ class Landmarks:
         from scipy.ndimage import grey_opening, median_filter
 
         hu = self._regions.hu
-        bone = self._read(Volume(np.interp(hu.array, _BONE_HU, (0, 1)), hu.spacing, hu.origin, hu.direction))
+        bone = self._read(hu.with_array(np.interp(hu.array, _BONE_HU, (0, 1))))
         bone = smoothed(bone * self.body, (12, 0, 6))
         center_x, center_y, _ = self._regions.body.centroid_mm() if self.body.any() else self.grid.center_mm
         # The densest bone near the middle of the back is the arch or the body of a vertebra.

@@ -12,7 +12,7 @@ from drrsim.errors import InputError
 from drrsim.motion.assessment import lung_errors_hu
 from drrsim.motion.phase_models import Progress
 from drrsim.motion.regions import model_grid
-from drrsim.motion.warping import NO_MOTION, on_grid, unfolded
+from drrsim.motion.warping import NO_MOTION, unfolded
 
 # Fields this close to the model's own step keep their grid.
 _FINER_BELOW = 0.8
@@ -34,11 +34,11 @@ def adopted_fields(patient: Patient, fields: Sequence[Volume], progress: Progres
     grid = model_grid(patient.ct)
     for index in progress(range(len(fields)), "Checking the fields"):
         as_deformation(f"field {index + 1}", fields[index])
-        if not resampled(on_grid(np.ones(fields[index].shape, bool), fields[index]), grid, 0).array.any():
+        if not resampled(fields[index].with_array(np.ones(fields[index].shape, bool)), grid, 0).array.any():
             raise InputError(f"field {index + 1} lies outside the patient; check its origin")
     first = fields[0]
     if first.voxel_mm3 >= _FINER_BELOW**3 * grid.voxel_mm3 and all(map(first.shares_grid, fields)):
-        fields = [on_grid(field.array.astype(np.float32, copy=False), field) for field in fields]
+        fields = [field.with_array(field.array.astype(np.float32, copy=False)) for field in fields]
     else:
         # Fewer nodes can fold a field that did not fold on its own grid.
         fields = [resampled(field, grid) for field in fields]
@@ -53,7 +53,7 @@ def _check_match(patient: Patient, fields: list[Volume], progress: Progress) -> 
     errors = []
     for index in progress(range(len(fields)), "Comparing them with the phases"):
         field = fields[index]
-        trials = [NO_MOTION, field, on_grid(-field.array, field)]
+        trials = [NO_MOTION, field, field.with_array(-field.array)]
         errors.append(lung_errors_hu(patient.ct, patient.phases[index], trials))
     before, after, opposite = np.transpose(errors)
     worst = int(np.argmax(after - before))

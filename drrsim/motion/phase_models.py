@@ -9,7 +9,7 @@ from drrsim.anatomy import Volume
 from drrsim.anatomy.resampling import reduced, resampled
 from drrsim.motion.regions import lung_mask, model_grid
 from drrsim.motion.registration import Registration, blurred_for, clamped
-from drrsim.motion.warping import composed, inverted, on_grid, unfolded, warped, zero_field
+from drrsim.motion.warping import composed, inverted, unfolded, warped, zero_field
 
 # Called with the items of a slow loop and a description, as `tqdm` and `rich.progress.track` are.
 Progress = Callable[[Sequence[Any], str], Iterable[Any]]
@@ -30,7 +30,7 @@ def end_exhale_index(phases: Sequence[Volume]) -> int:
     small = [clamped(reduced(phase.upright(), _COARSE_SPACING_MM)) for phase in phases]
     images = np.stack([blurred_for(image, 2 * _COARSE_SPACING_MM).array for image in small])
     # The darkest value of each voxel gives lungs that hold those of every phase.
-    deepest = on_grid(np.min([image.array for image in small], axis=0), small[0])
+    deepest = small[0].with_array(np.min([image.array for image in small], axis=0))
     in_lungs = resampled(lung_mask(deepest), deepest, outside=0).array > 0.5
     air = -np.array([image.array[in_lungs].sum(dtype=np.float64) for image in small])
     emptiest = np.flatnonzero(air <= air.min() + _SAME_AIR * abs(air.min()))
@@ -65,7 +65,7 @@ def mean_path(fields: Sequence[Volume]) -> Volume:
 
     A field is indexed by where a point arrives, so only the inverses follow one point through the phases.
     """
-    return on_grid(np.mean([inverted(field).array for field in fields], axis=0), fields[0])
+    return fields[0].with_array(np.mean([inverted(field).array for field in fields], axis=0))
 
 
 def _median_ct(phases: Sequence[Volume], fields: Sequence[Volume], progress: Progress) -> Volume:
@@ -74,7 +74,7 @@ def _median_ct(phases: Sequence[Volume], fields: Sequence[Volume], progress: Pro
     opinions = np.empty((len(phases), *grid.shape), np.int16)
     for index in progress(range(len(phases)), "Moving them to the mid-position"):
         # Padding far below air would ring. Linear interpolation would blur the vessels of every frame.
-        phase = on_grid(np.maximum(phases[index].array, np.float32(_DARKEST_HU), dtype=np.float32), grid)
+        phase = grid.with_array(np.maximum(phases[index].array, np.float32(_DARKEST_HU), dtype=np.float32))
         hu = warped(phase, inverted(fields[index]), grid, marks_outside=True, cubic=True).array
         np.rint(hu.clip(_DARKEST_HU, _UNSEEN - 1, out=hu), out=hu)
         opinions[index] = np.fmin(hu, _UNSEEN, out=hu)
@@ -84,4 +84,4 @@ def _median_ct(phases: Sequence[Volume], fields: Sequence[Volume], progress: Pro
         seen = np.count_nonzero(ordered < _UNSEEN, axis=-1, keepdims=True)
         middle = np.take_along_axis(ordered, np.concatenate([(seen - 1) // 2, seen // 2], axis=-1), axis=-1)
         median[z] = np.where(seen[..., 0], np.rint(middle.mean(axis=-1)), grid.array[z])
-    return on_grid(median, grid)
+    return grid.with_array(median)

@@ -84,7 +84,7 @@ class Regions:
         return Volume(zeros, (step_mm,) * 3, (low + high - cells * step_mm) / 2)
 
     def _placed(self, mask: Mask) -> Volume:
-        return Volume(mask, self.hu.spacing, self.hu.origin, self.hu.direction)
+        return self.hu.with_array(mask)
 
     def _opened(self, mask: Mask, width_mm: float) -> Mask:
         """`mask` without what is narrower than `width_mm` within a slice."""

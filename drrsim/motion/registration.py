@@ -17,7 +17,6 @@ from drrsim.motion.warping import (
     corners_mm,
     empty_grid,
     nodes_mm,
-    on_grid,
     unfolded,
     warped,
     zero_field,
@@ -91,7 +90,7 @@ class Registration:
             grid = _grid_between(box[0], box[1], one.voxel_mm)
             images = _comparable(pyramid[one.voxel_mm], self._moving[one.voxel_mm], field, grid)
             rest = resampled(_demons(*images, one), field)
-            field = composed(on_grid(rest.array * fading, field) if one.lungs_only else rest, field)
+            field = composed(field.with_array(rest.array * fading) if one.lungs_only else rest, field)
         return unfolded(field)
 
     def _pyramid(self, ct: Volume) -> dict[float, Volume]:
@@ -111,7 +110,7 @@ def _comparable(fixed: Volume, moving: Volume, field: Volume, grid: Volume) -> t
     so_far = warped(moving, field, grid, marks_outside=True, cubic=True).array
     is_unseen = np.isnan(so_far + warped(fixed, NO_MOTION, grid, marks_outside=True).array)
     so_far[is_unseen] = goal[is_unseen]
-    return on_grid(goal.clip(_FLAT_BELOW_HU), grid), on_grid(so_far.clip(_FLAT_BELOW_HU), grid)
+    return grid.with_array(goal.clip(_FLAT_BELOW_HU)), grid.with_array(so_far.clip(_FLAT_BELOW_HU))
 
 
 def _demons(fixed: Volume, moving: Volume, settings: _Pass) -> Volume:
@@ -123,12 +122,12 @@ def _demons(fixed: Volume, moving: Volume, settings: _Pass) -> Volume:
     demons.SetMaximumUpdateStepLength(settings.step_voxels)
     # The default stops once the mean step is small, while the diaphragm still has far to go.
     demons.SetMaximumRMSError(0)
-    return on_grid(sitk.GetArrayFromImage(demons.Execute(to_image(fixed), to_image(moving))), fixed)
+    return fixed.with_array(sitk.GetArrayFromImage(demons.Execute(to_image(fixed), to_image(moving))))
 
 
 def clamped(ct: Volume) -> Volume:
     """Without the padding outside the scanner's circle, and without metal."""
-    return on_grid(ct.array.clip(np.int16(AIR_HU), np.int16(_BRIGHTEST_HU)), ct)
+    return ct.with_array(ct.array.clip(np.int16(AIR_HU), np.int16(_BRIGHTEST_HU)))
 
 
 def blurred_for(volume: Volume, spacing_mm: float) -> Volume:
@@ -136,4 +135,4 @@ def blurred_for(volume: Volume, spacing_mm: float) -> Volume:
     from scipy.ndimage import gaussian_filter
 
     sigmas = _BLUR_VOXELS * np.sqrt(np.maximum((spacing_mm / volume.spacing) ** 2 - 1, 0))
-    return on_grid(gaussian_filter(volume.array, sigmas[::-1], output=np.float32, mode="nearest"), volume)
+    return volume.with_array(gaussian_filter(volume.array, sigmas[::-1], output=np.float32, mode="nearest"))

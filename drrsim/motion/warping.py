@@ -26,10 +26,6 @@ def empty_grid(size: Any, spacing: Any, origin: Any, direction: Any = None) -> V
     return Volume(np.broadcast_to(np.float32(0), tuple(size)[::-1]), spacing, origin, direction)
 
 
-def on_grid(array: NDArray[Any], grid: Volume) -> Volume:
-    return Volume(array, grid.spacing, grid.origin, grid.direction)
-
-
 def corners_mm(grid: Volume) -> Floats:
     return grid.to_lps([*product(*((0, side - 1) for side in grid.shape[::-1]))])
 
@@ -40,7 +36,7 @@ def nodes_mm(grid: Volume) -> Floats:
 
 
 def zero_field(grid: Volume) -> Volume:
-    return on_grid(np.zeros((*grid.shape, 3), np.float32), grid)
+    return grid.with_array(np.zeros((*grid.shape, 3), np.float32))
 
 
 def warped(
@@ -59,17 +55,17 @@ def warped(
     result = np.empty((*grid.shape, values.shape[3]), np.float32)
     to_field, from_mm = np.linalg.inv(field.affine) @ grid.affine, np.linalg.inv(volume.affine)
     pull(values, moves, to_field, from_mm @ grid.affine, from_mm, marks_outside, cubic, result)
-    return on_grid(result.reshape(*grid.shape, *volume.array.shape[3:]), grid)
+    return grid.with_array(result.reshape(*grid.shape, *volume.array.shape[3:]))
 
 
 def composed(first: Volume, then: Volume) -> Volume:
     """The field that moves a point by `first`, and from there by `then`."""
-    return on_grid(first.array + warped(then, first, first).array, first)
+    return first.with_array(first.array + warped(then, first, first).array)
 
 
 def inverted(field: Volume) -> Volume:
     """The field that undoes `field`, at the same nodes."""
-    inverse = on_grid(-field.array, field)
+    inverse = field.with_array(-field.array)
     for _ in range(_INVERSE_ROUNDS):
         miss_mm = composed(inverse, field).array
         if np.abs(miss_mm).max() < _INVERSE_TOLERANCE_MM:
@@ -88,7 +84,7 @@ def unfolded(field: Volume, least: float = LEAST_JACOBIAN) -> Volume:
         _mark_tight(field, tight, least)
         share = np.minimum(2 * gaussian_filter(tight, sigma, mode="nearest"), 1)[..., None]
         smooth = gaussian_filter(field.array, (sigma, sigma, sigma, 0), mode="nearest")
-        field = on_grid(field.array + share * (smooth - field.array), field)
+        field = field.with_array(field.array + share * (smooth - field.array))
         # The blur keeps widening, so that even a long fold is gone in a few dozen rounds.
         sigma *= 1.1
     return field
@@ -105,4 +101,4 @@ def _mark_tight(field: Volume, marks: NDArray[np.float32], least: float) -> None
     middle = field.shape[axis] // 2
     for half in (slice(middle + 1), slice(middle, None)):
         box = (*(slice(None),) * axis, half)
-        _mark_tight(on_grid(field.array[box], field), marks[box], least)
+        _mark_tight(field.with_array(field.array[box]), marks[box], least)

@@ -29,7 +29,7 @@ def editable_ct(patient: Patient) -> Volume:
             "place in each; build the model first (drrsim motion), or edit one patient.phase(index)"
         )
     ct = patient.ct
-    return Volume(ct.array.astype(np.result_type(ct.array, np.int16)), ct.spacing, ct.origin, ct.direction)
+    return ct.with_array(ct.array.astype(np.result_type(ct.array, np.int16)))
 
 
 def edited(patient: Patient, ct: Volume, **changes: Any) -> Patient:

@@ -9,7 +9,6 @@ from drrsim.anatomy.resampling import resampled
 from drrsim.arguments import Floats, whole
 from drrsim.errors import InputError
 from drrsim.motion.regions import lung_mask
-from drrsim.motion.warping import on_grid
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, check_patient, editable_ct, edited, scanned_points
 from drrsim.phantoms.shapes import ellipsoid
@@ -83,7 +82,7 @@ def _lung_depths_mm(ct: Volume, target: Volume | None, points_mm: Floats) -> Flo
     inside = lungs.array if target is None else lungs.array | (resampled(target, lungs, outside=0).array > 0)
     depths_mm = distance_transform_edt(np.pad(inside, 1), lungs.spacing[::-1])[1:-1, 1:-1, 1:-1]
     is_lung = values_at(lungs, points_mm, 0) > 0.5
-    return np.asarray(is_lung * values_at(on_grid(depths_mm, lungs), points_mm, 0))
+    return np.asarray(is_lung * values_at(lungs.with_array(depths_mm), points_mm, 0))
 
 
 def insert_markers(

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy import Patient
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
@@ -81,7 +81,7 @@ def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.
     if patient.target is not None:
         is_free[lungs.array] &= values_at(patient.target, points_mm, 0) == 0
     depths_mm = distance_transform_edt(np.pad(is_free, 1), lungs.spacing[::-1])[1:-1, 1:-1, 1:-1]
-    depth = Volume(depths_mm, lungs.spacing, lungs.origin, lungs.direction)
+    depth = lungs.with_array(depths_mm)
     # The mask's edge is known only to half a voxel.
     envelope_mm = mass.envelope_mm(PLEURA_GAP_MM + lungs.spacing.max() / 2)
     points_mm = rng.permutation(points_mm)[:_MAX_PLACES]

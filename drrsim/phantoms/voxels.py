@@ -45,7 +45,7 @@ def coverage(shape: Shape, grid: Volume) -> tuple[Box, Field]:
 
 
 def empty_mask(grid: Volume) -> Volume:
-    return Volume(np.zeros(grid.shape, np.float32), grid.spacing, grid.origin, grid.direction)
+    return grid.with_array(np.zeros(grid.shape, np.float32))
 
 
 def spread(index: Floats, amounts: Floats, shape: tuple[int, ...]) -> tuple[tuple[Field, ...], Floats]:

@@ -10,6 +10,7 @@ from drrsim.anatomy import Volume
 from drrsim.anatomy.itk import to_image
 from drrsim.anatomy.resampling import resampled
 from drrsim.bench.peers.peer import Images
+from drrsim.motion.warping import nodes_mm
 
 
 class SimpleItkWarp:
@@ -49,7 +50,7 @@ class TorchWarp:
         import torch
 
         coarse = _spanning(attenuation, field)
-        sources_mm = coarse.to_lps(np.moveaxis(np.indices(coarse.shape)[::-1], 0, -1)) + coarse.array
+        sources_mm = nodes_mm(coarse) + coarse.array
         places = attenuation.to_index(sources_mm) * 2 / np.subtract(attenuation.shape[::-1], 1) - 1
         self._places = torch.tensor(places, dtype=torch.float32, device=device).permute(3, 0, 1, 2)[None]
         self._voxels = torch.tensor(np.ascontiguousarray(attenuation.array), device=device)[None, None]

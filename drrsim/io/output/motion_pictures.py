@@ -11,7 +11,7 @@ from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
 from drrsim.motion.assessment import PhaseFit
 from drrsim.motion.regions import Regions
-from drrsim.motion.warping import NO_MOTION, corners_mm, empty_grid, nodes_mm, on_grid, warped
+from drrsim.motion.warping import NO_MOTION, corners_mm, empty_grid, nodes_mm, warped
 
 _PIXEL_MM = 1.0
 _MOST_PIXELS = 600
@@ -35,16 +35,16 @@ class MotionPictures:
         depths = [np.sum(field.array[..., 2] * in_lungs) for field in fields]
         self._exhale, self._inhale = int(np.argmin(depths)), int(np.argmax(depths))
         travel = np.linalg.norm(fields[self._inhale].array - fields[self._exhale].array, axis=-1)
-        self._travel = on_grid(travel, fields[0])
+        self._travel = fields[0].with_array(travel)
         if patient.target is not None:
             self.through_mm = patient.target.centroid_mm()
         else:
-            weights = on_grid((travel**2 + 1e-6) * in_lungs, fields[0])
+            weights = fields[0].with_array((travel**2 + 1e-6) * in_lungs)
             weights.array *= nodes_mm(weights)[..., 0] <= weights.centroid_mm()[0]
             self.through_mm = weights.centroid_mm()
         corners = corners_mm(regions.body.cropped() if regions.body.array.any() else regions.body)
         self._planes = [self._plane(corners.min(axis=0), corners.max(axis=0), axis) for axis in (1, 0)]
-        self._ct = on_grid(patient.ct.array.astype(np.float32), patient.ct)
+        self._ct = patient.ct.with_array(patient.ct.array.astype(np.float32))
 
     def worst_phase(self) -> Figure:
         index = int(np.argmax([fit.error_before_hu or 0 for fit in self._fits]))
