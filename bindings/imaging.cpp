@@ -32,9 +32,11 @@ Launch morphology(const py::capsule& source, const Field& field, const py::capsu
 }
 
 Launch tone(const py::capsule& integral, const Field& field, const py::capsule& image,
-            const py::capsule& windows, const Pair& window, bool is_quantiles) {
+            const py::capsule& windows, const Pair& window, uint32 measured_images) {
   Launch launch = start_launch(Kernel::tone, "integral", integral, kFloat32, field);
-  if (is_quantiles && !(0 <= window[0] && window[0] <= window[1] && window[1] <= 1)) {
+  if (measured_images > uint32(launch.panel.count))
+    throw py::value_error("there are too few images to measure");
+  if (measured_images && !(0 <= window[0] && window[0] <= window[1] && window[1] <= 1)) {
     throw py::value_error("quantiles must rise within 0 … 1");
   }
   launch.set_arguments(
@@ -42,7 +44,7 @@ Launch tone(const py::capsule& integral, const Field& field, const py::capsule& 
                     launch.use_images<float>("integral", integral, kFloat32),
                     launch.use_images<uint8>("image", image, kUint8),
                     launch.use("windows", windows, kFloat32, {launch.panel.count, 2}).data<float>(),
-                    is_quantiles,
+                    int(measured_images),
                     {window[0], window[1]}});
   return launch;
 }
@@ -81,7 +83,7 @@ class NoiseModel {
   // `scale` is the size of these images over the size that the settings' lengths refer to.
   template <Kernel kernel>
   Launch apply(const py::capsule& clean, const Field& field, const py::capsule& result, float scale,
-               uint64 seed, uint64 first_index) const {
+               uint64 seed, const py::capsule& indices) const {
     Launch launch = start_launch(kernel, "images", clean, kUint8, field);
     const Panel& panel = launch.panel;
     DegradeArguments arguments = settings_;
@@ -93,7 +95,7 @@ class NoiseModel {
           launch.use("maps", result, kFloat32, {panel.count, 2, panel.rows, panel.columns}).data<float>();
     }
     arguments.seed = seed;
-    arguments.first_index = first_index;
+    arguments.indices = launch.use_indices(indices);
     arguments.beam_offset_sd_px *= scale;
     arguments.flat_radius_px.low *= scale;
     arguments.flat_radius_px.high *= scale;

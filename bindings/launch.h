@@ -37,6 +37,11 @@ struct Launch {
     return use(name, capsule, type, {panel.count, panel.rows, panel.columns}).data<Element>();
   }
 
+  // The same for the numbers that fix each image's noise. Not every library has unsigned ones of this width.
+  const uint64* use_indices(const pybind11::capsule& capsule) {
+    return use("indices", capsule, kInt64, {panel.count}).data<uint64>();
+  }
+
   template <class Arguments>
   void set_arguments(Arguments filled) {
     filled.panel = panel;
@@ -71,5 +76,6 @@ inline Launch start_launch(Kernel kernel, const char* name, const pybind11::caps
 void bind_projection(pybind11::module_& module);
 void bind_deformation(pybind11::module_& module);
 void bind_imaging(pybind11::module_& module);
+void bind_augmentation(pybind11::module_& module);
 
 }  // namespace drrsim

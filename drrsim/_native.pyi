@@ -20,6 +20,7 @@ TAIL_VOXELS: int
 MAX_ELEMENT_PX: int
 DIFFUSION_RADIUS: int
 MIST_RADIUS: int
+SOFTEN_RADIUS: int
 
 class Field:
     def __init__(self, center_px: tuple[float, float], radius_px: float | None, /) -> None: ...
@@ -93,10 +94,10 @@ class NoiseModel:
         mist_weights: _Table,
     ) -> None: ...
     def degrade(
-        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, first_index: int, /
+        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, indices: _Capsule, /
     ) -> Launch: ...
     def noise_maps(
-        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, first_index: int, /
+        self, clean: _Capsule, field: Field, result: _Capsule, scale: float, seed: int, indices: _Capsule, /
     ) -> Launch: ...
 
 def pack_blend(
@@ -122,8 +123,14 @@ def tone(
     image: _Capsule,
     windows: _Capsule,
     window: _Table,
-    is_quantiles: bool,
+    measured_images: int,
     /,
+) -> Launch: ...
+def occlude(integral: _Capsule, occluders: _Capsule, /) -> Launch: ...
+def relight(source: _Capsule, lights: _Capsule, result: _Capsule, field: Field, /) -> Launch: ...
+def warp(source: _Capsule, warps: _Capsule, result: _Capsule, dtype: str, /) -> Launch: ...
+def soften(
+    source: _Capsule, softenings: _Capsule, result: _Capsule, seed: int, indices: _Capsule, /
 ) -> Launch: ...
 def instruction_sets() -> list[str]: ...
 def run_on_cpu(launch: Launch, instruction_set: str, threads: int, /) -> None: ...

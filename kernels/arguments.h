@@ -172,9 +172,9 @@ struct ToneArguments {
   Panel panel;
   const float* integral;
   uint8* image;
-  float* windows;  // [count][2], written.
-  int finds_window;
-  float window[2];  // Percentiles as fractions if finds_window, else line integrals.
+  float* windows;       // [count][2], written.
+  int measured_images;  // Unless it is 0, image i takes its window from image i % measured_images.
+  float window[2];      // Percentiles as fractions if so, else line integrals.
 };
 
 constexpr int kGreyLevels = 256;
@@ -198,7 +198,7 @@ struct DegradeArguments {
   uint8* degraded;
   float* maps;  // [count][2][rows][columns], for the noise_maps kernel.
   uint64 seed;
-  uint64 first_index;
+  const uint64* indices;  // With the seed, each fixes one image's noise.
   NoiseMap probability;
   NoiseMap amplitude;
   float beam_offset_sd_px;
@@ -210,6 +210,56 @@ struct DegradeArguments {
   // Symmetric filters, from the centre outwards.
   float diffusion_weights[kDiffusionRadius + 1];
   float mist_weights[kMistRadius + 1];
+};
+
+// The shadow of an ellipsoid, which adds `peak` to the line integral at its centre.
+struct Occluder {
+  float column, row, radii_per_column, radii_per_row, peak;
+};
+
+struct OccludeArguments {
+  Panel panel;
+  float* integral;
+  const Occluder* occluders;
+};
+
+struct Light {
+  float brightness, contrast;
+};
+
+struct RelightArguments {
+  Panel panel;
+  const uint8* source;
+  uint8* result;
+  const Light* lights;
+};
+
+struct Warp {
+  float source_px[2][3];  // From the result's (column, row, 1) to the source's column and row.
+};
+
+struct WarpArguments {
+  Panel panel;
+  const void* source;
+  void* result;
+  const Warp* warps;
+  int is_float;  // Else the pixels are bytes.
+};
+
+constexpr int kSoftenRadius = 8;
+
+struct Softening {
+  float weights[kSoftenRadius + 1];
+  float noise_sd;
+};
+
+struct SoftenArguments {
+  Panel panel;
+  const uint8* source;
+  uint8* result;
+  const Softening* softenings;
+  const uint64* indices;
+  uint64 seed;
 };
 
 // Every kernel with its arguments. The launchers expand this list into their tables.
@@ -224,7 +274,11 @@ struct DegradeArguments {
   X(morphology, MorphologyArguments)  \
   X(tone, ToneArguments)              \
   X(degrade, DegradeArguments)        \
-  X(noise_maps, DegradeArguments)
+  X(noise_maps, DegradeArguments)     \
+  X(occlude, OccludeArguments)        \
+  X(relight, RelightArguments)        \
+  X(warp, WarpArguments)              \
+  X(soften, SoftenArguments)
 
 // These answer the host's questions, so they run there whatever the backend.
 #define DRRSIM_HOST_KERNELS(X) \

@@ -2,6 +2,7 @@
 // Noise is a function of the pixel, so each tile redraws its halo and needs nothing from its neighbours.
 #pragma once
 
+#include "filter.h"
 #include "random.h"
 
 namespace drrsim::DRRSIM_TARGET {
@@ -23,7 +24,7 @@ DRRSIM_INLINE Float radial_rise(Float falloff, Float down, Float right) {
 
 DRRSIM_INLINE Exposure draw_exposure(const DegradeArguments& arguments, int image) {
   const Panel& panel = arguments.panel;
-  const uint64 index = arguments.first_index + image;
+  const uint64 index = arguments.indices[image];
   const RandomWords beam = philox(arguments.seed, index, kBeamStream, splat(0u));
   const RandomWords base = philox(arguments.seed, index, kBaseStream, splat(0u));
   Float right, down;
@@ -108,29 +109,6 @@ struct DegradeScratch {
   GreyTables tables;
 };
 
-// Mirrors an index about the image's edges (c b a | a b c), as SciPy's filters do.
-template <class Index>
-DRRSIM_INLINE Index reflect(Index index, int size) {
-  // An image narrower than the halo mirrors more than once.
-  for (int reach = 0; reach < kNoiseHalo + kLanes; reach += size) {
-    index = index < 0 ? ~index : index;
-    index = index >= size ? 2 * size - 1 - index : index;
-  }
-  return index < 0 ? ~index : index;
-}
-
-template <int count>
-DRRSIM_INLINE Float blur(const float* center, int stride, const float (&weights)[count]) {
-  // Two sums halve the chain of dependent additions.
-  Float sums[] = {load(center) * weights[0], splat(0.0f)};
-  DRRSIM_UNROLL
-  for (int step = 1; step < count; ++step) {
-    sums[step % 2] = fma(load(center - step * stride) + load(center + step * stride), splat(weights[step]),
-                         sums[step % 2]);
-  }
-  return sums[0] + sums[1];
-}
-
 template <int tile_px>
 DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
                                 DegradeScratch<tile_px>& scratch) {
@@ -140,6 +118,7 @@ DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
   const Exposure exposure = draw_exposure(arguments, tile.image);
   copy_tables(arguments, scratch.tables);
 
+  const uint64 image_index = arguments.indices[tile.image];
   const int noise_columns = tile.columns + 2 * kNoiseHalo;
   for_each_run<kLanes * kRunsTogether>(tile.rows + 2 * kNoiseHalo, noise_columns, [&](int row, int first) {
     // One pixel's noise is a long chain of dependent steps. Taking several runs through each stage in turn
@@ -154,13 +133,10 @@ DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
     NoiseLevel level[kRunsTogether];
     RandomWords random[kRunsTogether];
     for_runs([&](int run, int column) {
-      const int start = tile.left - kNoiseHalo + column;
-      const bool is_inside = start >= 0 && start + kLanes <= panel.columns;
-      image_column[run] = is_inside ? start + lane_index() : reflect(start + lane_index(), panel.columns);
-      grey[run] = is_inside ? load(line + start) : gather(line, image_column[run]);
+      grey[run] = load_reflected(line, panel.columns, tile.left - kNoiseHalo + column, image_column[run]);
     });
     for_runs([&](int run, int) {
-      random[run] = philox(arguments.seed, arguments.first_index + tile.image, kPixelStream,
+      random[run] = philox(arguments.seed, image_index, kPixelStream,
                            UInt(image_row * panel.columns + image_column[run]));
     });
     for_runs([&](int run, int) {
@@ -198,7 +174,7 @@ DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
     const Float mist = blur(&scratch.blurred_down[row][column + kMistRadius], 1, arguments.mist_weights);
     const Float value =
         lerp(load(&blended[row + kMistRadius][column + kMistRadius]), mist, splat(arguments.mist_share));
-    const Int grey = truncate(clamp(value, splat(0.0f), splat(255.0f)) + 0.5f);
+    const Int grey = to_grey(value);
     const Mask inside = run_in_field(panel, tile.top + row, tile.left + column);
     store(arguments.degraded + pixel_offset(panel, tile.image, tile.top + row, tile.left + column),
           inside ? grey : splat(0), tile.columns - column);

@@ -34,8 +34,8 @@ def coarse_pixel_mm(views: Views, voxel_mm: float) -> float | None:
         )
     if not sizes_mm.max() <= 1.01 * sizes_mm.min():
         raise InputError("antialias needs one pixel size at the isocentre; render each tube on its own")
-    # Rounding errors must not make a new level.
-    return float(f"{sizes_mm[0]:.4g}")
+    # Rounding errors must not make a new level, even where the fifth digit is a tie.
+    return float(f"{np.round(sizes_mm[0], 8):.4g}")
 
 
 def levels_of(grid: PreparedGrid) -> Callable[[float], PreparedGrid]:

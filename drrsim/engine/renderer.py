@@ -17,11 +17,11 @@ from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
 from drrsim.engine.levels import coarse_pixel_mm, levels_of
 from drrsim.engine.target import LabelOptions, TargetRenderer
+from drrsim.engine.tone import toned
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 
 METHODS = ("trilinear", "siddon")
-WINDOW_QUANTILES = (0.005, 0.995)
 # Line integral and thickness, image, and the label before and after smoothing.
 _RENDER_BYTES_PER_PIXEL = 11
 
@@ -109,33 +109,41 @@ class Renderer:
         `label_threshold_mm`. It is then opened and closed with discs of the given widths. `window` is the
         line integrals to show as white and black; by default each image's 0.5th and 99.5th percentiles.
         """
-        self._check_views(views, _RENDER_BYTES_PER_PIXEL)
-        limits = WINDOW_QUANTILES if window is None else _check_window(window)
+        limits = None if window is None else _check_window(window)
         options = LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
         if self._target is None and options != LabelOptions(None, 0, 0):
             raise InputError("the label options need a patient with a target")
+        integral, target = self.cast(views, displacement, options)
+        if target:
+            centroids_mm = target["target_mm"]
+            target["target_px"] = self.backend.upload(views.project_each(centroids_mm, self._placement))
+            target["target_mm"] = self.backend.upload(centroids_mm)
+        return Frames(
+            views, self._cut_ends, integral, *toned(self.backend, integral, views, limits), **target
+        )
 
+    def cast(
+        self, views: Views, displacement: Displacement | None, options: LabelOptions
+    ) -> tuple[Array, dict[str, Array]]:
+        """The line integrals, and any target's `thickness`, `label` and, on the host, `target_mm`."""
+        self._check_views(views, _RENDER_BYTES_PER_PIXEL)
         backend, shape = self.backend, (len(views), *views.shape)
         grid, pixel_mm = self._grid_for(views)
-        integral, centroids_mm, target = backend.empty(shape, "float32"), np.empty((len(views), 3)), {}
+        integral, target = backend.empty(shape, "float32"), {}
         if self._target is not None:
-            target = {"thickness": backend.empty(shape, "float32"), "label": backend.empty(shape, "bool")}
+            target = {
+                "thickness": backend.empty(shape, "float32"),
+                "label": backend.empty(shape, "bool"),
+                "target_mm": np.empty((len(views), 3)),
+            }
         for run, bend in self._runs(views, displacement, pixel_mm):
             some = views[run]
             grid.project(self.method, some, bend, integral[run])
             if self._target is not None:
-                centroids_mm[run] = self._target.render(
+                target["target_mm"][run] = self._target.render(
                     some, bend, pixel_mm, options, target["thickness"][run], target["label"][run]
                 )
-        if self._target is not None:
-            target["target_px"] = backend.upload(views.project_each(centroids_mm, self._placement))
-            target["target_mm"] = backend.upload(centroids_mm)
-
-        image, windows = backend.empty(integral.shape, "uint8"), backend.empty((len(views), 2), "float32")
-        field = _native.Field(views.center_px, views.field_radius_px)
-        outputs = backend.capsule(image), backend.capsule(windows)
-        backend.run(_native.tone(backend.capsule(integral), field, *outputs, limits, window is None))
-        return Frames(views, self._cut_ends, integral, image, windows, **target)
+        return integral, target
 
     def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
         """With the size of the pixels that it is blurred for."""

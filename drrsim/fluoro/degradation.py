@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from drrsim import _native
 from drrsim.arguments import Floats, finite, one_of, positive, whole
@@ -14,14 +15,13 @@ from drrsim.engine.backends import Array, Backend
 from drrsim.engine.backends.arrays import apply_where_stored
 from drrsim.errors import InputError
 from drrsim.fluoro import synctrax
+from drrsim.fluoro.gaussian import gaussian_weights, widest_sigma_px
 from drrsim.geometry import Imager, Views
 from drrsim.geometry.views import image_shape
 
 # The beam's offset, the flat radius and the field are in pixels of an image with this shorter side.
 REFERENCE_PX = 256
 MAX_SEED = 2**64 - 1
-# Blurs are cut at this many standard deviations, as SciPy's are.
-_TRUNCATE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,16 +88,16 @@ class Degradation:
         return replace(self, field_radius_px=radius_px and radius_px * REFERENCE_PX / min(imager.shape))
 
     def __call__(
-        self, images: Array, seed: int = 0, first_index: int = 0, *, backend: Backend | None = None
+        self, images: Array, seed: int = 0, first_index: ArrayLike = 0, *, backend: Backend | None = None
     ) -> Array:
         """Degrade uint8 `[N, H, W]`, on the device that holds it, into an array of the same kind.
 
-        The noise of image i depends only on `seed` and `first_index + i`.
+        The noise of image i depends only on `seed` and `first_index + i`, or `first_index[i]` of an array.
         """
         return self._apply(self._model.degrade, "uint8", (), images, seed, first_index, backend)
 
     def noise_maps(
-        self, images: Array, seed: int = 0, first_index: int = 0, *, backend: Backend | None = None
+        self, images: Array, seed: int = 0, first_index: ArrayLike = 0, *, backend: Backend | None = None
     ) -> Array:
         """The probability and amplitude that the same call would use, float32 `[N, 2, H, W]`."""
         return self._apply(self._model.noise_maps, "float32", (2,), images, seed, first_index, backend)
@@ -129,21 +129,20 @@ class Degradation:
         channels: tuple[int, ...],
         images: Array,
         seed: int,
-        first_index: int,
+        first_index: ArrayLike,
         backend: Backend | None,
     ) -> Array:
         count, rows, columns = _batch_shape(images)
         seed = whole("seed", seed, 0, MAX_SEED)
-        first_index = whole("first_index", first_index, 0, MAX_SEED - count)
+        indices = _indices(first_index, count)
         scale = min(rows, columns) / REFERENCE_PX
         radius_px = None if self.field_radius_px is None else self.field_radius_px * scale
         circle = _native.Field(((columns - 1) / 2, (rows - 1) / 2), radius_px)
 
         def run(backend: Backend, clean: Array) -> Array:
             result = backend.empty((count, *channels, rows, columns), dtype)
-            backend.run(
-                kernel(backend.capsule(clean), circle, backend.capsule(result), scale, seed, first_index)
-            )
+            keys = seed, backend.capsule(backend.upload(indices))
+            backend.run(kernel(backend.capsule(clean), circle, backend.capsule(result), scale, *keys))
             return result
 
         return apply_where_stored(run, images, backend)
@@ -157,14 +156,21 @@ def _batch_shape(images: Array) -> tuple[int, int, int]:
 
 
 def _gaussian(name: str, sigma_px: float, most_radius: int) -> Floats:
-    """A normalised filter's weights, from its centre outwards."""
     sigma = float(positive(name, sigma_px, ()))
-    radius = int(_TRUNCATE * sigma + 0.5)
-    if radius > most_radius:
-        raise InputError(f"{name} must be below {(most_radius + 0.5) / _TRUNCATE:g}, not {sigma:g}")
-    weights = np.exp(-0.5 * (np.arange(most_radius + 1) / sigma) ** 2)
-    weights[radius + 1 :] = 0
-    return weights / (2 * weights.sum() - weights[0])
+    if sigma >= widest_sigma_px(most_radius):
+        raise InputError(f"{name} must be below {widest_sigma_px(most_radius):g}, not {sigma:g}")
+    return gaussian_weights(sigma, most_radius)
+
+
+def _indices(first_index: ArrayLike, count: int) -> NDArray[np.int64]:
+    """Their bits are what counts, so those from 2⁶³ on pass as negative."""
+    if not np.ndim(first_index):
+        first = np.uint64(whole("first_index", first_index, 0, MAX_SEED - count))
+        return (first + np.arange(count, dtype=np.uint64)).view(np.int64)
+    indices = np.asarray(first_index)
+    if indices.shape != (count,) or indices.dtype.kind not in "iu":
+        raise InputError(f"first_index must be a whole number, or one for each of the {count:,} images")
+    return indices.astype(np.int64)
 
 
 _PRESETS: dict[str, dict[str, Any]] = {

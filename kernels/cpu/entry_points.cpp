@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with DRRSIM_TARGET as its namespace. It uses nothing from the
 // standard library, whose inline functions the linker could share between instruction sets.
+#include "../augment.h"
 #include "../compose.h"
 #include "../degrade.h"
 #include "../morphology.h"
@@ -19,8 +20,9 @@ int image_tiles(const Panel& panel) { return tiles_per_image(panel, kImageTilePx
 int whole_image(const Panel&) { return 1; }
 int each_row(const Panel& panel) { return panel.rows; }
 
-void compose_task(const ComposeArguments& arguments, int index, NoScratch&) {
-  compose_tile<kImageTilePx>(arguments, index);
+template <class Arguments, void (*task)(const Arguments&, int)>
+void without_scratch(const Arguments& arguments, int index, NoScratch&) {
+  task(arguments, index);
 }
 
 template <auto task, class Arguments, class Scratch>
@@ -42,13 +44,19 @@ constexpr auto target_entry = kEntry<tasks_per_view, project_tile<Rule::target, 
 constexpr auto bent_trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear, BentScratch>>;
 constexpr auto bent_siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon, BentScratch>>;
 constexpr auto bent_target_entry = kEntry<tasks_per_view, project_tile<Rule::target, BentScratch>>;
-constexpr auto compose_entry = kEntry<image_tiles, compose_task>;
+constexpr auto compose_entry =
+    kEntry<image_tiles, without_scratch<ComposeArguments, compose_tile<kImageTilePx>>>;
 constexpr auto survey_entry = kEntry<each_row, survey_plane>;
 constexpr auto locate_entry = kEntry<whole_image, locate_mask>;
 constexpr auto morphology_entry = kEntry<image_tiles, morph_tile<kImageTilePx>>;
 constexpr auto tone_entry = kEntry<whole_image, tone_image>;
 constexpr auto degrade_entry = kEntry<image_tiles, degrade_tile<kImageTilePx>>;
 constexpr auto noise_maps_entry = kEntry<image_tiles, map_tile_noise<kImageTilePx>>;
+constexpr auto occlude_entry =
+    kEntry<image_tiles, without_scratch<OccludeArguments, occlude_tile<kImageTilePx>>>;
+constexpr auto relight_entry = kEntry<whole_image, relight_image>;
+constexpr auto warp_entry = kEntry<image_tiles, without_scratch<WarpArguments, warp_tile<kImageTilePx>>>;
+constexpr auto soften_entry = kEntry<image_tiles, soften_tile<kImageTilePx>>;
 
 }  // namespace
 

@@ -219,6 +219,16 @@ DRRSIM_INLINE Int gather(const uint8* table, Int index) {
   return by_lane<Int>([&](int lane) { return table[index[lane]]; });
 }
 
+DRRSIM_INLINE Float gather(const float* table, Int index) { return from_bits(gather_words(table, index)); }
+
+// table[index] and the byte after it, from a table of `size` bytes, which is at least four.
+DRRSIM_INLINE void gather_byte_pairs(const uint8* table, int size, Int index, Float& first, Float& second) {
+  const Int start = min(index, splat(size - 4));
+  Int words = gather_words(table, start);
+  if (any(start != index)) words >>= 8 * (index - start);
+  first = to_float(words & 0xff), second = to_float((words >> 8) & 0xff);
+}
+
 DRRSIM_INLINE void split_pairs(Int pairs, Int& first, Int& second) {
   first = pairs & 0xffff;
   second = Int(UInt(pairs) >> 16);
@@ -234,6 +244,10 @@ DRRSIM_INLINE void tally(uint32* histogram, Int bin, Mask counts) {
   const int usual = bin[__builtin_ctz(lane_bits(counts))];
   histogram[usual] += __builtin_popcount(lane_bits(counts & (bin == usual)));
   for_each_lane(counts & (bin != usual), [&](int lane) { ++histogram[bin[lane]]; });
+}
+
+DRRSIM_INLINE void add_up(uint32& total, Int parts) {
+  for (int lane = 0; lane < kLanes; ++lane) total += parts[lane];
 }
 
 template <int step = kLanes, class Body>

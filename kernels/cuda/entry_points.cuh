@@ -2,6 +2,7 @@
 #pragma once
 
 #define DRRSIM_CUDA
+#include "../augment.h"
 #include "../compose.h"
 #include "../degrade.h"
 #include "../morphology.h"
@@ -52,6 +53,20 @@ DRRSIM_ENTRY_POINT(degrade, DegradeArguments) {
 DRRSIM_ENTRY_POINT(noise_maps, DegradeArguments) {
   __shared__ GreyTables tables;
   map_tile_noise<noise_maps_shape.tile_px>(arguments, blockIdx.x, tables);
+}
+
+DRRSIM_ENTRY_POINT(occlude, OccludeArguments) { occlude_tile<occlude_shape.tile_px>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(relight, RelightArguments) {
+  __shared__ RelightScratch scratch;
+  relight_image(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(warp, WarpArguments) { warp_tile<warp_shape.tile_px>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(soften, SoftenArguments) {
+  __shared__ SoftenScratch<soften_shape.tile_px> scratch;
+  soften_tile(arguments, blockIdx.x, scratch);
 }
 
 }  // namespace drrsim::cuda

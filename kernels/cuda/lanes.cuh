@@ -52,6 +52,11 @@ DRRSIM_INLINE Float look_up(const float* table, Int index) {
   return table[index];
 }
 DRRSIM_INLINE Int gather(const uint8* table, Int index) { return table[index]; }
+DRRSIM_INLINE Float gather(const float* table, Int index) { return table[index]; }
+
+DRRSIM_INLINE void gather_byte_pairs(const uint8* table, int, Int index, Float& first, Float& second) {
+  first = table[index], second = table[index + 1];
+}
 
 DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int& second) {
   first = __ldg(voxels + index);
@@ -75,6 +80,12 @@ DRRSIM_INLINE void store_nodes(float* nodes, const Float (&parts)[3], int) {
 
 DRRSIM_INLINE void tally(uint32* histogram, Int bin, Mask counts) {
   if (counts) atomicAdd(histogram + bin, 1u);
+}
+
+// Every member of the team adds its part, and then waits for the others.
+DRRSIM_INLINE void add_up(uint32& total, Int part) {
+  atomicAdd(&total, uint32(part));
+  __syncthreads();
 }
 
 // The team calls body(row, column) once for each run of `step` pixels, then waits for all its members.

@@ -12,7 +12,8 @@ MEMORY_BYTES = 8 << 30
 # New arrays are filled with this, so that a pixel that no thread writes shows.
 RUBBISH = 77
 _RAY_CASTERS = [f"{shape}{rule}" for shape in ("", "bent_") for rule in ("trilinear", "siddon", "target")]
-ENTRY_POINTS = (*_RAY_CASTERS, "compose", "morphology", "tone", "degrade", "noise_maps")
+_AUGMENTERS = ("occlude", "relight", "warp", "soften")
+ENTRY_POINTS = (*_RAY_CASTERS, "compose", "morphology", "tone", "degrade", "noise_maps", *_AUGMENTERS)
 
 
 class EmulatedCuda(CudaBackend):
@@ -24,6 +25,7 @@ class EmulatedCuda(CudaBackend):
             device=nullcontext,
             current_device=lambda: 0,
             current_stream=lambda index: SimpleNamespace(cuda_stream=0),
+            stream=nullcontext,
             get_device_name=lambda index: "emulated",
             get_device_properties=lambda index: SimpleNamespace(total_memory=MEMORY_BYTES),
             synchronize=lambda index: None,
@@ -107,7 +109,11 @@ class EmulatedCupy(CupyBackend):
             TextureObject=TextureObject,
         )
         return SimpleNamespace(
-            cuda=SimpleNamespace(Device=Device, runtime=runtime, texture=texture),
+            cuda=SimpleNamespace(
+                Device=Device, runtime=runtime, texture=texture, get_current_stream=nullcontext
+            ),
+            concatenate=lambda arrays: np.concatenate(arrays).view(HostArray),
+            divide=np.divide,
             RawModule=RawModule,
             empty=lambda shape, dtype: np.full(shape, RUBBISH, dtype).view(HostArray),
             array=lambda array, order: np.array(array, order=order).view(HostArray),

@@ -1,0 +1,21 @@
+"""The weights of the kernels' Gaussian blurs."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from drrsim.arguments import Floats
+
+# Blurs are cut at this many standard deviations, as SciPy's are.
+_TRUNCATE = 4
+
+
+def widest_sigma_px(radius_px: int) -> float:
+    """A filter of this radius holds any blur below it."""
+    return (radius_px + 0.5) / _TRUNCATE
+
+
+def gaussian_weights(sigma_px: ArrayLike, radius_px: int) -> Floats:
+    """`[..., radius_px + 1]`: normalised, from the centre outwards. A width of zero changes nothing."""
+    sigma, steps = np.maximum(sigma_px, 1e-3)[..., None], np.arange(radius_px + 1)
+    weights = np.exp(-0.5 * (steps / sigma) ** 2) * (steps <= _TRUNCATE * sigma + 0.5)
+    return weights / (2 * weights.sum(axis=-1, keepdims=True) - weights[..., :1])
