@@ -1,7 +1,7 @@
 """Speed beside the peers. A missed target is marked in the table; only a missed error bound fails."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -74,22 +74,6 @@ def test_25000_coarse_frames(benchmark, patient, backend, report, pytestconfig):
     seconds = benchmark.stats["median"]
     cells = Result(f"{count:,} coronal frames in {seconds:.1f} s", 1e3 * seconds / count).cells()
     report([*cells, f"60 s {'met' if seconds <= 60 else 'MISSED'}"])
-
-
-def test_loader(benchmark, patient, backend, report, pytestconfig):
-    from drrsim.data import Loader, Recipe
-
-    side_px, recipe = pytestconfig.getoption("side_px"), Recipe()
-    recipe = replace(recipe, imager=recipe.imager.resized((side_px, side_px)))
-    loader = Loader(recipe, [patient], batch_size=16, samples=64, backend=backend)
-
-    def epoch():
-        batches = sum(1 for _ in loader)
-        backend.synchronize()
-        return batches
-
-    assert benchmark.pedantic(epoch, rounds=pytestconfig.getoption("rounds"), warmup_rounds=1) == len(loader)
-    report(Result("loader, batches of 16", 1e3 * benchmark.stats["median"] / loader.samples).cells())
 
 
 def test_preparing_the_volume(benchmark, patient, backend, report):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import drrsim
-from drrsim.cli import demonstration, diagnostics, inspection, motion, rendering, simulation
+from drrsim.cli import demonstration, diagnostics, generation, inspection, motion, rendering, simulation
 from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError
 
@@ -19,6 +19,8 @@ for command in (
     rendering.render,
     motion.motion,
     simulation.simulate,
+    generation.recipe,
+    generation.generate,
     diagnostics.check,
     diagnostics.bench,
 ):

@@ -5,14 +5,11 @@ from typing import Annotated
 
 import typer
 
-PatientPath = Annotated[
-    str,
-    typer.Argument(
-        metavar="PATIENT",
-        help="DICOM, a NIfTI, MHA or NRRD file, a folder of phases, a saved patient, or 'phantom'. "
-        "'phantom:3' is another seed's thorax, and 'phantom:dynamic' a sphere on a rod.",
-    ),
-]
+PATIENT_HELP = (
+    "DICOM, a NIfTI, MHA or NRRD file, a folder of phases, a saved patient, or 'phantom'. "
+    "'phantom:3' is another seed's thorax, and 'phantom:dynamic' a sphere on a rod."
+)
+PatientPath = Annotated[str, typer.Argument(metavar="PATIENT", help=PATIENT_HELP)]
 Target = Annotated[str | None, typer.Option(help="A structure's name, a mask file, or a folder of masks.")]
 Series = Annotated[
     str | None,

@@ -4,37 +4,49 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from drrsim.anatomy import Patient
 from drrsim.arguments import whole
-from drrsim.data.recipe import Recipe
-from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Batch, SampleStream
-from drrsim.engine import Renderer
-from drrsim.engine.backends import Backend, CpuBackend, select_backend
+from drrsim.data.batches import Batch, as_batch
+from drrsim.data.cohort import Patients
+from drrsim.data.ranks import own_backend
+from drrsim.data.recipes import Recipe
+from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Sampler, Stream
+from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.errors import BackendError
+from drrsim.io.paths import PathName
+
+# Renders that serve several samples are kept for a shuffled epoch, up to this many pixels of them.
+_MOST_SPARE_PIXELS = 2**27
 
 
 class Dataset(torch.utils.data.Dataset[Batch]):
-    """Call `set_epoch` before each pass for new samples. It reaches persistent workers too."""
+    """Call `set_epoch` before each pass for new samples. It reaches persistent workers too.
+
+    The arguments are those of `Loader`. Workers divide `cache_gib` among themselves.
+    """
 
     def __init__(
         self,
-        recipe: str | Recipe,
-        patients: Patient | Sequence[Patient],
+        recipe: PathName | Recipe,
+        patients: Patients,
         seed: int = 0,
         *,
         samples: int = DEFAULT_SAMPLES,
+        split: str | None = None,
         backend: str | Backend = "cpu",
         device: object = None,
+        cache_gib: float | None = None,
     ) -> None:
         self.samples = whole("samples", samples, 1, MAX_SAMPLES)
-        self._stream = SampleStream(recipe, patients, seed)
-        self._backend_choice = (backend, device)
+        self._stream = Stream.of(recipe, patients, seed, split)
+        self.recipe = self._stream.recipe
+        self._backend_choice, self._cache_gib = (backend, device), cache_gib
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._sampler: Sampler | None = None
         # Prepared now, so that forked workers share the volumes.
-        self._renderers: list[Renderer] = []
-        self._prepare()
+        self._own_sampler().prepare()
 
     def __len__(self) -> int:
         return self.samples
@@ -43,27 +55,42 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         self._epoch.fill_(whole("epoch", epoch, 0, MAX_EPOCH))
 
     def __getitem__(self, index: int) -> Batch:
-        number = int(self._epoch) * self.samples + range(self.samples)[index]
-        if not self._renderers:
-            self._prepare()
-        backend = self._renderers[0].backend
-        if not isinstance(backend, CpuBackend):
-            if os.getpid() != self._owner_pid:
-                raise BackendError(
-                    "CUDA does not survive a fork; use Loader, backend='cpu' or spawned workers"
-                )
-        elif torch.utils.data.get_worker_info() is not None:
-            # The workers already fill the cores. This changes only the worker's copy.
-            backend.threads = 1
-        return {name: values[0] for name, values in self._stream.make(self._renderers, number, 1).items()}
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
+        """A `DataLoader` calls this, so that a batch is rendered in one go."""
+        numbers = int(self._epoch) * self.samples + np.array(
+            [range(self.samples)[index] for index in indices]
+        )
+        sampler = self._own_sampler()
+        with sampler.backend.on_torch_stream():
+            batch = as_batch(sampler.backend, sampler.make(numbers))
+        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_renderers": []}
+        return {**vars(self), "_sampler": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._epoch.share_memory_()
 
-    def _prepare(self) -> None:
-        self._renderers = self._stream.prepare(select_backend(*self._backend_choice))
-        self._owner_pid = os.getpid()
+    def _own_sampler(self) -> Sampler:
+        if self._sampler is None:
+            recipe = self.recipe
+            spare_scenes = min(
+                -(-self.samples // recipe.windows_per_scene), _MOST_SPARE_PIXELS // recipe.pixels_per_scene
+            )
+            backend = own_backend(*self._backend_choice, threads=None)
+            self._sampler, self._owner_pid = (
+                Sampler(self._stream, backend, self._cache_gib, spare_scenes),
+                os.getpid(),
+            )
+        backend, worker = self._sampler.backend, torch.utils.data.get_worker_info()
+        if not isinstance(backend, CpuBackend) and os.getpid() != self._owner_pid:
+            raise BackendError("CUDA does not survive a fork; use Loader, backend='cpu' or spawned workers")
+        if worker is not None:
+            # These change only the worker's copy. The workers already fill the cores.
+            self._sampler.subjects.sharers = worker.num_workers
+            if isinstance(backend, CpuBackend):
+                backend.threads = 1
+        return self._sampler

@@ -1,50 +1,158 @@
-"""Batches made on the training device."""
+"""Batches made on the training device, ahead of their use."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
 
-from drrsim.anatomy import Patient
 from drrsim.arguments import whole
-from drrsim.data.recipe import Recipe
-from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Batch, SampleStream
-from drrsim.engine.backends import Backend, select_backend
+from drrsim.data.batches import Batch, ahead, as_batch, require_torch
+from drrsim.data.cohort import Patients
+from drrsim.data.draws import Numbers
+from drrsim.data.passes import Pass, Spans
+from drrsim.data.ranks import Rank, find_rank, own_backend
+from drrsim.data.recipes import Recipe
+from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Sampler, Stream
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.io.paths import PathName
+
+STATE_VERSION = 1
+MAX_PREFETCH = 64
+# A pixel as it is rendered, degraded, augmented and handed over.
+_BYTES_PER_PIXEL = 24
 
 
 class Loader:
-    """Yields dicts of torch tensors. An epoch is `samples` long, and each pass draws new ones.
+    """Yields dicts of torch tensors, or of the backend's own arrays unless `as_torch`.
 
-    `image` and `label` are float32 `[B, 1, H, W]` in 0 … 1. The last batch of an epoch may be short.
+    An epoch is `samples` long, over all ranks together. Each training pass draws new samples, while a
+    `split` of "validation" or "test" repeats its own. `prefetch` batches are made ahead, in a thread.
+    `cache_gib` bounds the prepared patients. `rank` and `world_size` default to those of the run.
     """
+
+    # What the next pass gives, and how far the current one has got: its epoch, its plan and its batches.
+    _epoch: int
+    _spans: Spans
+    _progress: tuple[int, Pass, int] | None
 
     def __init__(
         self,
-        recipe: str | Recipe,
-        patients: Patient | Sequence[Patient],
+        recipe: PathName | Recipe,
+        patients: Patients,
         batch_size: int = 16,
         seed: int = 0,
         *,
         samples: int = DEFAULT_SAMPLES,
+        split: str | None = None,
         backend: str | Backend = "auto",
         device: object = None,
         threads: int | None = None,
+        prefetch: int = 2,
+        cache_gib: float | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        as_torch: bool = True,
     ) -> None:
+        if as_torch:
+            require_torch("Loader, without as_torch=False,")
         self.batch_size = whole("batch_size", batch_size, 1, MAX_SAMPLES)
         self.samples = whole("samples", samples, 1, MAX_SAMPLES)
-        self._stream = SampleStream(recipe, patients, seed)
-        self._renderers = self._stream.prepare(select_backend(backend, device, threads))
-        self._epoch = 0
+        self._prefetch, self._as_torch = whole("prefetch", prefetch, 0, MAX_PREFETCH), as_torch
+        self._given_rank = rank, world_size
+        self._stream = Stream.of(recipe, patients, seed, split)
+        self.recipe = self._stream.recipe
+        self.backend = own_backend(backend, device, threads)
+        self.device = self.backend.device_name
+        self._check_memory()
+        self._sampler = Sampler(self._stream, self.backend, cache_gib)
+        self._begin(0)
 
     def __len__(self) -> int:
-        return -(-self.samples // self.batch_size)
+        """The batches that each rank gets from a whole epoch."""
+        return Pass([(0, self.samples)], self.batch_size, self._rank().world_size).steps
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch."""
-        self._epoch = whole("epoch", epoch, 0, MAX_EPOCH)
+        """Make the next pass this epoch. A restored position in that epoch is kept."""
+        if whole("epoch", epoch, 0, MAX_EPOCH) != self._epoch or self._progress is not None:
+            self._begin(epoch)
 
     def __iter__(self) -> Iterator[Batch]:
+        rank, epoch = self._rank(), self._epoch
+        this_pass = Pass(self._spans, self.batch_size, rank.world_size)
         # Counted at the start, so that a pass left early is not repeated.
-        first = self._epoch * self.samples
-        self._epoch += 1
-        return (
-            self._stream.make(self._renderers, first + start, min(self.batch_size, self.samples - start))
-            for start in range(0, self.samples, self.batch_size)
+        self._begin(epoch + self._stream.is_training)
+        numbers = (
+            epoch * self.samples + this_pass.batch(rank.number, step) for step in range(this_pass.steps)
         )
+        with closing(ahead(map(self._job, numbers), self._prefetch)) as batches:
+            for done, batch in enumerate(batches, 1):
+                self._progress = (epoch, this_pass, done) if done < this_pass.steps else None
+                yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. It is the same on every rank, and is plain JSON."""
+        epoch, spans = self._epoch, self._spans
+        if self._progress is not None:
+            epoch, this_pass, done = self._progress
+            spans = this_pass.left_after(done)
+        return {**self._identity(), "epoch": epoch, "left": [list(span) for span in spans]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass finishes the saved one, at any batch size and number of ranks."""
+        if not isinstance(state, Mapping) or not state.keys() >= {"format_version", "epoch", "left"}:
+            raise InputError("this is not what Loader.state_dict returns")
+        for name, own in self._identity().items():
+            if state.get(name) != own:
+                values = "" if name in ("recipe", "patients") else f": {state.get(name)!r}, not {own!r}"
+                raise InputError(f"the saved position differs from this loader in its {name}{values}")
+        spans = [
+            (whole("a start", start, 0, self.samples), whole("an end", stop, start, self.samples))
+            for start, stop in state["left"]
+        ]
+        self._begin(whole("epoch", state["epoch"], 0, MAX_EPOCH))
+        self._spans = spans
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self._spans, self._progress = int(epoch), [(0, self.samples)], None
+
+    def _job(self, numbers: Numbers) -> Callable[[], Batch]:
+        # Queued on the consumer's stream, a batch is ready there with no wait on the host.
+        stream = self.backend.on_torch_stream() if self._as_torch else self.backend.on_own_stream()
+
+        def make() -> Batch:
+            with stream:
+                return as_batch(self.backend, self._sampler.make(numbers), self._as_torch)
+
+        return make
+
+    def _rank(self) -> Rank:
+        # Asked anew each time, as the process group may start after the loader is made.
+        rank = find_rank(*self._given_rank)
+        if self.samples < rank.world_size:
+            raise InputError(f"{self.samples} samples are too few for {rank.world_size} ranks")
+        return rank
+
+    def _identity(self) -> dict[str, Any]:
+        stream = self._stream
+        contents = {"recipe": stream.recipe.to_dict(), "patients": stream.cohort.numbers}
+        return {
+            "format_version": STATE_VERSION,
+            "seed": stream.draws.seed,
+            "split": stream.draws.split,
+            "samples": self.samples,
+            **{
+                name: hashlib.sha256(json.dumps(value).encode()).hexdigest()
+                for name, value in contents.items()
+            },
+        }
+
+    def _check_memory(self) -> None:
+        count = min(self.batch_size, -(-self.samples // self._rank().world_size))
+        size_bytes = count * self.recipe.pixels_per_sample * _BYTES_PER_PIXEL
+        if size_bytes > self.backend.memory_bytes:
+            raise InputError(
+                f"a batch of {count:,} would take {size_bytes / 2**30:,.1f} GiB, but the {self.backend.name} "
+                f"backend has {self.backend.memory_bytes / 2**30:,.1f} GiB"
+            )

@@ -1,119 +1,196 @@
-"""Sample i as a pure function of the recipe, the patients, the seed and i."""
+"""Sample i as a pure function of the recipe, the patients, the seed, the split and i."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from drrsim.anatomy import Patient
-from drrsim.arguments import Floats, whole
-from drrsim.data.recipe import Recipe, resolve_recipe
-from drrsim.engine import Renderer
-from drrsim.engine.backends import Backend
+from drrsim.data import failures
+from drrsim.data.augmentation import Augmenter, image_numbers, projected
+from drrsim.data.cohort import Cohort, Patients
+from drrsim.data.draws import SPLITS, Draws, Numbers, Purpose
+from drrsim.data.recipes import Recipe
+from drrsim.data.scenes import ANGLES, Scene, Studio
+from drrsim.data.schedule import Origins, Schedule
+from drrsim.data.subjects import Subjects
+from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
-from drrsim.fluoro.degradation import MAX_SEED
-from drrsim.geometry import Views
+from drrsim.fluoro.retouching import relit
+from drrsim.io.paths import PathName
 
-Batch = dict[str, torch.Tensor]
+Item = TypeVar("Item")
 
 DEFAULT_SAMPLES = 1024
-# Together these keep a sample's number within 63 bits.
-MAX_SAMPLES = 2**40
-MAX_EPOCH = 2**22
-
-# Patient, tube, gantry, couch and three for the shift, rounded up to whole Philox blocks of four.
-_DRAWS = 8
+# Together these keep the number of any image within 63 bits.
+MAX_SAMPLES = 2**34
+MAX_EPOCH = 2**20
 _TRIAL_POSES = 256
-_LEAST_SHARE_IN_VIEW = 0.5
 
 
-class SampleStream:
-    """The endless, numbered samples. It holds no device memory, so it can be pickled."""
+class Samples(NamedTuple):
+    layers: dict[str, Array]
+    """`[B, C, H, W]` on the device: uint8 images, bool labels and float32 thickness."""
+    facts: dict[str, NDArray[Any]]
+    """On the host, as int64 or float32."""
 
-    def __init__(self, recipe: str | Recipe, patients: Patient | Sequence[Patient], seed: int) -> None:
-        self.recipe = resolve_recipe(recipe)
-        self.seed = whole("seed", seed, 0, MAX_SEED)
-        self.patients = [patients] if isinstance(patients, Patient | str) else list(patients)
-        if not self.patients:
+
+@dataclass(frozen=True)
+class Stream:
+    """What fixes the endless, numbered samples. It holds no device memory, so it can be pickled."""
+
+    recipe: Recipe
+    cohort: Cohort
+    draws: Draws
+
+    @classmethod
+    def of(cls, recipe: PathName | Recipe, patients: Patients, seed: int, split: str | None) -> "Stream":
+        recipe, cohort = Recipe.load(recipe), Cohort(patients)
+        if not len(cohort):
             raise InputError("there are no patients to draw samples from")
-        _, trial_views = self._draw(0, _TRIAL_POSES)
-        for number, patient in enumerate(self.patients):
-            if not isinstance(patient, Patient):
-                raise InputError(f"patient {number} must be a drrsim.Patient, not {type(patient).__name__}")
-            if patient.target is None:
-                raise InputError(f"patient {number} has no target to label; load it with target=")
-            _check_in_view(number, patient, patient.target.centroid_mm(), trial_views)
-        degradation = self.recipe.degradation
-        self._degradation = degradation and degradation.with_field_of(self.recipe.imager)
+        draws = Draws(seed, cohort.role if split is None else split)
+        if draws.split != SPLITS[0]:
+            recipe = recipe.changed(augmentation=None, reuse=1)
+        return cls(recipe, cohort, draws)
 
-    def prepare(self, backend: Backend) -> list[Renderer]:
-        return [Renderer(patient, self.recipe.method, backend) for patient in self.patients]
+    @property
+    def is_training(self) -> bool:
+        return self.draws.split == SPLITS[0]
 
-    def make(self, renderers: list[Renderer], first: int, count: int) -> Batch:
-        """Samples first … first + count − 1, on the renderers' device."""
-        backend = renderers[0].backend
-        patient_numbers, views = self._draw(first, count)
-        with backend.on_torch_stream():
-            batch = self._render(renderers, patient_numbers, views)
-            if self._degradation is not None:
-                degraded = self._degradation(batch["image"], self.seed, first, backend=backend)
-                batch["image"] = backend.to_torch(degraded)
-            facts = {name: views.poses[name] for name in ("tube", "gantry_deg", "couch_deg", "shift_mm")}
-            facts.update(patient=patient_numbers, index=first + np.arange(count))
-            batch |= {name: backend.to_torch(backend.upload(values.copy())) for name, values in facts.items()}
-            batch["image"] = batch["image"][:, None].float().div_(255)
-            batch["label"] = batch["label"][:, None].float()
-            return {
-                name: values.float() if values.is_floating_point() else values
-                for name, values in batch.items()
-            }
 
-    def _draw(self, first: int, count: int) -> tuple[NDArray[np.int64], Views]:
-        recipe = self.recipe
-        words = np.random.Philox(key=self.seed, counter=first * _DRAWS // 4).random_raw((count, _DRAWS))
-        patient, tube, gantry, couch, radius, height, azimuth, _ = (words.T >> np.uint64(11)) / 2.0**53
-        views = recipe.imager.views(
-            gantry=np.interp(gantry, (0, 1), recipe.gantry_deg),
-            couch=np.interp(couch, (0, 1), recipe.couch_deg),
-            shift_mm=recipe.max_shift_mm * _in_unit_ball(radius, height, azimuth),
+class Take(NamedTuple):
+    scene: Scene
+    image: Array
+
+
+class Shelf(Generic[Item]):
+    """Keeps the items that were asked for last."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[int, Item] = OrderedDict()
+
+    def fetch(self, numbers: Numbers, make: Callable[[Numbers], Iterator[tuple[int, Item]]]) -> list[Item]:
+        wanted = numbers.tolist()
+        if missing := sorted(set(wanted).difference(self._items)):
+            self._items.update(make(np.array(missing)))
+        for number in wanted:
+            self._items.move_to_end(number)
+        found = [self._items[number] for number in wanted]
+        while len(self._items) > self._capacity:
+            self._items.popitem(last=False)
+        return found
+
+
+class Sampler:
+    """Makes a stream's samples on one backend. It keeps `spare_scenes` more than samples in order need."""
+
+    def __init__(
+        self, stream: Stream, backend: Backend, cache_gib: float | None, spare_scenes: int = 0
+    ) -> None:
+        recipe = stream.recipe
+        self.backend, self._stream, self._lock = backend, stream, Lock()
+        self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
+        self._studio, self._views_per_frame = Studio(recipe, stream.draws, backend), recipe.views_per_frame
+        self._panel, _ = self._studio.pose(np.arange(_TRIAL_POSES))
+        self.subjects = Subjects(stream.cohort, recipe, backend, self._panel, cache_gib)
+        for place in filter(stream.cohort.is_in_memory, range(len(stream.cohort))):
+            self.subjects.open(place)
+        noise = recipe.degradation
+        self._degradation = None if noise is None else noise.build().with_field_of(self._panel)
+        # A batch may reach from one block of scenes into the next.
+        capacity = 2 * recipe.scenes_at_once + spare_scenes
+        self._scenes: Shelf[Scene] = Shelf(capacity * (self.schedule.uses > 1))
+        self._takes: Shelf[Take] = Shelf(capacity * (self.schedule.windows > 1))
+
+    def prepare(self) -> None:
+        """Makes the first patients ready now: all of them, if they fit in the cache."""
+        for place in self.schedule.patients(np.arange(len(self._stream.cohort))).tolist():
+            before_bytes = self.subjects.size_bytes
+            with self.subjects.using(place) as subject:
+                subject.prepare()
+            if 2 * self.subjects.size_bytes - before_bytes > self.subjects.most_bytes:
+                break
+
+    def make(self, numbers: Numbers) -> Samples:
+        recipe, origins = self._stream.recipe, self.schedule.origins(numbers)
+        with self._lock:
+            takes = self._takes.fetch(origins.take, self._expose)
+        augmenter = Augmenter(recipe.augmentation, self._stream.draws, numbers, self._panel)
+        facts = self._facts(numbers, origins, [take.scene for take in takes], augmenter)
+
+        channels = recipe.window.past_frames * self._views_per_frame
+        runs = [slice(first, first + channels) for first in (origins.frame * self._views_per_frame).tolist()]
+        sources = {"image": [take.image for take in takes]}
+        for name in takes[0].scene.layers:
+            if name != "clean" or recipe.task == "restoration":
+                sources[name] = [take.scene.layers[name] for take in takes]
+        layers = {
+            name: self.backend.joined([images[run] for images, run in zip(arrays, runs, strict=True)])
+            for name, arrays in sources.items()
+        }
+        shape = (len(numbers), channels, *self._panel.shape)
+        return Samples(
+            {name: layer.reshape(shape) for name, layer in augmenter.apply(self.backend, layers).items()},
+            facts,
         )
-        tubes = len(recipe.imager.tubes)
-        chosen = np.arange(count) * tubes + (tube * tubes).astype(np.int64)
-        return (patient * len(self.patients)).astype(np.int64), views[chosen]
 
-    def _render(self, renderers: list[Renderer], patient_numbers: NDArray[np.int64], views: Views) -> Batch:
-        """Each patient's views go in one launch, and are then put back in the samples' order."""
-        recipe, backend = self.recipe, renderers[0].backend
-        parts = [
-            renderers[number].render(
-                views[patient_numbers == number],
-                label_threshold_mm=recipe.label_threshold_mm,
-                label_opening_px=recipe.label_opening_px,
-                label_closing_px=recipe.label_closing_px,
+    def _shoot(self, scenes: Numbers) -> Iterator[tuple[int, Scene]]:
+        places, (views, phase_shares) = self.schedule.patients(scenes), self._studio.pose(scenes)
+        # Those at hand go first, before others can push them out of the cache.
+        for place in sorted(dict.fromkeys(places.tolist()), key=lambda place: place not in self.subjects):
+            is_own, number = places == place, self._stream.cohort.numbers[place]
+            own = scenes[is_own], views[is_own.repeat(self._views_per_frame)], phase_shares[is_own]
+            with self.subjects.using(place) as subject:
+                shot = list(self._studio.shoot(subject, number, *own))
+            yield from shot
+
+    def _expose(self, takes: Numbers) -> Iterator[tuple[int, Take]]:
+        settings, draws = self._stream.recipe.failures, self._stream.draws
+        scenes = self._scenes.fetch(takes // self.schedule.uses, self._shoot)
+        images = self.backend.joined([scene.layers["clean"] for scene in scenes])
+        count = len(images) // len(takes)
+        if settings.scatter.probability or settings.inhale.probability:
+            lights = failures.lights(settings, draws, takes, np.array([scene.inhale for scene in scenes]))
+            images = relit(
+                self.backend, images, self._panel, *(part.repeat(self._views_per_frame) for part in lights)
             )
-            for number in np.unique(patient_numbers)
+        if self._degradation is not None:
+            keys = draws.key(Purpose.DEGRADATION), image_numbers(takes, count)
+            images = self._degradation(images, *keys, backend=self.backend)
+        for place, (number, scene) in enumerate(zip(takes.tolist(), scenes, strict=True)):
+            yield number, Take(scene, images[place * count : (place + 1) * count])
+
+    def _facts(
+        self, numbers: Numbers, origins: Origins, scenes: list[Scene], augmenter: Augmenter
+    ) -> dict[str, NDArray[Any]]:
+        task, window = self._stream.recipe.task, self._stream.recipe.window
+        records = np.array([scene.facts for scene in scenes], self._studio.facts_dtype)
+        span = window.past_frames + window.future_frames
+        runs = [
+            (scene, slice(first, first + span))
+            for scene, first in zip(scenes, origins.frame.tolist(), strict=True)
         ]
-        names = ("image", "label", "target_px", "target_mm")
-        pieces = {name: [backend.to_torch(getattr(part, name)) for part in parts] for name in names}
-        if len(parts) == 1:
-            return {name: tensors[0] for name, tensors in pieces.items()}
-        places = backend.to_torch(backend.upload(np.argsort(np.argsort(patient_numbers, kind="stable"))))
-        return {name: torch.cat(tensors)[places] for name, tensors in pieces.items()}
+        target_mm = None if task == "restoration" else np.array([scene.target_mm[run] for scene, run in runs])
+        matrices, seen_mm = augmenter.move(records["matrix"], target_mm)
 
-
-def _check_in_view(number: int, patient: Patient, target_mm: Floats, views: Views) -> None:
-    """A plan's isocentre may belong to another lesion, which would leave most labels empty."""
-    if views.sees(views.project(target_mm, patient)).mean() < _LEAST_SHARE_IN_VIEW:
-        raise InputError(
-            f"patient {number}'s target is out of view in most poses. It lies "
-            f"{np.linalg.norm(target_mm - patient.isocenter):.0f} mm from the isocentre; to centre on "
-            "it, use Patient(patient.ct, patient.target, position=patient.position)"
-        )
-
-
-def _in_unit_ball(radius: Floats, height: Floats, azimuth: Floats) -> Floats:
-    """Maps three uniform numbers in 0 … 1 to uniform points `[N, 3]`."""
-    z = 2 * height - 1
-    ring, angle_rad = np.sqrt(1 - z**2), 2 * np.pi * azimuth
-    return (np.cbrt(radius) * np.stack([ring * np.cos(angle_rad), ring * np.sin(angle_rad), z])).T
+        # Only a task with several frames or views has an axis for them.
+        frames = slice(window.past_frames) if task == "forecasting" else 0
+        views = slice(None) if task == "regression" else 0
+        facts: dict[str, NDArray[Any]] = {"index": numbers, "scene": origins.scene, "frame": origins.frame}
+        facts |= {name: records[name] for name in ("patient", "phase", *ANGLES, "shift_mm", "isocenter_mm")}
+        facts |= {"tube": records["tube"][:, views], "matrix": matrices[:, views]}
+        facts["inhale"] = np.array([scene.inhale[run] for scene, run in runs])[:, frames]
+        if target_mm is not None and seen_mm is not None:
+            position_mm = seen_mm - records["isocenter_mm"][:, None]
+            facts |= {"target_mm": target_mm[:, frames], "position_mm": position_mm[:, frames]}
+            facts["target_px"] = projected(matrices, target_mm)[:, frames, views]
+            if task == "forecasting":
+                facts["future_mm"] = position_mm[:, window.past_frames :]
+        return {
+            name: values.astype(np.float32 if values.dtype == float else np.int64)
+            for name, values in facts.items()
+        }

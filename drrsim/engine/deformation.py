@@ -132,7 +132,7 @@ class Deformation(Volume):
     ) -> None:
         grid = basis.grid
         self.spacing, self.origin, self.direction = grid.spacing, grid.origin, grid.direction
-        self.basis, self._weights, self._shrinkage = basis, weights, shrinkage
+        self.basis, self.weights, self._shrinkage = basis, weights, shrinkage
         self.places: dict[bytes, Floats] = {}
         """What a `Locator` has found already, by its key."""
         self._has_spline = spline is not None
@@ -178,9 +178,9 @@ class Deformation(Volume):
         if self._has_spline:
             return self.survey
         ranges, curvatures = self.basis.plane_extents
-        ends = ranges.T[..., None] * self._weights
+        ends = ranges.T[..., None] * self.weights
         reach_mm = np.array([ends.min(axis=0).sum(axis=0), ends.max(axis=0).sum(axis=0)])
-        curvature = np.linalg.norm(np.abs(self._weights).T @ curvatures, axis=0)
+        curvature = np.linalg.norm(np.abs(self.weights).T @ curvatures, axis=0)
         if self._shrinkage is not None:
             reach_mm += np.array([[-1], [1]]) * self._shrinkage.radius_mm * abs(1 - self._shrinkage.scale)
             curvature += np.inf

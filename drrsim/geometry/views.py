@@ -119,10 +119,17 @@ class Views:
         """`[N]`: the side of a square of one pixel's area, at the machine's isocentre."""
         source, center, column_step, row_step = self.vectors.transpose(1, 0, 2)
         normal = np.cross(column_step, row_step)
-        tilt = rotation(X, self.poses["pitch_deg"]) @ rotation(Y, self.poses["roll_deg"])
-        isocenter = -(self.poses["shift_mm"][:, None] @ tilt)[:, 0]
-        share = np.vecdot(isocenter - source, normal) / np.vecdot(center - source, normal)
+        share = np.vecdot(self._isocenter_on_table_mm() - source, normal) / np.vecdot(center - source, normal)
         return np.sqrt(np.linalg.norm(normal, axis=1)) * (1 if self.parallel else np.abs(share))
+
+    def isocenter_mm(self, patient: Placement) -> Floats:
+        """`[N, 3]`: the LPS point that the table's shift has brought to the machine's isocentre."""
+        matrix = lps_from_table(patient)
+        return self._isocenter_on_table_mm() @ matrix[:3, :3].T + matrix[:3, 3]
+
+    def _isocenter_on_table_mm(self) -> Floats:
+        tilt = rotation(X, self.poses["pitch_deg"]) @ rotation(Y, self.poses["roll_deg"])
+        return -(self.poses["shift_mm"][:, None] @ tilt)[:, 0]
 
     def rays(self, pixels: ArrayLike, patient: Placement) -> tuple[Floats, Floats]:
         """Where the rays of `pixels` (`[N, ..., 2]`, column and row) start and end, in LPS."""

@@ -73,6 +73,12 @@ class Breathing:
         """
         return self._hybrids.draw(seed, index, points, max_shift_mm, smoothing_mm, weights)
 
+    def inhale_of(self, hybrid: Deformation) -> float:
+        """How full the lungs are under a hybrid's blend of phases: from 0 at exhale to 1 at inhale."""
+        descents_mm = self._descents_mm
+        above_least_mm = (hybrid.weights[2::3, 2] * descents_mm).sum() - descents_mm.min()
+        return float(np.clip(above_least_mm / max(np.ptp(descents_mm), 1e-9), 0, 1))
+
     def follow(
         self,
         signal: Signal,
@@ -107,6 +113,11 @@ class Breathing:
     @cached_property
     def _hybrids(self) -> HybridDraws:
         return HybridDraws(self.model, body_mask(self.patient.ct), self._host)
+
+    @cached_property
+    def _descents_mm(self) -> Floats:
+        """Fields pull back, so tissue that has gone down reads from above."""
+        return np.array([field.array[..., 2].mean(dtype=float) for field in self.model.fields])
 
     def _shrinkage(self, lost_share: float) -> Shrinkage | None:
         if not 0 <= finite("shrinkage", lost_share, ()) <= 0.9:

@@ -13,7 +13,8 @@ from tests.emulation.build import ROOT
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["demo"], ["inspect"], ["render"], ["simulate"], ["check"], ["bench"]]
+    "command",
+    [[], ["demo"], ["inspect"], ["render"], ["simulate"], ["recipe"], ["generate"], ["check"], ["bench"]],
 )
 def test_help_has_an_example(run, command):
     status, text, _ = run(*command, "--help")

@@ -1,139 +1,215 @@
+"""Sample i is the same however it is asked for, and comes once."""
+
+import json
 import pickle
+import subprocess
+import sys
+import threading
+import time
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose, assert_array_equal
 
-from drrsim import BackendError, Degradation, Imager, InputError, Patient, Renderer, phantoms
-from drrsim.data import Dataset, Loader, Recipe
+from drrsim import BackendError, InputError, Patient
+from drrsim.data import Dataset, Loader
+from drrsim.data.passes import Pass
+from drrsim.data.samples import Sampler
+from tests.data.batches import EVERYTHING, assert_same, in_order, joined, picked, small
 from tests.emulation.backends import EmulatedCuda
 
-IMAGER = Imager.preset("synctrax").resized((32, 32))
-SMALL = Recipe(IMAGER)
+TASKS = ["segmentation", "restoration", "regression", "forecasting"]
 
 
-@pytest.fixture(scope="module")
-def cohort():
-    return [phantoms.thorax(seed, spacing_mm=8) for seed in range(2)]
+@pytest.mark.parametrize("task", TASKS)
+def test_samples_depend_on_no_batch_size_thread_count_cache_or_history(cohort, task):
+    recipe = small(task, **EVERYTHING)
+    loader = Loader(recipe, cohort, 12, samples=12, backend="cpu")
+    expected = joined([*loader, *loader])
+    assert len(expected["image"].unique(dim=0)) == 24
+    other = Loader(recipe, cohort, 5, samples=24, backend="cpu", threads=1, prefetch=0, cache_gib=1e-9)
+    with pytest.warns(UserWarning, match="read again and again"):
+        assert_same(joined(other), expected)
+    dataset = Dataset(recipe, cohort, samples=24)
+    for index in (23, 2, 17, 9):
+        assert_same(dataset[index], picked(expected, index))
 
 
-def joined(batches):
-    batches = list(batches)
-    return {name: torch.cat([batch[name] for batch in batches]).cpu() for name in batches[0]}
+@pytest.mark.parametrize("task", ["regression", "forecasting"])
+def test_every_backend_agrees_with_the_cpu_and_with_itself(backend, cohort, task):
+    recipe = small(task, **EVERYTHING, size_px=12)
+    loaders = [
+        Loader(recipe, cohort[0], size, samples=3, backend=on)
+        for size, on in ((3, "cpu"), (3, backend), (2, backend))
+    ]
+    expected, found, again = map(joined, loaders)
+    assert_same(found, again)
+    assert (found.pop("image") - expected.pop("image")).abs().mean() < 0.004
+    assert (found.pop("label", torch.zeros(1)) != expected.pop("label", 0)).float().mean() < 0.004
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=1e-4)
 
 
-def assert_same(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+def test_seeds_epochs_and_splits_share_no_pose_deformation_or_noise(cohort):
+    def two_passes(recipe, seed, split):
+        loader = Loader(recipe, cohort[0], seed=seed, samples=4, split=split, backend="cpu")
+        first, second = joined(loader), joined(loader)
+        if split != "training":
+            assert_same(first, second)
+        return [first, second][: 1 + (split == "training")]
+
+    streams = [(0, "training"), (1, "training"), (0, "validation"), (0, "test")]
+    for recipe, key in [
+        (small(), "couch_deg"),
+        (small("resnet50"), "target_mm"),
+        (small("trajvivit", motion={"frames": 13}), "future_mm"),
+        (small(imager={"tubes": 1}, pose={"couch_deg": 0, "max_shift_mm": 0}), "image"),
+    ]:
+        samples = joined(one for stream in streams for one in two_passes(recipe, *stream))
+        assert len(samples[key].unique(dim=0)) == 24, key
 
 
-def test_segmentation_batches(small_thorax):
-    loader = Loader("segmentation", [small_thorax], batch_size=4, seed=0, samples=6)
-    batches = list(loader)
-    assert len(loader) == 2 and [len(batch["image"]) for batch in batches] == [4, 2]
-    image, label = batches[0]["image"], batches[0]["label"]
-    assert image.shape == label.shape == (4, 1, 256, 256) and image.dtype == label.dtype == torch.float32
-    assert image.min() == 0 and image.max() == 1 and label.unique().tolist() == [0, 1]
+def test_passes_give_each_sample_once_through_any_restarts():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        total = int(rng.integers(1, 90))
+        spans, seen, allowed = [(0, total)], [], 0
+        for is_last in (False, False, True):
+            size, ranks = rng.integers(1, 7, 2).tolist()
+            plan, left = Pass(spans, size, ranks), sum(stop - start for start, stop in spans)
+            steps = plan.steps if is_last else int(rng.integers(plan.steps + 1))
+            batches = [plan.batch(rank, step) for rank in range(ranks) for step in range(steps)]
+            assert all(1 <= len(batch) <= size for batch in batches)
+            seen += [number for batch in batches for number in batch.tolist()]
+            allowed += left % ranks if size == 1 or left < ranks else 0
+            spans = plan.left_after(steps)
+        assert len(set(seen)) == len(seen) == total - allowed and set(seen) <= set(range(total))
 
 
-def test_a_sample_is_the_render_of_its_stated_pose(backend, cohort):
-    batch = joined(Loader(SMALL, cohort, batch_size=5, seed=3, samples=5, backend=backend))
-    assert set(batch["patient"].tolist()) == {0, 1}
-    for index in range(5):
-        imager = Imager.preset("synctrax", int(batch["tube"][index])).resized((32, 32))
-        views = imager.views(couch=batch["couch_deg"][index], shift_mm=batch["shift_mm"][index])
-        frames = Renderer(cohort[batch["patient"][index]], backend=backend).render(views)
-        noisy = backend.to_numpy(Degradation.preset("synctrax")(frames.image, 3, index, backend=backend))
-        # The stated pose is rounded to float32, which can tip a pixel.
-        assert np.abs(batch["image"][index].numpy() * 255 - noisy).mean() < 0.1
-        assert_array_equal(batch["label"][index], backend.to_numpy(frames.label))
-        assert_allclose(batch["target_px"][index], backend.to_numpy(frames.target_px)[0], atol=1e-3)
+def test_ranks_divide_each_epoch(cohort):
+    recipe = small(**EVERYTHING)
+    expected = joined(Loader(recipe, cohort, samples=26, backend="cpu"))
+    loaders = [
+        Loader(recipe, cohort, 4, samples=13, backend="cpu", rank=rank, world_size=3) for rank in range(3)
+    ]
+    passes = [list(loader) for loader in loaders * 2]
+    assert {len(batches) for batches in passes} == {len(loaders[0])} == {2}
+    assert_same(in_order(joined(batch for batches in passes for batch in batches)), expected)
 
 
-def test_poses_fill_their_ranges(cohort):
-    recipe = Recipe(IMAGER.resized((2, 2)), degradation=None)
-    drawn = joined(Loader(recipe, cohort[0], batch_size=500, samples=2000))
-    assert_allclose(np.histogram(drawn["couch_deg"], 4, (0, 360))[0], 500, rtol=0.15)
-    assert_allclose(np.bincount(drawn["tube"])[[1, 3]], 1000, rtol=0.1)
-    lengths_mm = drawn["shift_mm"].norm(dim=1)
-    assert 19.9 < lengths_mm.max() <= 20.001
-    assert_allclose(drawn["shift_mm"].std(dim=0), 20 / np.sqrt(5), rtol=0.06)
+@pytest.mark.parametrize("taken", [0, 2, 4])
+def test_a_saved_position_resumes_with_the_next_sample(cohort, taken):
+    recipe = small(**EVERYTHING)
+    expected = joined(Loader(recipe, cohort, samples=33, backend="cpu"))
+    loader = Loader(recipe, cohort, 3, samples=11, backend="cpu")
+    batches = [*loader, *islice(loader, taken)]
+    state = json.loads(json.dumps(loader.state_dict()))
+    resumed = Loader(recipe, cohort, 4, samples=11, backend="cpu")
+    resumed.load_state_dict(state)
+    assert resumed.state_dict() == state
+    for epoch in range(state["epoch"], 3):
+        resumed.set_epoch(epoch)
+        batches += resumed
+    assert_same(joined(batches), expected)
 
 
-def test_samples_depend_on_seed_and_epoch_but_not_batch_size(cohort):
-    def two_epochs(seed, batch_size):
-        loader = Loader(SMALL, cohort, batch_size, seed, samples=7)
-        return joined([*loader, *loader])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"seed": 1}, "seed: 0, not 1"), ({"samples": 5}, "samples"), ({"recipe": small(reuse=2)}, "recipe")],
+)
+def test_another_loaders_position_is_refused(cohort, change, cause):
+    settings = {"recipe": small(), "patients": cohort}
+    with pytest.raises(InputError, match=cause):
+        Loader(**settings | change).load_state_dict(Loader(**settings).state_dict())
 
-    samples = two_epochs(0, 3)
-    assert_same(samples, two_epochs(0, 7))
-    assert len(samples["couch_deg"].unique()) == 14
-    assert not torch.isin(samples["couch_deg"], two_epochs(1, 3)["couch_deg"]).any()
-    resumed = Loader(SMALL, cohort, 2, samples=7)
-    resumed.set_epoch(1)
-    assert_same(joined(resumed)["image"], samples["image"][7:])
+
+def test_batches_are_made_ahead_and_a_pass_left_early_stops_its_thread(cohort, monkeypatch):
+    made, make = [], Sampler.make
+    monkeypatch.setattr(Sampler, "make", lambda self, numbers: made.append(numbers[0]) or make(self, numbers))
+    loader = Loader(small(), cohort, 2, samples=100, prefetch=3)
+    for _ in loader:
+        deadline_s = time.monotonic() + 60
+        while len(made) < 4 and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        break
+    assert made == [0, 2, 4, 6]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("drrsim")]
+    assert next(iter(loader))["index"].tolist() == [100, 101]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
 def test_workers_give_the_same_samples_as_none(cohort, context, persistent):
-    loader = Loader(SMALL, cohort, 4, samples=8, backend="cpu")
-    expected = joined([*loader, *loader])
-    dataset = Dataset(SMALL, cohort, samples=8)
-    workers = torch.utils.data.DataLoader(
-        dataset, 2, num_workers=2, multiprocessing_context=context, persistent_workers=persistent, timeout=120
-    )
-    batches = []
+    recipe = small("regression", **EVERYTHING)
+    expected = joined(Loader(recipe, cohort, samples=16, backend="cpu"))
+    dataset = Dataset(recipe, cohort, samples=8)
+    options = {"multiprocessing_context": context, "persistent_workers": persistent, "timeout": 120}
+    workers, batches = torch.utils.data.DataLoader(dataset, 2, shuffle=True, num_workers=2, **options), []
     for epoch in range(2):
         dataset.set_epoch(epoch)
         batches += workers
-    assert_same(joined(batches), expected)
+    assert_same(in_order(joined(batches)), expected)
 
 
 def test_dataset_indexes_and_pickles_as_a_sequence(cohort):
-    dataset = Dataset(SMALL, cohort, samples=3)
+    dataset = Dataset(small(), cohort, samples=3)
     assert len(list(dataset)) == 3
     assert_same(pickle.loads(pickle.dumps(dataset))[-1], dataset[2])
 
 
 @pytest.mark.emulated
 def test_dataset_refuses_a_gpu_in_a_forked_worker(cohort):
-    dataset = Dataset(SMALL, cohort[0], backend=EmulatedCuda())
+    dataset = Dataset(small(), cohort[0], backend=EmulatedCuda())
     with pytest.raises(BackendError, match="does not survive a fork"):
         next(iter(torch.utils.data.DataLoader(dataset, num_workers=1, multiprocessing_context="fork")))
 
 
-def test_a_network_learns_from_the_loader(cohort):
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(
-        torch.nn.Conv2d(1, 4, 5, padding=2), torch.nn.ReLU(), torch.nn.Conv2d(4, 1, 1)
-    )
-    optimiser, losses = torch.optim.Adam(model.parameters(), 0.03), []
-    for batch in Loader(SMALL, cohort, batch_size=8, samples=160, backend="cpu"):
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), batch["label"])
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] / 2
+@pytest.mark.emulated
+@pytest.mark.parametrize("task", TASKS)
+def test_nothing_comes_back_from_the_device(cohort, task, monkeypatch):
+    loader = Loader(small(task, **EVERYTHING, size_px=8), cohort[0], 1, samples=3, backend=EmulatedCuda())
+    monkeypatch.setattr(loader.backend, "to_numpy", lambda _: pytest.fail("an array came to the host"))
+    assert len(list(loader)) == 3
+
+
+def test_arrays_and_datasets_need_no_torch(tmp_path):
+    program = """
+import sys, drrsim
+patient, recipe = drrsim.phantoms.thorax(0, spacing_mm=10), drrsim.data.Recipe(size_px=8)
+batch = next(iter(drrsim.data.Loader(recipe, patient, samples=2, backend="cpu", as_torch=False)))
+drrsim.data.generate(recipe, patient, sys.argv[1], samples=2, backend="cpu")
+print(type(batch["image"]).__name__, "torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
+    assert done.stdout.split() == ["ndarray", "False"], done.stderr
 
 
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
         (lambda patient: Loader("segmentaton", [patient]), "choose from segmentation"),
+        (lambda patient: Loader("mine.yaml", [patient]), "mine.yaml does not exist"),
         (lambda patient: Loader("segmentation", []), "no patients"),
-        (lambda patient: Loader("segmentation", "ct-folder"), "must be a drrsim.Patient"),
-        (lambda patient: Dataset("segmentation", [patient, Patient(patient.ct)]), "patient 1 has no target"),
-        (lambda patient: Loader("segmentation", [patient], batch_size=0), "batch_size"),
-        (lambda patient: Recipe(gantry_deg=(0, 90)), "fixed in the room"),
-        (lambda patient: Recipe(couch_deg=(90, 0)), "must rise"),
-        (lambda patient: Recipe(label_opening_px=99), "label_opening_px"),
+        (lambda patient: Loader("segmentation", "ct-folder"), "ct-folder does not exist"),
+        (lambda patient: Loader("segmentation", [patient.ct]), "not Volume"),
         (
-            lambda patient: Loader(SMALL, Patient(patient.ct, patient.target, patient.isocenter + 90)),
+            lambda patient: Dataset("segmentation", [patient, Patient(patient.ct)]),
+            "patient 1: there is no target",
+        ),
+        (lambda patient: Loader("segmentation", [patient], batch_size=0), "batch_size"),
+        (lambda patient: Loader("segmentation", patient, 2**30, samples=2**30), "would take"),
+        (lambda patient: Loader("segmentation", patient, split="val"), "training, validation, test"),
+        (lambda patient: list(Loader("duck-net", patient)), "56 mm leaves every label empty"),
+        (lambda patient: Loader("segmentation", patient, rank=1), "both rank and world_size"),
+        (lambda patient: Loader("segmentation", patient, samples=2, rank=0, world_size=3), "too few"),
+        (
+            lambda patient: Loader("segmentation", patient.replace(isocenter=patient.isocenter + 90)),
             "out of view",
         ),
-        (lambda patient: Recipe(imager="xvi"), "takes an Imager"),
+        (
+            lambda patient: list(Loader(small("trajvivit", motion={"amplitude_mm": 100}), patient)),
+            "in a row were refused",
+        ),
     ],
 )
 def test_bad_arguments_are_named(cohort, call, cause):

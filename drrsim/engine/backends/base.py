@@ -4,8 +4,8 @@ import ctypes
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,10 +36,21 @@ class Resident:
 class Backend(ABC):
     name: str
     memory_bytes: int
+    _library: Any
+    """NumPy, torch or CuPy."""
 
     @abstractmethod
     def describe(self) -> str:
         """The name, with the hardware and settings behind it."""
+
+    @property
+    def device_name(self) -> str:
+        """As torch spells it."""
+        return "cpu"
+
+    def fingerprint(self) -> str:
+        """As `describe`, with only what the bytes of a result depend on."""
+        return self.describe()
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
@@ -74,15 +85,27 @@ class Backend(ABC):
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
 
+    def joined(self, arrays: Sequence[Array]) -> Array:
+        """A new array, along the first axis. For this and `divided`, CuPy needs a stream's context."""
+        return self._library.concatenate(arrays)
+
+    def divided(self, array: Array, divisor: float) -> Array:
+        """As float32."""
+        result = self.empty(tuple(array.shape), "float32")
+        return self._library.divide(array, np.float32(divisor), out=result)
+
     def to_torch(self, array: Array) -> "torch.Tensor":
         import torch
 
         return torch.utils.dlpack.from_dlpack(array)
 
-    @contextmanager
-    def on_torch_stream(self) -> Iterator[None]:
-        """Inside this context, launches queue in order with torch's work."""
-        yield
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        """In this context, any thread queues work on the stream that is current now, in the calling one."""
+        return nullcontext()
+
+    def on_torch_stream(self) -> AbstractContextManager[object]:
+        """The same for torch's current stream."""
+        return self.on_own_stream()
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work. A backend that queues none has nothing to do."""
@@ -91,9 +114,15 @@ class Backend(ABC):
 class GpuBackend(Backend):
     """`sampler` is `texture` or `loads`, and defaults to $DRRSIM_GPU_SAMPLER or else `texture`."""
 
+    _index: int
+
     def __init__(self, sampler: str | None) -> None:
         sampler = sampler or os.environ.get("DRRSIM_GPU_SAMPLER", "texture")
         self.sampler = one_of("GPU sampler", sampler, GPU_SAMPLERS)
+
+    @property
+    def device_name(self) -> str:
+        return f"cuda:{self._index}"
 
     @abstractmethod
     def _create_texture(self, voxels: NDArray[np.uint16]) -> tuple[int, Callable[[], object]]:

@@ -20,6 +20,7 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
+    _library = np
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         self.threads = whole("threads", _default_threads() if threads is None else threads, 1, MAX_THREADS)
@@ -30,6 +31,9 @@ class CpuBackend(Backend):
 
     def describe(self) -> str:
         return f"cpu ({self.instruction_set}, {self.threads} thread{'s' * (self.threads > 1)})"
+
+    def fingerprint(self) -> str:
+        return f"cpu ({self.instruction_set})"
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         return np.empty(shape, dtype)

@@ -1,6 +1,7 @@
 """Torch tensors, and the kernels that nvcc compiled at install."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -24,7 +25,7 @@ class CudaBackend(GpuBackend):
         super().__init__(sampler)
         index = gpu_index(device)
         self._torch, self._extension = self._import_modules()
-        cuda = self._torch.cuda
+        self._library, cuda = self._torch, self._torch.cuda
         if not cuda.is_available():
             raise BackendError(
                 "the cuda backend needs a GPU and a CUDA build of torch, and torch finds no GPU"
@@ -92,6 +93,9 @@ class CudaBackend(GpuBackend):
 
     def to_torch(self, array: "Tensor") -> "Tensor":
         return array
+
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        return self._torch.cuda.stream(self._torch.cuda.current_stream(self._index))
 
     def synchronize(self) -> None:
         self._torch.cuda.synchronize(self._index)

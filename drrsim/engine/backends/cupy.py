@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,7 +32,7 @@ class CupyBackend(GpuBackend):
     def __init__(self, device: object = None, sampler: str | None = None) -> None:
         super().__init__(sampler)
         index = gpu_index(device)
-        self._cupy = self._import_cupy()
+        self._library = self._cupy = self._import_cupy()
         try:
             self._index = self._cupy.cuda.Device(index).id
             self._properties = self._cupy.cuda.runtime.getDeviceProperties(self._index)
@@ -101,14 +101,22 @@ class CupyBackend(GpuBackend):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return array.get()
 
-    @contextmanager
-    def on_torch_stream(self) -> Iterator[None]:
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        with self._on_device():
+            return self._on_stream(self._cupy.cuda.get_current_stream())
+
+    def on_torch_stream(self) -> AbstractContextManager[object]:
         import torch
 
         # Older torch streams lack the protocol that CuPy asks for.
         handle = torch.cuda.current_stream(self._index).cuda_stream
         stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-        with self._on_device(), self._cupy.cuda.Stream.from_external(stream):
+        with self._on_device():
+            return self._on_stream(self._cupy.cuda.Stream.from_external(stream))
+
+    @contextmanager
+    def _on_stream(self, stream: Any) -> Iterator[None]:
+        with self._on_device(), stream:
             yield
 
     def synchronize(self) -> None:

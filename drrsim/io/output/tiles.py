@@ -24,6 +24,21 @@ class Tile:
     """A mask, cropped to `outline_px`."""
     outline_px: tuple[int, int]
 
+    @classmethod
+    def of(
+        cls, caption: str, image: NDArray[Any], label: NDArray[Any] | None, size: tuple[int, int]
+    ) -> "Tile":
+        """`size` is the picture's width and height."""
+
+        def resized(values: NDArray[Any]) -> Image.Image:
+            return Image.fromarray(values).resize(size, Image.Resampling.BILINEAR)
+
+        outline, box = None, None
+        if label is not None:
+            rim = Image.fromarray(_rim(np.asarray(resized(label * np.uint8(255))) > 127))
+            outline = rim.crop(box) if (box := rim.getbbox()) else None
+        return cls(caption, resized(image), outline, box[:2] if box else (0, 0))
+
     def paste(self, sheet: Image.Image, left: int, top: int) -> None:
         write(sheet, (left + 4, top + 3), self.caption)
         sheet.paste(self.picture, (left, top + CAPTION_PX))
@@ -49,17 +64,9 @@ class Tiler:
         pose, time_s = self._poses[view], batch.facts.get("time_s")
         caption = [f"#{view}" if time_s is None else f"{time_s[index]:.2f} s", f"tube {pose['tube']}"]
         caption += (f"{name.removesuffix('_deg')} {round(pose[name], 2):g}°" for name in self._angles)
-        outline, box = None, None
-        if "label" in batch.layers:
-            label = np.asarray(self._resized(batch.layers["label"][index] * np.uint8(255))) > 127
-            rim = Image.fromarray(_rim(label))
-            outline = rim.crop(box) if (box := rim.getbbox()) else None
-        picture = self._resized(batch.layers[batch.picture_layer][index])
-        return Tile("   ".join(caption), picture, outline, box[:2] if box else (0, 0))
-
-    def _resized(self, image: NDArray[Any]) -> Image.Image:
+        label = batch.layers["label"][index] if "label" in batch.layers else None
         size = (self.width, self.height - CAPTION_PX)
-        return Image.fromarray(image).resize(size, Image.Resampling.BILINEAR)
+        return Tile.of("   ".join(caption), batch.layers[batch.picture_layer][index], label, size)
 
 
 def tube_numbers(views: Views) -> list[int]:

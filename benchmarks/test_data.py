@@ -1,0 +1,141 @@
+"""The loaders and `generate` beside the kernels that they call, and how both scale."""
+
+import os
+import shutil
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+
+from drrsim.bench.timing import Result
+from drrsim.data import Loader, Recipe, generate
+from drrsim.data.recipes import BUILT_IN
+from drrsim.engine.backends import CpuBackend
+
+LOADER_TARGET, GENERATE_TARGET = 0.85, 0.70
+ROUND_S, MOST_ROUNDS = 3, 5
+# Memory counts as flat if it rises by less than this from a tenth of the samples to all of them.
+FLAT_MIB = 20
+
+
+@pytest.fixture
+def is_rehearsal(pytestconfig):
+    return pytestconfig.getoption("side_px") < 256
+
+
+def shrunk(recipe, side_px):
+    shorter = {"motion": {"frames": 13}} if recipe.task == "forecasting" and side_px < 16 else {}
+    return recipe.changed(size_px=side_px, **shorter)
+
+
+def timed_pass(loader):
+    start_s = time.perf_counter()
+    for _ in loader:
+        pass
+    loader.backend.synchronize()
+    return time.perf_counter() - start_s
+
+
+def pass_and_kernel_seconds(loader):
+    """A CPU's kernels are timed as they run. A GPU's are queued, so they are run again back to back."""
+    backend, host_s, queued = loader.backend, [], []
+    run_on_host, run_on_device = CpuBackend.run, type(backend).run
+
+    def timed(self, launch):
+        start_s = time.perf_counter()
+        run_on_host(self, launch)
+        host_s.append(time.perf_counter() - start_s)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            type(backend), "run", lambda self, launch: queued.append(launch) or run_on_device(self, launch)
+        )
+        patch.setattr(CpuBackend, "run", timed)
+        pass_s = timed_pass(loader)
+    start_s = time.perf_counter()
+    for launch in queued:
+        backend.run(launch)
+    backend.synchronize()
+    return pass_s, sum(host_s) + time.perf_counter() - start_s
+
+
+def timed_generate(folder, *arguments, **options):
+    start_s = time.perf_counter()
+    assert generate(*arguments, folder, **options).is_complete
+    elapsed_s = time.perf_counter() - start_s
+    shutil.rmtree(folder)
+    return elapsed_s
+
+
+def row(work, pairs_s, samples, target):
+    share = statistics.median(kernels_s / own_s for own_s, kernels_s in pairs_s)
+    own_ms, kernel_ms = (1e3 * statistics.median(times) / samples for times in zip(*pairs_s, strict=True))
+    cells = Result(work, own_ms, None, "its kernels", kernel_ms, None, share).cells()
+    return [*cells, f"{target} {'met' if share >= target else 'MISSED'}"]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_beside_the_kernels(name, patient, backend, report, pytestconfig, is_rehearsal, tmp_path):
+    """Times are for one sample. That of `generate` is a long run less a short one, which has its set-up."""
+    recipe = shrunk(Recipe(name, order={"scenes_at_once": 1}), 8) if is_rehearsal else Recipe.load(name)
+    # Whole blocks of sequences, so that every pass renders as much.
+    block = recipe.scenes_at_once * recipe.windows_per_scene
+    loader = Loader(recipe, patient, samples=block, backend=backend)
+    block_s = min(timed_pass(loader) for _ in range(3))
+    samples = block * (1 if is_rehearsal else min(max(round(ROUND_S / block_s), 1), 64))
+    loader = Loader(recipe, patient, samples=samples, backend=backend)
+    timed_pass(loader)
+    layouts = ["webdataset", *["nnunet"] * (name == "segmentation")]
+    times = {work: [] for work in ("loader", *layouts)}
+    for _ in range(min(pytestconfig.getoption("rounds"), MOST_ROUNDS)):
+        times["loader"].append(pass_and_kernel_seconds(loader))
+        for layout in layouts:
+            short_s, long_s = (
+                timed_generate(
+                    tmp_path / "out", recipe, patient, samples=total, layout=layout, backend=backend
+                )
+                for total in (block, block + samples)
+            )
+            times[layout].append((long_s - short_s, times["loader"][-1][1]))
+    report(row(f"loader, {name}", times.pop("loader"), samples, LOADER_TARGET))
+    for layout, pairs_s in times.items():
+        report(row(f"generate {layout}, {name}", pairs_s, samples, GENERATE_TARGET))
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@pytest.mark.parametrize("way", ["loader", "generate"])
+@pytest.mark.parametrize("name", ["robust-segmentation", "forecasting"])
+def test_100000_samples(name, way, patient, backend, report, is_rehearsal, tmp_path):
+    """Images are 64×64, and each render serves four samples, to keep this to minutes."""
+    samples = 100 if is_rehearsal else 100_000
+    recipe = shrunk(Recipe(name, reuse=4), 8 if is_rehearsal else 64)
+    marks = []
+
+    def watched(items, description="Generating"):
+        for item in items:
+            if description == "Generating":
+                marks.append((time.perf_counter(), resident_mib()))
+            yield item
+
+    if way == "loader":
+        for _ in watched(
+            Loader(recipe, patient, 4 if is_rehearsal else 16, samples=samples, backend=backend)
+        ):
+            pass
+    else:
+        options = {"samples": samples, "samples_per_shard": samples // 100, "backend": backend}
+        timed_generate(tmp_path / "out", recipe, patient, progress=watched, **options)
+    (start_s, *ends_s), memory_mib = zip(*marks, strict=True)
+    tenth = len(ends_s) // 10
+    ratio = (ends_s[-1] - start_s) / (ends_s[tenth] - start_s)
+    early_mib, late_mib = max(memory_mib[: tenth + 1]), max(memory_mib)
+    verdict = "flat" if late_mib - early_mib < FLAT_MIB else "GROWS"
+    report(
+        [
+            f"{way}, {name}: 10× the samples in {ratio:.1f}× the time; {early_mib:.0f} to {late_mib:.0f} MiB, {verdict}"
+        ]
+    )

@@ -1,0 +1,51 @@
+"""Three things that make Yan et al.'s tracker fail: the liver, megavoltage scatter, and a full inhale."""
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.data.draws import Draws, Numbers, Purpose, between
+from drrsim.data.recipes.variation import Failures, Liver
+from drrsim.data.subjects import Subject
+from drrsim.geometry import Views
+
+# The dome's top points this far from the head at most.
+_MOST_LEAN_DEG = 25
+
+
+def livers(
+    liver: Liver, draws: Draws, scenes: Numbers, subject: Subject, views: Views
+) -> tuple[Floats, Floats, Floats]:
+    """Each view's dome: its centre and radii in pixels, and the mm of water at its middle, if any.
+
+    It stays where it is, so a target that moves down passes behind it.
+    """
+    shares = draws.uniform(Purpose.LIVER, scenes, 5).repeat(len(views) // len(scenes), axis=1)
+    chance, cover, radius, thickness, lean = shares
+    target_mm, target_radius_mm = subject.resting_target
+    pixels = views.project(target_mm + np.eye(4, 3), subject.setup)
+    target_px, px_per_axis = pixels[:, 3], pixels[:, :3] - pixels[:, 3:]
+    px_per_mm = np.linalg.norm(px_per_axis, axis=1)
+    rightwards, downwards = (-px_per_axis[:, 2] / px_per_mm).T
+    angle_rad = np.arctan2(downwards, rightwards) + np.radians(_MOST_LEAN_DEG) * (2 * lean - 1)
+    radius_mm = between(liver.radius_mm, radius)
+    distance_mm = radius_mm + target_radius_mm * (1 - 2 * between(liver.cover, cover))
+    offset_mm = distance_mm[:, None] * np.column_stack([np.cos(angle_rad), np.sin(angle_rad)])
+    water_mm = between(liver.thickness_mm, thickness) * (chance < liver.probability)
+    return target_px + offset_mm * px_per_mm, radius_mm[:, None] * px_per_mm, water_mm
+
+
+def lights(failures: Failures, draws: Draws, takes: Numbers, inhale: Floats) -> tuple[Floats, Floats]:
+    """The brightness and the contrast of each frame of each take, `[N, frames]` as `inhale` is."""
+    scatter, frames = failures.scatter, inhale.shape[1]
+    # A sequence is cut into spells, each of which scatter changes or spares as a whole.
+    spell_count = frames // scatter.frames + 2
+    shares = draws.uniform(Purpose.LIGHT, takes, 3 + 3 * spell_count)
+    (start, fades, depth), by_spell = shares[:3, :, None], shares[3:].reshape(3, spell_count, -1)
+    spells = (np.arange(frames) + (start * scatter.frames).astype(int)) // scatter.frames
+    chance, brightness, contrast = by_spell[:, spells, np.arange(len(takes))[:, None]]
+    is_hit = chance < scatter.probability
+    loss = (fades < failures.inhale.probability) * (1 - between(failures.inhale.contrast, depth))
+    return (
+        np.where(is_hit, between(scatter.brightness, brightness), 1),
+        np.where(is_hit, between(scatter.contrast, contrast), 1) * (1 - loss * inhale),
+    )

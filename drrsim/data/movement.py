@@ -1,0 +1,68 @@
+"""How the patient of a scene has moved."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
+from drrsim.data.recipes.variation import Breaths, Hybrid
+from drrsim.data.subjects import UNKNOWN_INHALE, Subject
+from drrsim.engine.deformation import Deformation
+from drrsim.errors import InputError
+from drrsim.motion import Breathing, signals
+
+# A sequence starts this far into its signal at most, and so anywhere in a breath or an event.
+_LONGEST_LEAD_S = 60
+_MOST_DRAWS = 12
+
+
+class Movement(NamedTuple):
+    """With an entry for each frame of each scene."""
+
+    deformations: Sequence[Deformation] | None
+    inhale: Floats
+
+
+def unmoved(subject: Subject, phase: int, count: int) -> Movement:
+    return Movement(None, np.full(count, subject.inhale_by_phase[phase]))
+
+
+def hybrids(breathing: Breathing, motion: Hybrid, draws: Draws, scenes: Numbers) -> Movement:
+    settings = motion.model_dump(exclude={"kind", "model"})
+    deformations = [
+        breathing.hybrid(draws.key(Purpose.MOTION), scene, **settings) for scene in scenes.tolist()
+    ]
+    return Movement(deformations, np.array([*map(breathing.inhale_of, deformations)]))
+
+
+def sequence(breathing: Breathing, motion: Breaths, draws: Draws, scene: int) -> Movement:
+    """Breathing that would fold this patient's tissue is drawn again."""
+    rng = draws.generator(Purpose.MOTION, scene)
+    for _ in range(_MOST_DRAWS):
+        size, scale, pace, start, *baseline = rng.random(7)
+        amplitude_mm = float(between(motion.amplitude_mm or (breathing.amplitude_mm,) * 2, size))
+        amplitude_mm *= float(between(motion.amplitude_scale, scale))
+        lead = int(start * _LONGEST_LEAD_S * motion.rate_hz)
+        signal = signals.by_name(
+            motion.signal,
+            amplitude_mm=amplitude_mm,
+            period_s=float(between(motion.period_s, pace)),
+            duration_s=(lead + motion.frames + 1) / motion.rate_hz,
+            rate_hz=motion.rate_hz,
+            seed=int(rng.integers(2**63)),
+        )[lead : lead + motion.frames]
+        try:
+            course = breathing.follow(
+                signal,
+                baseline_mm=motion.max_baseline_mm * in_unit_ball(*baseline),
+                heartbeat_mm=motion.heartbeat_mm,
+            )
+        except InputError as error:
+            refusal = error
+            continue
+        return Movement(
+            list(course), (UNKNOWN_INHALE - signal.superior_mm / max(amplitude_mm, 1e-9)).clip(0, 1)
+        )
+    raise InputError(f"{_MOST_DRAWS} sequences in a row were refused. In the last, {refusal}")

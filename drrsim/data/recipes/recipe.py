@@ -1,0 +1,214 @@
+"""Everything about a training sample but the patient and the seed."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from os import PathLike
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from drrsim.data.recipes import text
+from drrsim.data.recipes.fields import Section, WholePair, explained, named
+from drrsim.data.recipes.imaging import ImagerChoice, Label, Noise, Pose, Render
+from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
+from drrsim.errors import InputError
+from drrsim.geometry import Imager
+from drrsim.io.paths import PathName, existing
+
+FORMAT_VERSION = 1
+TASKS = ("segmentation", "restoration", "regression", "forecasting")
+SIDE_LIMITS_PX = (2, 4096)
+MAX_PIXELS_AT_ONCE = 2**30
+BUILT_IN: dict[str, dict[str, Any]] = text.parse(files(__package__).joinpath("built_in.yaml").read_bytes())
+# Settings beside one of these belong to that choice, and do not carry over to another.
+_CHOICES = {"kind", "preset", "linac", "custom"}
+
+
+class Forecast(Section):
+    past_frames: int = Field(default=8, ge=1, le=1000)
+    future_frames: int = Field(default=5, ge=0, le=1000)
+
+
+_ONE_FRAME = Forecast(past_frames=1, future_frames=0)
+
+
+class Order(Section):
+    patients_at_once: int = Field(default=8, ge=1, le=1_000_000)
+    """a larger cohort takes turns in groups of this size"""
+    scenes_per_turn: int | None = Field(default=None, ge=1, le=2**30)
+    """for each patient; if null, 512 images or 16 sequences"""
+    scenes_at_once: int | None = Field(default=None, ge=1, le=4096)
+    """shuffled together where each serves several samples; if null, 64 images or 8 sequences"""
+
+
+class Recipe(Section):
+    """Settings not given are those of `base`, a built-in name or a recipe, and otherwise the plainest.
+
+    A section is a dict of its keys. `imager` and `degradation` also take a preset's name or an object.
+    """
+
+    format_version: int = FORMAT_VERSION
+    task: Annotated[str, named("task", TASKS)] = "segmentation"
+    """segmentation, restoration, regression or forecasting"""
+    imager: ImagerChoice = ImagerChoice(preset="synctrax")
+    size_px: WholePair | None = None
+    """[rows, columns] into which the panel is divided; the imager's own if null"""
+    pose: Pose = Pose()
+    motion: Motion = Scans()
+    forecast: Forecast | None = None
+    """for forecasting only"""
+    render: Render = Render()
+    label: Label = Label()
+    failures: Failures = Failures()
+    degradation: Annotated[
+        Noise | None, BeforeValidator(lambda given: None if str(given).casefold() == "none" else given)
+    ] = None
+    """null for clean images"""
+    augmentation: Augmentation = Augmentation()
+    """for training only; write yan for Yan et al.'s"""
+    reuse: int = Field(default=1, ge=1, le=1000)
+    """training samples from each render, with fresh noise and augmentation"""
+    order: Order = Order()
+
+    def __init__(self, base: "str | Recipe | None" = None, **settings: Any) -> None:
+        version = settings.get("format_version", FORMAT_VERSION)
+        if str(version) != str(FORMAT_VERSION):
+            raise InputError(
+                f"the recipe has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}"
+            )
+        if base is not None:
+            settings = _merged((base if isinstance(base, Recipe) else _built_in(base)).to_dict(), settings)
+        if str(settings.get("task")).casefold() == "forecasting" and settings.get("forecast") is None:
+            settings["forecast"] = {}
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError(explained(error, MOTIONS)) from None
+
+    @classmethod
+    def load(cls, recipe: "PathName | Recipe") -> "Recipe":
+        """A built-in name or a YAML file. A recipe passes through."""
+        if isinstance(recipe, Recipe):
+            return recipe
+        if not isinstance(recipe, str | PathLike):
+            raise InputError(f"a recipe is a name, a YAML file or a Recipe, not {type(recipe).__name__}")
+        if isinstance(recipe, str) and (recipe.casefold() in BUILT_IN or not text.names_file(recipe)):
+            return _built_in(recipe)
+        path = existing(recipe)
+        settings = text.read(path)
+        try:
+            return cls(**settings)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def changed(self, **settings: Any) -> "Recipe":
+        """A copy with these settings. A dict changes only the keys that it names."""
+        return Recipe(self, **settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_yaml(self) -> str:
+        """Every setting, with a word on those that need one."""
+        return text.printed(self)
+
+    def __str__(self) -> str:
+        return self.to_yaml()
+
+    def build_imager(self) -> Imager:
+        """At the output's size."""
+        imager = self.imager.build()
+        return imager if self.size_px is None else imager.resized(self.size_px)
+
+    @property
+    def has_labels(self) -> bool:
+        return self.task in ("segmentation", "regression")
+
+    @property
+    def views_per_frame(self) -> int:
+        return len(self.imager.build().tubes) if self.task == "regression" else 1
+
+    @property
+    def frames_per_scene(self) -> int:
+        """A scene is one patient in one pose: a single frame, or a sequence."""
+        return self.motion.frames if isinstance(self.motion, Breaths) else 1
+
+    @property
+    def window(self) -> Forecast:
+        """The frames of a scene that one sample takes."""
+        return self.forecast or _ONE_FRAME
+
+    @property
+    def windows_per_scene(self) -> int:
+        return self.frames_per_scene - self.window.past_frames - self.window.future_frames + 1
+
+    @property
+    def scenes_at_once(self) -> int:
+        return self.order.scenes_at_once or (8 if self.frames_per_scene > 1 else 64)
+
+    @property
+    def scenes_per_turn(self) -> int:
+        return self.order.scenes_per_turn or (16 if self.frames_per_scene > 1 else 512)
+
+    @property
+    def pixels_per_scene(self) -> int:
+        rows, columns = self.build_imager().shape
+        return rows * columns * self.views_per_frame * self.frames_per_scene
+
+    @property
+    def pixels_per_sample(self) -> int:
+        return self.pixels_per_scene // self.frames_per_scene * self.window.past_frames
+
+    @field_validator("size_px")
+    @classmethod
+    def _is_a_size(cls, size_px: tuple[int, int] | None) -> tuple[int, int] | None:
+        if size_px and not SIDE_LIMITS_PX[0] <= min(size_px) <= max(size_px) <= SIDE_LIMITS_PX[1]:
+            raise InputError(
+                "each side must be from {} to {:,} pixels, not {}×{}".format(*SIDE_LIMITS_PX, *size_px)
+            )
+        return size_px
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        imager = self.build_imager()
+        self._is_a_size(imager.shape)
+        # Refuses gantry angles for an imager that is fixed in the room.
+        imager.views(gantry=self.pose.gantry_deg)
+        if self.task == "regression" and len(imager.tubes) < 2:
+            raise InputError("regression needs an imager with two tubes or more, such as orthogonal")
+        if self.task == "restoration" and self.degradation is None:
+            raise InputError("restoration needs a degradation, such as synctrax")
+        if not self.has_labels and self.label != Label():
+            raise InputError(f"{self.task} has no labels, so it takes no label settings")
+        if self.task != "forecasting" and self.forecast is not None:
+            raise InputError(f"{self.task} takes no forecast; set that to null")
+        if self.task == "forecasting" and not isinstance(self.motion, Breaths):
+            raise InputError("forecasting needs motion of the kind breathing")
+        if (needed := self.window.past_frames + self.window.future_frames) > self.frames_per_scene:
+            raise InputError(
+                f"the forecast spans {needed} frames, but motion.frames is {self.frames_per_scene}"
+            )
+        is_kept = self.reuse > 1 or self.frames_per_scene > 1
+        if is_kept and (pixels := self.pixels_per_scene * self.scenes_at_once) > MAX_PIXELS_AT_ONCE:
+            raise InputError(
+                f"{pixels:,} pixels would be kept at once, past the limit of {MAX_PIXELS_AT_ONCE:,}; "
+                "lower size_px, motion.frames or order.scenes_at_once"
+            )
+        return self
+
+
+def _built_in(name: object) -> Recipe:
+    if not isinstance(name, str) or name.casefold() not in BUILT_IN:
+        given = repr(name) if isinstance(name, str) else f"of type {type(name).__name__}"
+        raise InputError(f"unknown recipe {given}; choose from {', '.join(BUILT_IN)}")
+    return Recipe(**BUILT_IN[name.casefold()])
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(changes, Mapping):
+        return changes
+    for key in _CHOICES & changes.keys():
+        choice = base.get(key)
+        if not isinstance(choice, dict) and str(changes[key]).casefold() != str(choice).casefold():
+            return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}

@@ -1,0 +1,139 @@
+"""The parts of a recipe that say how patients move, and what else varies from sample to sample."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from drrsim import _native
+from drrsim.arguments import one_of
+from drrsim.data.recipes.fields import Pair, Section, WholePair, named, rising
+from drrsim.fluoro.retouching import MAX_BLUR_PX
+from drrsim.motion import signals
+
+MOTIONS = ("still", "phases", "hybrid", "breathing")
+Probability = Annotated[float, Field(ge=0, le=1)]
+Factors = Annotated[Pair, rising(0, 10)]
+Model = Annotated[
+    str,
+    named("model", ("mid-position", "end-exhale")),
+    Field(description="or end-exhale: built for a 4D-CT that needs a motion model and has none"),
+]
+
+
+class Scans(Section):
+    """`still` is the CT as it is, and `phases` each scanned phase of it."""
+
+    kind: Literal["still", "phases"] = "phases"
+    """still, phases, hybrid or breathing; the last two have more settings"""
+    model: Model = "mid-position"
+
+
+class Hybrid(Section):
+    kind: Literal["hybrid"] = "hybrid"
+    model: Model = "mid-position"
+    points: Annotated[WholePair, rising(4, _native.MAX_CONTROL_POINTS)] = (20, 60)
+    max_shift_mm: float = Field(default=30, ge=0, le=100)
+    """of each control point"""
+    smoothing_mm: float = Field(default=0, ge=0)
+
+
+class Breaths(Section):
+    kind: Literal["breathing"] = "breathing"
+    model: Model = "mid-position"
+    signal: Annotated[str, named("signal", signals.NAMES)] = "regular"
+    """sine, cos4, regular, irregular or erratic"""
+    amplitude_mm: Annotated[Pair, rising(0, 100)] | None = None
+    """the patient's own if null"""
+    amplitude_scale: Factors = (1, 1)
+    period_s: Annotated[Pair, rising(*signals.PERIOD_LIMITS_S)] = (4, 4)
+    max_baseline_mm: float = Field(default=0, ge=0, le=20)
+    heartbeat_mm: float = Field(default=0, ge=0, le=10)
+    rate_hz: float = Field(default=5, ge=0.1, le=1000)
+    frames: int = Field(default=100, ge=1, le=10_000)
+    """in each sequence"""
+
+
+def _with_kind(given: Any) -> Any:
+    settings = (
+        given if isinstance(given, Mapping | Section) else {"kind": "still" if given is None else given}
+    )
+    if isinstance(settings, Mapping):
+        return {**settings, "kind": one_of("kind", settings.get("kind", "phases"), MOTIONS)}
+    return settings
+
+
+Motion = Annotated[Scans | Hybrid | Breaths, Field(discriminator="kind"), BeforeValidator(_with_kind)]
+
+
+class Scatter(Section):
+    probability: Probability = 0
+    """that megavoltage scatter changes a frame"""
+    brightness: Factors = (0.6, 1.3)
+    contrast: Factors = (0.5, 1)
+    frames: int = Field(default=4, ge=1, le=10_000)
+    """how long a change lasts in a sequence"""
+
+
+class Inhale(Section):
+    probability: Probability = 0
+    """that contrast falls as the lungs fill"""
+    contrast: Factors = (0.4, 0.8)
+    """at the end of the inhale"""
+
+
+class Liver(Section):
+    probability: Probability = 0
+    """that a dome of tissue lies over the target, or just below it"""
+    cover: Annotated[Pair, rising(-5, 5)] = (-0.2, 1)
+    """the share of the resting target's height that it hides"""
+    radius_mm: Annotated[Pair, rising(10, 300)] = (60, 100)
+    thickness_mm: Annotated[Pair, rising(0, 500)] = (50, 110)
+    """of water, at its middle"""
+
+
+class Failures(Section):
+    scatter: Scatter = Scatter()
+    inhale: Inhale = Inhale()
+    liver: Liver = Liver()
+
+
+class Augmentation(Section):
+    horizontal_flip: Probability = 0
+    vertical_flip: Probability = 0
+    scale: Annotated[Pair, rising(0.1, 10)] = (1, 1)
+    shift: Annotated[Pair, rising(-1, 1)] = (0, 0)
+    """in widths and heights of the image"""
+    rotation_deg: Annotated[Pair, rising(-360, 360)] = (0, 0)
+    shear_deg: Annotated[Pair, rising(-60, 60)] = (0, 0)
+    brightness: Factors = (1, 1)
+    contrast: Factors = (1, 1)
+    blur_probability: Probability = 0
+    blur_sigma_px: Annotated[Pair, rising(0, MAX_BLUR_PX)] = (0.3, 1.5)
+    noise_probability: Probability = 0
+    noise_sd: Annotated[Pair, rising(0, 255)] = (2, 10)
+    """in greys of 0 to 255"""
+
+    @classmethod
+    def spelt_out(cls, given: Any) -> Any:
+        if not isinstance(given, str | Mapping):
+            return super().spelt_out(given)
+        settings = {"preset": given} if isinstance(given, str) else dict(given)
+        return _AUGMENTATIONS[one_of("preset", settings.pop("preset", "none"), _AUGMENTATIONS)] | settings
+
+
+_AUGMENTATIONS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "yan": {
+        "horizontal_flip": 0.5,
+        "vertical_flip": 0.5,
+        "scale": (0.5, 1.5),
+        "shift": (-0.125, 0.125),
+        "rotation_deg": (-180, 180),
+        "shear_deg": (-22.5, 22.5),
+        "brightness": (0.6, 1.6),
+        "contrast": (0.8, 1.2),
+        "blur_probability": 0.5,
+        "noise_probability": 0.5,
+    },
+}

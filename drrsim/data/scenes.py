@@ -1,0 +1,122 @@
+"""Clean renders. A scene is one patient in one pose, as a single frame or a sequence, seen by some tubes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.data import failures, movement
+from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
+from drrsim.data.recipes import Recipe
+from drrsim.data.recipes.variation import Breaths, Hybrid
+from drrsim.data.subjects import Subject
+from drrsim.engine.backends import Array, Backend
+from drrsim.engine.tone import toned
+from drrsim.fluoro.retouching import occlude
+from drrsim.geometry import Views
+
+ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
+
+
+@dataclass(frozen=True)
+class Scene:
+    layers: dict[str, Array]
+    """`[frames × views, H, W]` on the device, the view varying fastest: `clean`, `label`, `thickness`."""
+    facts: np.void
+    target_mm: Floats
+    """`[frames, 3]`, or zeros for a task that has no target."""
+    inhale: Floats
+
+
+class Studio:
+    def __init__(self, recipe: Recipe, draws: Draws, backend: Backend) -> None:
+        self._recipe, self._draws, self._backend = recipe, draws, backend
+        self._imager, self._views_per_frame = recipe.build_imager(), recipe.views_per_frame
+        self.facts_dtype = np.dtype(
+            [
+                *((name, np.int64) for name in ("patient", "phase")),
+                ("tube", np.int64, (self._views_per_frame,)),
+                *((name, float) for name in ANGLES),
+                *((name, float, (3,)) for name in ("shift_mm", "isocenter_mm")),
+                ("matrix", float, (self._views_per_frame, 3, 4)),
+            ]
+        )
+
+    def pose(self, scenes: Numbers) -> tuple[Views, Floats]:
+        """The views of each scene, and a share in 0 … 1 that picks its phase."""
+        pose, tubes = self._recipe.pose, len(self._imager.tubes)
+        tube, phase, *shares = self._draws.uniform(Purpose.POSE, scenes, 9)
+        angles = (between(getattr(pose, name), share) for name, share in zip(ANGLES, shares, strict=False))
+        gantry, couch, pitch, roll = angles
+        views = self._imager.views(gantry, couch, pitch, roll, pose.max_shift_mm * in_unit_ball(*shares[4:]))
+        if self._views_per_frame < tubes:
+            views = views[np.arange(len(scenes)) * tubes + (tube * tubes).astype(np.int64)]
+        return views, phase
+
+    def shoot(
+        self, subject: Subject, patient_number: int, scenes: Numbers, views: Views, phase_shares: Floats
+    ) -> Iterator[tuple[int, Scene]]:
+        """Scenes of one patient, given their `pose`, in as few launches as they allow."""
+        motion, per_frame = self._recipe.motion, self._views_per_frame
+        phases = (phase_shares * subject.phase_count).astype(np.int64)
+        # Each tube has its own blurred volume, and each sequence its own window.
+        tubes = views.poses["tube"][::per_frame] * self._recipe.render.antialias
+        groups: dict[object, list[int]] = {}
+        for place, key in enumerate(zip(phases.tolist(), tubes.tolist(), strict=True)):
+            groups.setdefault(place if isinstance(motion, Breaths) else key, []).append(place)
+        for places in groups.values():
+            numbers, phase = scenes[places], int(phases[places[0]])
+            if isinstance(motion, Breaths):
+                moved = movement.sequence(subject.breathing, motion, self._draws, int(numbers[0]))
+            elif isinstance(motion, Hybrid):
+                moved = movement.hybrids(subject.breathing, motion, self._draws, numbers)
+            else:
+                moved = movement.unmoved(subject, phase, len(numbers))
+            own_views = views[np.add.outer(np.multiply(places, per_frame), np.arange(per_frame))]
+            layers, target_mm = self._render(subject, phase, numbers, own_views, moved)
+            facts = self._facts(subject, own_views)
+            facts["patient"], facts["phase"] = patient_number, phase
+            frames = self._recipe.frames_per_scene
+            for place, number in enumerate(numbers.tolist()):
+                run = slice(place * frames, (place + 1) * frames)
+                images = slice(run.start * per_frame, run.stop * per_frame)
+                own = {name: layer[images] for name, layer in layers.items()}
+                yield number, Scene(own, facts[place], target_mm[run], moved.inhale[run])
+
+    def _render(
+        self, subject: Subject, phase: int, scenes: Numbers, posed: Views, moved: movement.Movement
+    ) -> tuple[dict[str, Array], Floats]:
+        recipe, per_frame, renderer = self._recipe, self._views_per_frame, subject.renderer(phase)
+        # There is either one frame or one scene.
+        of_image = np.tile(np.arange(len(posed)), recipe.frames_per_scene)
+        views = posed[of_image]
+        fields = moved.deformations and [field for field in moved.deformations for _ in range(per_frame)]
+        integral, layers = renderer.cast(views, fields, subject.label_options)
+        if recipe.has_labels:
+            target_mm = layers.pop("target_mm")[::per_frame]
+            if not recipe.label.thickness:
+                del layers["thickness"]
+        elif recipe.task == "forecasting":
+            target_mm = subject.locator.centroids_mm(moved.deformations or [])
+        else:
+            target_mm = np.zeros((len(moved.inhale), 3))
+        if recipe.failures.liver.probability:
+            domes = failures.livers(recipe.failures.liver, self._draws, scenes, subject, posed)
+            centers_px, radii_px, water_mm = (values[of_image] for values in domes)
+            occlude(
+                self._backend, integral, centers_px, radii_px, water_mm * renderer.attenuation.water_per_mm
+            )
+        # A sequence keeps its first frame's window, so that no frame tells of a later one.
+        clean, _ = toned(self._backend, integral, views, leading_images=len(posed))
+        return {"clean": clean, **layers}, target_mm
+
+    def _facts(self, subject: Subject, views: Views) -> np.ndarray:
+        per_frame = self._views_per_frame
+        facts = np.zeros(len(views) // per_frame, self.facts_dtype)
+        for name in (*ANGLES, "shift_mm"):
+            facts[name] = views.poses[name][::per_frame]
+        facts["tube"] = views.poses["tube"].reshape(-1, per_frame)
+        facts["isocenter_mm"] = views.isocenter_mm(subject.setup)[::per_frame]
+        facts["matrix"] = views.matrices(subject.setup).reshape(-1, per_frame, 3, 4)
+        return facts

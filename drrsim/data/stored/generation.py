@@ -1,0 +1,185 @@
+"""Writing a recipe's samples to disk."""
+
+import errno
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from drrsim.arguments import one_of, whole
+from drrsim.data.batches import ahead
+from drrsim.data.cohort import Patients
+from drrsim.data.ranks import find_rank, own_backend, own_threads
+from drrsim.data.recipes import Recipe
+from drrsim.data.samples import DEFAULT_SAMPLES, MAX_SAMPLES, Sampler, Stream
+from drrsim.data.stored import manifest
+from drrsim.data.stored.layouts import LAYOUTS, Encoded, Layout, sha256_of
+from drrsim.data.stored.members import Arrays, each_sample
+from drrsim.data.stored.preview import MOST_TILES, PREVIEW, preview
+from drrsim.data.stored.site import Site
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.io.output.encoding import png_bytes
+from drrsim.io.paths import PathName
+from drrsim.motion.phase_models import Progress, unreported
+
+MAX_SHARDS = 1_000_000
+MAX_SAMPLES_PER_SHARD = 100_000
+_BATCH_PIXELS, _MOST_IN_BATCH = 2**21, 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one process did. The dataset is complete once the last rank has finished."""
+
+    written_samples: int
+    kept_samples: int
+    is_complete: bool
+    backend: str
+
+
+def generate(
+    recipe: PathName | Recipe,
+    patients: Patients,
+    output: PathName,
+    *,
+    samples: int = DEFAULT_SAMPLES,
+    seed: int = 0,
+    split: str | None = None,
+    layout: str = "webdataset",
+    samples_per_shard: int = 1000,
+    backend: str | Backend = "auto",
+    device: object = None,
+    threads: int | None = None,
+    cache_gib: float | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    progress: Progress | None = None,
+) -> Outcome:
+    """Writes samples 0 … `samples` − 1 into the folder `output`, as `webdataset` shards or for `nnunet`.
+
+    Called again, it writes only the shards that are missing or damaged. The other arguments are those of
+    `Loader`, and `progress(items, description)`, such as `tqdm`, wraps each slow loop.
+    """
+    samples, progress = whole("samples", samples, 1, MAX_SAMPLES), progress or unreported
+    size = whole("samples_per_shard", samples_per_shard, 1, MAX_SAMPLES_PER_SHARD)
+    part_count = whole("the number of shards", -(-samples // size), 1, MAX_SHARDS)
+    stream, layout = Stream.of(recipe, patients, seed, split), one_of("layout", layout, LAYOUTS)
+    files, own_parts = LAYOUTS[layout](stream, samples), find_rank(rank, world_size).share(part_count)
+    site, device_backend = Site(Path(output).expanduser()), own_backend(backend, device, threads)
+    plan = manifest.plan_of(stream, device_backend, layout, samples, size)
+    site.check(plan)
+
+    sampler, plan["patients"] = Sampler(stream, device_backend, cache_gib), []
+    for place in progress(range(len(stream.cohort)), "Reading patients"):
+        patient = sampler.subjects.open(place)
+        plan["patients"].append(manifest.describe_patient(stream.cohort.numbers[place], patient))
+        sampler.subjects.offer(place, patient)
+
+    def numbers_of(part: int) -> range:
+        return range(part * size, min((part + 1) * size, samples))
+
+    writer = _Writer(sampler, stream.recipe, files, site, own_threads(threads))
+    try:
+        # Made before the folder is claimed, so that a recipe that cannot be rendered leaves it free.
+        sheet = png_bytes(np.asarray(preview(*writer.first_samples(samples)))) if 0 in own_parts else None
+        found = site.claim(plan)
+        known = found.get("sha256", {})
+        site.sweep({*map(str, own_parts)})
+        missing = [
+            part
+            for part in progress(own_parts, "Checking shards")
+            if not (sha256 := known.get(files.part_name(part)) or site.receipt(part))
+            or not files.is_whole(site.folder, files.part_name(part), sha256)
+        ]
+        if sheet is not None and sha256_of(site.folder / PREVIEW) != hashlib.sha256(sheet).hexdigest():
+            site.add("0", {PREVIEW: sheet})
+        writer.write({part: numbers_of(part) for part in missing}, known, progress)
+        _finish(site, found, files, part_count)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = f"cannot write to {site.folder}: {error.strerror}. Make room, and run this again to resume"
+        raise OSError(error.errno, cause) from None
+    written = sum(len(numbers_of(part)) for part in missing)
+    kept = sum(len(numbers_of(part)) for part in own_parts) - written
+    return Outcome(written, kept, site.is_complete, device_backend.describe())
+
+
+class _Writer:
+    """One thread renders, a pool encodes, and the caller's thread writes."""
+
+    def __init__(self, sampler: Sampler, recipe: Recipe, layout: Layout, site: Site, threads: int) -> None:
+        self._sampler, self._layout, self._site, self._threads = sampler, layout, site, threads
+        self._batch_size = min(max(_BATCH_PIXELS // recipe.pixels_per_sample, 1), _MOST_IN_BATCH)
+        self._shown = max(MOST_TILES // max(recipe.views_per_frame, 1 if recipe.has_labels else 2), 1)
+
+    def first_samples(self, samples: int) -> tuple[Arrays, Arrays]:
+        return self._on_host(range(min(samples, self._shown, 4 * self._batch_size)))
+
+    def write(self, parts: dict[int, range], known: dict[str, str], progress: Progress) -> None:
+        """`known` has the checksums of a finished dataset, which a mended part must meet."""
+        step = self._batch_size
+        runs = (numbers[at : at + step] for numbers in parts.values() for at in range(0, len(numbers), step))
+        with (
+            ThreadPoolExecutor(self._threads) as pool,
+            closing(ahead((partial(self._encoded, pool, run) for run in runs), 2)) as batches,
+        ):
+            steps = range(sum(-(-len(numbers) // step) for numbers in parts.values()))
+            shown = (batch for _, batch in zip(progress(steps, "Generating"), batches, strict=True))
+            for part, numbers in parts.items():
+                self._write_part(part, islice(chain.from_iterable(shown), len(numbers)), known)
+            # Ends the bar.
+            next(shown, None)
+
+    def _write_part(self, part: int, samples: Iterator[Encoded], known: dict[str, str]) -> None:
+        name = self._layout.part_name(part)
+        with self._site.drafting(str(part)) as draft:
+            names = self._layout.write(samples, draft, name)
+            sha256 = str(sha256_of(draft / name))
+            if known and known.get(name) != sha256:
+                raise InputError(
+                    f"{self._site.folder / name} is missing or damaged, and comes out here with another "
+                    "checksum than the manifest's; mend it with the libraries that wrote it"
+                )
+            self._site.publish(draft, names)
+        if not known:
+            self._site.sign(part, sha256)
+
+    def _encoded(self, pool: ThreadPoolExecutor, numbers: range) -> Iterator[Encoded]:
+        return pool.map(self._layout.encode, *map(each_sample, self._on_host(numbers)))
+
+    def _on_host(self, numbers: range) -> tuple[Arrays, Arrays]:
+        backend = self._sampler.backend
+        with backend.on_own_stream():
+            layers, facts = self._sampler.make(np.array(numbers))
+            return {name: backend.to_numpy(layer) for name, layer in layers.items()}, facts
+
+
+def _finish(site: Site, plan: manifest.Manifest, layout: Layout, part_count: int) -> None:
+    """Whichever rank finds every receipt writes the manifest."""
+    closing_files = layout.closing_files()
+    if not site.is_complete:
+        checksums = {}
+        for part in range(part_count):
+            if (sha256 := site.receipt(part)) is None:
+                break
+            checksums[layout.part_name(part)] = sha256
+        else:
+            checksums[PREVIEW] = str(sha256_of(site.folder / PREVIEW))
+            checksums |= {
+                name: hashlib.sha256(content).hexdigest() for name, content in closing_files.items()
+            }
+            site.close({**closing_files, manifest.MANIFEST: manifest.encoded({**plan, "sha256": checksums})})
+    elif lost := {
+        name: content for name, content in closing_files.items() if not (site.folder / name).exists()
+    }:
+        site.close(lost)
+    if site.is_complete:
+        site.tidy()

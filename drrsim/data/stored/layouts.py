@@ -1,0 +1,137 @@
+"""The two ways to lay samples out. Each writes parts, runs of samples that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import tarfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from drrsim.data.samples import Stream
+from drrsim.data.stored import members
+from drrsim.data.stored.members import Arrays, Files
+from drrsim.errors import InputError
+from drrsim.io.output.encoding import png_bytes
+
+Encoded = tuple[dict[str, Any], Files]
+
+
+def sha256_of(path: Path) -> str | None:
+    """None for a file that is missing."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+
+
+class Layout(ABC):
+    def __init__(self, stream: Stream, samples: int) -> None:
+        self._stream, self._samples = stream, samples
+
+    @staticmethod
+    @abstractmethod
+    def part_name(number: int) -> str:
+        """The file whose checksum vouches for the whole part."""
+
+    @abstractmethod
+    def encode(self, layers: Arrays, facts: Arrays) -> Encoded:
+        """One sample. Several threads call this at once."""
+
+    @abstractmethod
+    def write(self, samples: Iterable[Encoded], draft: Path, name: str) -> list[str]:
+        """Writes a part into `draft`, and lists its files, with `name` last."""
+
+    def is_whole(self, folder: Path, name: str, sha256: str) -> bool:
+        return sha256_of(folder / name) == sha256
+
+    def closing_files(self) -> Files:
+        """What tells other tools that the dataset is ready."""
+        return {}
+
+
+class Tars(Layout):
+    @staticmethod
+    def part_name(number: int) -> str:
+        return f"shard-{number:06d}.tar"
+
+    def encode(self, layers: Arrays, facts: Arrays) -> Encoded:
+        files = members.encode(layers, facts, self._stream.recipe.task == "forecasting")
+        return {}, {f"{facts['index']:011d}.{ending}": content for ending, content in files.items()}
+
+    def write(self, samples: Iterable[Encoded], draft: Path, name: str) -> list[str]:
+        with (draft / name).open("wb", buffering=1 << 20) as file:
+            # A new TarInfo has no date and no owner.
+            with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
+                for _, files in samples:
+                    for member_name, content in files.items():
+                        member = tarfile.TarInfo(member_name)
+                        member.size = len(content)
+                        archive.addfile(member, BytesIO(content))
+            file.flush()
+            os.fsync(file.fileno())
+        return [name]
+
+
+class NnUnet(Layout):
+    """Each view is a case. A part is a list of samples, with their facts and their files' checksums."""
+
+    def __init__(self, stream: Stream, samples: int) -> None:
+        super().__init__(stream, samples)
+        if not stream.recipe.has_labels or stream.recipe.label.thickness:
+            extra = "thickness" if stream.recipe.has_labels else stream.recipe.task
+            raise InputError(f"nnU-Net's layout holds images and their labels, so {extra} needs webdataset")
+        self._is_test = stream.draws.split == "test"
+
+    @staticmethod
+    def part_name(number: int) -> str:
+        return f"samples/part-{number:06d}.jsonl"
+
+    def encode(self, layers: Arrays, facts: Arrays) -> Encoded:
+        files, use = {}, "Ts" if self._is_test else "Tr"
+        for view, (image, label) in enumerate(zip(layers["image"], layers["label"], strict=True)):
+            case = f"patient{facts['patient']:04d}_{facts['index']:011d}" + f"_view{view}" * (
+                len(layers["image"]) > 1
+            )
+            files[f"images{use}/{case}_0000.png"] = png_bytes(image)
+            files[f"labels{use}/{case}.png"] = png_bytes(label.view(np.uint8))
+        checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        return {**members.plain(facts), "sha256": checksums}, files
+
+    def write(self, samples: Iterable[Encoded], draft: Path, name: str) -> list[str]:
+        names: list[str] = []
+        lines = []
+        for record, files in samples:
+            if not names:
+                for folder in {Path(path).parent for path in (*files, name)}:
+                    (draft / folder).mkdir()
+            for path, content in files.items():
+                (draft / path).write_bytes(content)
+            names += files
+            lines.append(json.dumps(record, separators=(",", ":")) + "\n")
+        (draft / name).write_text("".join(lines))
+        return [*names, name]
+
+    def is_whole(self, folder: Path, name: str, sha256: str) -> bool:
+        return super().is_whole(folder, name, sha256) and all(
+            sha256_of(folder / path) == checksum
+            for line in (folder / name).read_text().splitlines()
+            for path, checksum in json.loads(line)["sha256"].items()
+        )
+
+    def closing_files(self) -> Files:
+        description = {
+            "channel_names": {"0": "radiograph"},
+            "labels": {"background": 0, "target": 1},
+            "numTraining": 0 if self._is_test else self._samples * self._stream.recipe.views_per_frame,
+            "file_ending": ".png",
+        }
+        return {"dataset.json": json.dumps(description, indent=1).encode()}
+
+
+LAYOUTS: dict[str, type[Layout]] = {"webdataset": Tars, "nnunet": NnUnet}

@@ -1,0 +1,100 @@
+"""What a dataset says about itself. Nothing in it comes from a source file's name or its text."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import drrsim
+from drrsim.anatomy import Patient
+from drrsim.data.samples import Stream
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+
+FORMAT, FORMAT_VERSION = "drrsim dataset", 1
+MANIFEST = "manifest.json"
+_MOST_DIFFERENCES = 3
+
+Manifest = dict[str, Any]
+
+
+def plan_of(stream: Stream, backend: Backend, layout: str, samples: int, samples_per_shard: int) -> Manifest:
+    """All that fixes a dataset's bytes, but for the patients."""
+    imager = stream.recipe.build_imager()
+    plan = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "drrsim_version": drrsim.__version__,
+        "backend": backend.fingerprint(),
+        "layout": layout,
+        "samples": samples,
+        "samples_per_shard": samples_per_shard,
+        "seed": stream.draws.seed,
+        "split": stream.draws.split,
+        "recipe": stream.recipe.to_dict(),
+        "geometry": {**vars(imager), "vectors": imager.vectors.tolist()},
+    }
+    return json.loads(json.dumps(plan))
+
+
+def describe_patient(number: int, patient: Patient) -> dict[str, Any]:
+    model, digest = patient.motion, hashlib.sha256()
+    volumes = [patient.ct, patient.target, *patient.phases, *patient.phase_targets, *patient.carried_targets]
+    volumes += [*model.fields, model.mobility, model.heartbeat] if model else []
+    for place, volume in enumerate(volumes):
+        digest.update(f"{volumes.index(volume) if volume else None},".encode())
+        if volume is not None and volumes.index(volume) == place:
+            digest.update(f"{volume.array.dtype}{volume.array.shape}".encode() + volume.affine.tobytes())
+            for plane in volume.array:
+                digest.update(np.ascontiguousarray(plane).data)
+    return {
+        "patient": number,
+        "voxels_sha256": digest.hexdigest(),
+        "isocenter_mm": patient.isocenter.tolist(),
+        "position": patient.position,
+    }
+
+
+def read(path: Path) -> Manifest | None:
+    """A manifest or a plan, or None if there is no such file."""
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        manifest = None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise InputError(f"{path} is damaged, or is not the manifest of a drrsim dataset")
+    if manifest.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {manifest.get('format_version')!r}, and this drrsim reads "
+            f"{FORMAT_VERSION}; upgrade drrsim"
+        )
+    return manifest
+
+
+def encoded(manifest: Manifest) -> bytes:
+    return json.dumps(manifest, indent=1).encode() + b"\n"
+
+
+def refuse_another(folder: Path, found: Manifest, plan: Manifest) -> None:
+    # The geometry follows from the recipe, though another processor may round it differently.
+    names = [name for name in plan if name != "geometry"]
+    if differences := [text for name in names for text in _differences(name, found.get(name), plan[name])]:
+        raise InputError(
+            f"{folder} holds another dataset: {'; '.join(differences[:_MOST_DIFFERENCES])}. "
+            "Repeat its settings to resume it, or choose another folder"
+        )
+
+
+def _differences(name: str, found: Any, wanted: Any) -> Iterator[str]:
+    if isinstance(found, Mapping) and isinstance(wanted, Mapping):
+        for key in wanted | found:  # type: ignore[operator]
+            yield from _differences(f"{name}.{key}", found.get(key), wanted.get(key))
+    elif found != wanted:
+        values = [json.dumps(value) for value in (found, wanted)]
+        is_short = name != "patients" and max(map(len, values)) < 60
+        yield f"its {name} is {values[0]}, not {values[1]}" if is_short else f"it differs in its {name}"

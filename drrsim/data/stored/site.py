@@ -1,0 +1,118 @@
+"""A dataset's folder while it is written, by processes that share nothing else and may die at any moment.
+
+Every file is drafted out of sight and then renamed. The plan and a receipt for each finished part lie in
+`unfinished` until the manifest takes their place.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
+
+from drrsim.data.stored import manifest
+from drrsim.data.stored.manifest import MANIFEST, Manifest
+from drrsim.data.stored.members import Files
+from drrsim.errors import InputError
+from drrsim.io.output.staging import nearest_folder
+
+UNFINISHED = "unfinished"
+_PLAN = "plan.json"
+_DRAFT = ".drrsim-unfinished-"
+
+
+class Site:
+    def __init__(self, folder: Path) -> None:
+        nearest_folder(folder)
+        self.folder, self._unfinished = folder, folder / UNFINISHED
+
+    @property
+    def is_complete(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def check(self, plan: Manifest) -> Manifest | None:
+        """The folder's plan or manifest, which must agree with all that `plan` has. None if it is free."""
+        # In this order, since the plan comes before any file, and goes only once the manifest is there.
+        others = [path.name for path in self.folder.glob("[!.]*") if path.name != "lost+found"]
+        found = manifest.read(self._unfinished / _PLAN) or manifest.read(self.folder / MANIFEST)
+        if found is not None:
+            manifest.refuse_another(self.folder, found, plan)
+        elif others:
+            raise InputError(
+                f"{self.folder} holds other files, such as {min(others)}; choose an empty folder"
+            )
+        return found
+
+    def claim(self, plan: Manifest) -> Manifest:
+        """The plan in force. Of several processes that start at once, one sets it and the rest must agree."""
+        if self.check(plan) is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with self.drafting("plan") as draft:
+                    _write_through(draft / _PLAN, manifest.encoded(plan))
+                    draft.rename(self._unfinished)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) and not self.is_complete:
+                    raise
+        return self.check(plan) or plan
+
+    @contextmanager
+    def drafting(self, label: str) -> Iterator[Path]:
+        draft = self.folder / f"{_DRAFT}{label}-{uuid4().hex}"
+        draft.mkdir()
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def sweep(self, labels: Collection[str]) -> None:
+        """Removes the drafts that killed processes left under these labels."""
+        for draft in self.folder.glob(f"{_DRAFT}*"):
+            if draft.name.removeprefix(_DRAFT).partition("-")[0] in labels:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def publish(self, draft: Path, names: Sequence[str]) -> None:
+        for folder in {os.path.dirname(name) for name in names}:  # noqa: PTH120
+            (self.folder / folder).mkdir(exist_ok=True)
+        for name in names:
+            (draft / name).replace(self.folder / name)
+
+    def add(self, label: str, files: Files) -> None:
+        with self.drafting(label) as draft:
+            for name, content in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                _write_through(draft / name, content)
+            self.publish(draft, list(files))
+
+    def sign(self, part: int, sha256: str) -> None:
+        self.add(str(part), {f"{UNFINISHED}/{part}.sha256": sha256.encode()})
+
+    def receipt(self, part: int) -> str | None:
+        try:
+            return (self._unfinished / f"{part}.sha256").read_text(errors="replace")
+        except FileNotFoundError:
+            return None
+
+    def close(self, files: Files) -> None:
+        """The manifest is the last of `files`. Every process that gets this far writes the same bytes."""
+        try:
+            self.add("closing", files)
+        except FileNotFoundError:
+            # Another has finished, and swept this draft away.
+            if not self.is_complete:
+                raise
+
+    def tidy(self) -> None:
+        """Parts' drafts are left to their owners, who may be mending them."""
+        shutil.rmtree(self._unfinished, ignore_errors=True)
+        self.sweep(["plan", "closing"])
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    """On the disk before it is renamed, or a power cut could leave it empty under its final name."""
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,232 @@
+import errno
+import hashlib
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+import drrsim
+from drrsim import InputError
+from drrsim.data import Loader, Shards, generate
+from drrsim.engine.backends import CpuBackend
+from tests.data.batches import EVERYTHING, assert_same, joined, small
+from tests.emulation.backends import EmulatedCuda
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+LAYOUTS = ["webdataset", "nnunet"]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def write(cohort, tmp_path):
+    def write(name="out", **changes):
+        settings = {
+            "recipe": small(),
+            "patients": cohort[:2],
+            "samples": 5,
+            "samples_per_shard": 2,
+            "backend": "cpu",
+        }
+        return generate(output=tmp_path / name, **settings | changes)
+
+    return write
+
+
+def in_children(*jobs):
+    children = [multiprocessing.get_context("fork").Process(target=job) for job in jobs]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    return [child.exitcode for child in children]
+
+
+@pytest.mark.parametrize("task", ["segmentation", "restoration", "regression", "forecasting"])
+def test_shards_hold_the_loaders_samples(write, cohort, tmp_path, task):
+    webdataset = pytest.importorskip("webdataset")
+    recipe = small(task, **EVERYTHING, label={"thickness": task == "regression"})
+    write(recipe=recipe, seed=3)
+    expected, shards = (
+        joined(Loader(recipe, cohort[:2], seed=3, samples=5, backend="cpu")),
+        Shards(tmp_path / "out"),
+    )
+    assert_same(
+        joined(torch.utils.data.DataLoader(shards, 2, num_workers=1, multiprocessing_context="fork")),
+        expected,
+    )
+    assert shards.recipe == recipe and len(shards.paths) == 3
+
+    samples = list(webdataset.WebDataset([*map(str, shards.paths)], shardshuffle=False).decode("l8"))
+    assert [sample["json"]["index"] for sample in samples] == [0, 1, 2, 3, 4]
+    keys = {"regression": ["image.0.png", "image.1.png"], "forecasting": ["image.npy"]}.get(
+        task, ["image.png"]
+    )
+    images = np.array([[sample[key] for key in keys] for sample in samples]).reshape(expected["image"].shape)
+    assert_array_equal(images, (expected["image"] * 255).round())
+
+
+@pytest.mark.parametrize(
+    ("task", "split", "use"), [("segmentation", "training", "Tr"), ("regression", "test", "Ts")]
+)
+def test_nnunet_folders_hold_the_loaders_samples(write, cohort, tmp_path, task, split, use):
+    write(recipe=small(task), layout="nnunet", split=split)
+    expected = joined(Loader(small(task), cohort[:2], samples=5, split=split, backend="cpu"))
+    labels = sorted(
+        (tmp_path / "out" / f"labels{use}").iterdir(), key=lambda path: path.name.partition("_")[2]
+    )
+    images = [tmp_path / "out" / f"images{use}" / f"{path.stem}_0000.png" for path in labels]
+    for paths, name, scale in ((labels, "label", 1), (images, "image", 255)):
+        assert_array_equal(
+            [Image.open(path) for path in paths], (expected[name].flatten(0, 1) * scale).round()
+        )
+    described = json.loads((tmp_path / "out" / "dataset.json").read_text())
+    assert described["labels"] == {"background": 0, "target": 1} and described["file_ending"] == ".png"
+    assert described["numTraining"] == (5 if use == "Tr" else 0)
+
+
+def test_the_manifest_vouches_for_every_file(write, tmp_path):
+    write(seed=7)
+    files = contents(tmp_path / "out")
+    manifest = json.loads(files.pop("manifest.json"))
+    assert manifest["sha256"] == {
+        name: hashlib.sha256(content).hexdigest() for name, content in files.items()
+    }
+    assert (manifest["format_version"], manifest["seed"], manifest["recipe"]) == (1, 7, small().to_dict())
+    assert manifest["backend"] == f"cpu ({CpuBackend().instruction_set})"
+    assert_array_equal(manifest["geometry"]["vectors"], small().build_imager().vectors)
+    preview = np.asarray(Image.open(tmp_path / "out" / "preview.png"))
+    assert preview.shape == (276, 5 * 256, 3) and (preview[..., 0] > preview[..., 2]).any()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_killed_at_any_step_it_resumes_to_the_same_bytes(write, tmp_path, layout):
+    settings = {"layout": layout, "samples": 3, "recipe": small(size_px=4)}
+    write("whole", **settings)
+    expected = contents(tmp_path / "whole")
+
+    def die_at(step):
+        steps = count()
+
+        def hook(event, arguments):
+            changes = event in ("os.rename", "os.mkdir", "os.remove", "os.rmdir") or (
+                event,
+                arguments[1:2],
+            ) == ("open", ("w",))
+            if changes and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(hook)
+        write(str(step), **settings)
+
+    for step in count():
+        if in_children(lambda: die_at(step)) == [0]:  # noqa: B023
+            break
+        left = contents(tmp_path / str(step))
+        assert all(content == expected[name] for name, content in left.items() if name in expected)
+        assert "manifest.json" not in left or left.keys() >= expected.keys()
+        assert all(name in expected or name.startswith((".drrsim-", "unfinished")) for name in left)
+        assert write(str(step), **settings, threads=1).is_complete
+        assert contents(tmp_path / str(step)) == expected, step
+    assert step > 20
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_full_disk_leaves_only_whole_files(write, tmp_path, layout):
+    write("whole", layout=layout)
+    expected = contents(tmp_path / "whole")
+
+    def fill_up():
+        def progress(items, description):
+            if description == "Generating":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+            return items
+
+        with pytest.raises(OSError, match="run this again to resume") as raised:
+            write(layout=layout, progress=progress)
+        assert raised.value.errno == errno.EFBIG
+
+    assert write(layout=layout, rank=0, world_size=2).written_samples == 2
+    assert in_children(fill_up) == [0]
+    left = contents(tmp_path / "out")
+    assert all(expected.get(name) == content for name, content in left.items() if "unfinished" not in name)
+    with pytest.raises(InputError, match="unfinished"):
+        Shards(tmp_path / "out")
+    outcome = write(layout=layout)
+    assert (outcome.written_samples, outcome.kept_samples) == (3, 2) and contents(
+        tmp_path / "out"
+    ) == expected
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ranks_that_start_together_write_the_same_bytes_as_one(write, tmp_path, layout):
+    write("whole", layout=layout)
+    for attempt in "abc":
+        jobs = [
+            lambda rank=rank, name=attempt: write(name, layout=layout, rank=rank, world_size=4)
+            for rank in range(4)
+        ]
+        assert in_children(*jobs) == [0] * 4
+        assert contents(tmp_path / attempt) == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("layout", "pattern"), [("webdataset", "*.tar"), ("nnunet", "labelsTr/*")])
+def test_damage_is_found_and_mended(write, tmp_path, layout, pattern):
+    write(layout=layout)
+    expected, (first, *_, last) = contents(tmp_path / "out"), sorted((tmp_path / "out").glob(pattern))
+    assert write(layout=layout).written_samples == 0
+    first.write_bytes(first.read_bytes()[:-1] + b"x")
+    for path in (last, tmp_path / "out" / "preview.png", tmp_path / "out" / "dataset.json"):
+        path.unlink(missing_ok=True)
+    with pytest.raises(InputError, match="missing or damaged" if layout == "webdataset" else "no shards"):
+        Shards(tmp_path / "out")[0]
+    assert write(layout=layout).written_samples > 0 and contents(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["finished", "unfinished"])
+def test_another_dataset_is_neither_mixed_in_nor_overwritten(write, cohort, tmp_path, monkeypatch, ranks):
+    write(rank=0, world_size=ranks)
+    before, edited = contents(tmp_path / "out"), cohort[1].ct.array.copy()
+    edited[9, 9, 9] += 1
+    for change, cause in [
+        ({"recipe": small(pose={"max_shift_mm": 5})}, "recipe.pose.max_shift_mm is 20.0, not 5.0"),
+        ({"seed": 1}, "seed is 0, not 1"),
+        ({"split": "test"}, "split"),
+        ({"samples": 6}, "samples"),
+        ({"layout": "nnunet"}, "layout"),
+        ({"backend": EmulatedCuda()}, "backend"),
+        ({"patients": cohort[1::-1]}, "patients"),
+        ({"patients": [cohort[0], cohort[1].replace(ct=cohort[1].ct.with_array(edited))]}, "patients"),
+    ]:
+        with pytest.raises(InputError, match=f"another dataset: .*{cause}"):
+            write(**change)
+    monkeypatch.setattr(drrsim, "__version__", "9.9")
+    with pytest.raises(InputError, match="drrsim_version"):
+        write()
+    assert contents(tmp_path / "out") == before
+
+
+def test_other_folders_and_newer_formats_are_refused(write, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"other files, such as notes\.txt"):
+        write(".")
+    with pytest.raises(InputError, match="is a file"):
+        write("notes.txt")
+    with pytest.raises(InputError, match="restoration needs webdataset"):
+        write(recipe="restoration", layout="nnunet")
+    assert contents(tmp_path) == {"notes.txt": b"mine"}
+    (tmp_path / "manifest.json").write_text('{"format": "drrsim dataset", "format_version": 2}')
+    for call in (lambda: write("."), lambda: Shards(tmp_path)):
+        with pytest.raises(InputError, match="format version 2"):
+            call()
