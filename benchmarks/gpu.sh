@@ -2,8 +2,9 @@
 # Builds with plain CMake, tests both GPU backends, prints the GPU table and runs compute-sanitizer.
 # It needs no network and no SimpleITK, and each stage has a time limit so that all fit in ten minutes.
 #
-#   benchmarks/gpu.sh prepare    with a network: put the real CT and nanodrr in build/gpu, to carry over
+#   benchmarks/gpu.sh prepare    with a network: put the real CT, nanodrr and pydantic in build/gpu, to carry over
 #   benchmarks/gpu.sh            on the GPU machine; without build/gpu it times the phantom, with no peer
+#   benchmarks/gpu.sh data       there too, in ten minutes more: the loaders and generate beside their kernels
 #   benchmarks/gpu.sh rehearse   without a GPU: the same steps on the emulator, at a tiny size
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -12,13 +13,17 @@ carried=build/gpu
 results=${OUT:-build/gpu-results}
 
 if [[ ${1:-} == prepare ]]; then
-  "$python" -m pip install --quiet --upgrade --no-deps --no-compile --constraint constraints.txt \
-    --target $carried/packages nanodrr jaxtyping wadler-lindig roma platformdirs &&
+  install=("$python" -m pip install --quiet --upgrade --no-compile --constraint constraints.txt)
+  # Pydantic is compiled, and so is fetched for the GPU machine's Python.
+  version=${GPU_PYTHON_VERSION:-3.12}
+  "${install[@]}" --no-deps --target $carried/packages nanodrr jaxtyping wadler-lindig roma platformdirs ruamel.yaml &&
+    "${install[@]}" --only-binary :all: --python-version "$version" --target "$carried/packages-$version" pydantic &&
     "$python" -m benchmarks.patients $carried/4d-lung-113.npz
   exit
 fi
 
-export PYTHONPATH=$PWD:$PWD/$carried/packages
+version=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')
+export PYTHONPATH=$PWD:$PWD/$carried/packages:$PWD/$carried/packages-$version
 [[ -f $carried/4d-lung-113.npz ]] && export DRRSIM_BENCHMARK_CT=$carried/4d-lung-113.npz
 mkdir -p "$results"
 failed=()
@@ -45,6 +50,17 @@ stage build 90 bash -c 'cmake -S . -B build/gpu-cmake "$@" && cmake --build buil
 ((${#failed[@]})) && exit 1
 [[ -v required ]] && stage backends 30 "$python" -c "$required"
 
+finish() {
+  echo "== failed stages: ${failed[*]:-none}"
+  exit $((${#failed[@]} > 0))
+}
+
+if [[ -n ${1:-} ]]; then
+  stage data 470 "$python" -m pytest -q --tb=short benchmarks/test_data.py "${timing[@]}" --rounds 1 \
+    -k 'kernels and (segmentation or restoration or regression or forecasting)'
+  [[ $1 == data ]] && finish
+fi
+
 kernel_tests=(tests/engine tests/fluoro tests/data tests/kernels/test_extension.py)
 stage tests 130 "$python" -m pytest -q --tb=short -m $marker "${kernel_tests[@]}"
 stage table 230 "$python" -m pytest -q --tb=short benchmarks/test_speed.py "${timing[@]}" --benchmark-quiet \
@@ -63,5 +79,4 @@ else
   echo "== compute-sanitizer does not work here"
 fi
 
-echo "== failed stages: ${failed[*]:-none}"
-((${#failed[@]} == 0))
+finish

@@ -134,8 +134,5 @@ def test_100000_samples(name, way, patient, backend, report, is_rehearsal, tmp_p
     ratio = (ends_s[-1] - start_s) / (ends_s[tenth] - start_s)
     early_mib, late_mib = max(memory_mib[: tenth + 1]), max(memory_mib)
     verdict = "flat" if late_mib - early_mib < FLAT_MIB else "GROWS"
-    report(
-        [
-            f"{way}, {name}: 10× the samples in {ratio:.1f}× the time; {early_mib:.0f} to {late_mib:.0f} MiB, {verdict}"
-        ]
-    )
+    memory = f"{early_mib:.0f} to {late_mib:.0f} MiB, {verdict}"
+    report([f"{way}, {name}: 10× the samples in {ratio:.1f}× the time; {memory}"])

@@ -215,3 +215,15 @@ print(type(batch["image"]).__name__, "torch" in sys.modules)
 def test_bad_arguments_are_named(cohort, call, cause):
     with pytest.raises(InputError, match=cause):
         call(cohort[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_batches_are_ready_on_the_consumers_stream(backend, cohort):
+    recipe = small("regression", **EVERYTHING)
+    expected = joined(Loader(recipe, cohort, 8, samples=32, backend=backend, prefetch=0))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loader = Loader(recipe, cohort, 8, samples=32, backend=backend)
+        assert_same(
+            joined({name: values + 0 for name, values in batch.items()} for batch in loader), expected
+        )
