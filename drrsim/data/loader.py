@@ -4,7 +4,10 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
+
+import numpy as np
 
 from drrsim.arguments import whole
 from drrsim.data.batches import Batch, ahead, as_batch, require_torch
@@ -28,7 +31,7 @@ class Loader:
     """Yields dicts of torch tensors, or of the backend's own arrays unless `as_torch`.
 
     An epoch is `samples` long, over all ranks together. Each training pass draws new samples, while a
-    `split` of "validation" or "test" repeats its own. `prefetch` batches are made ahead, in a thread.
+    `split` of "validation" or "test" repeats its own. A thread keeps `prefetch` batches or more ahead.
     `cache_gib` bounds the prepared patients. `rank` and `world_size` default to those of the run.
     """
 
@@ -83,11 +86,12 @@ class Loader:
         this_pass = Pass(self._spans, self.batch_size, rank.world_size)
         # Counted at the start, so that a pass left early is not repeated.
         self._begin(epoch + self._stream.is_training)
-        numbers = (
+        batches = (
             epoch * self.samples + this_pass.batch(rank.number, step) for step in range(this_pass.steps)
         )
-        with closing(ahead(map(self._job, numbers), self._prefetch)) as batches:
-            for done, batch in enumerate(batches, 1):
+        runs = _runs(batches, max(self._sampler.efficient_count // self.batch_size, 1))
+        with closing(ahead(map(self._job, runs), self._prefetch)) as made:
+            for done, batch in enumerate(chain.from_iterable(made), 1):
                 self._progress = (epoch, this_pass, done) if done < this_pass.steps else None
                 yield batch
 
@@ -117,13 +121,15 @@ class Loader:
     def _begin(self, epoch: int) -> None:
         self._epoch, self._spans, self._progress = int(epoch), [(0, self.samples)], None
 
-    def _job(self, numbers: Numbers) -> Callable[[], Batch]:
+    def _job(self, run: list[Numbers]) -> Callable[[], list[Batch]]:
         # Queued on the consumer's stream, a batch is ready there with no wait on the host.
         stream = self.backend.on_torch_stream() if self._as_torch else self.backend.on_own_stream()
 
-        def make() -> Batch:
+        def make() -> list[Batch]:
             with stream:
-                return as_batch(self.backend, self._sampler.make(numbers), self._as_torch)
+                joined = as_batch(self.backend, self._sampler.make(np.concatenate(run)), self._as_torch)
+            edges = pairwise(accumulate(map(len, run), initial=0))
+            return [{name: values[start:end] for name, values in joined.items()} for start, end in edges]
 
         return make
 
@@ -156,3 +162,11 @@ class Loader:
                 f"a batch of {count:,} would take {size_bytes / 2**30:,.1f} GiB, but the {self.backend.name} "
                 f"backend has {self.backend.memory_bytes / 2**30:,.1f} GiB"
             )
+
+
+def _runs(batches: Iterator[Numbers], longest: int) -> Iterator[list[Numbers]]:
+    """Small batches are made several at a time. The first runs are short, so that a pass starts at once."""
+    length = 1
+    while run := list(islice(batches, length)):
+        yield run
+        length = min(2 * length, longest)

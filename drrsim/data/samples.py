@@ -29,6 +29,8 @@ DEFAULT_SAMPLES = 1024
 MAX_SAMPLES = 2**34
 MAX_EPOCH = 2**20
 _TRIAL_POSES = 256
+# A call costs the host about a millisecond for each patient, which this much work hides.
+_PIXELS_AT_ONCE, _GPU_FACTOR, _MOST_AT_ONCE = 2**21, 8, 256
 
 
 class Samples(NamedTuple):
@@ -101,6 +103,9 @@ class Sampler:
             self.subjects.open(place)
         noise = recipe.degradation
         self._degradation = None if noise is None else noise.build().with_field_of(self._panel)
+        pixels = _PIXELS_AT_ONCE * (1 if backend.name == "cpu" else _GPU_FACTOR)
+        self.efficient_count = min(max(pixels // recipe.pixels_per_sample, 1), _MOST_AT_ONCE)
+        """How many samples are best made in one call."""
         # A batch may reach from one block of scenes into the next.
         capacity = 2 * recipe.scenes_at_once + spare_scenes
         self._scenes: Shelf[Scene] = Shelf(capacity * (self.schedule.uses > 1))

@@ -13,7 +13,7 @@ from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
 from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.backends.base import Resident
-from drrsim.engine.deformation import Deformation, FieldBasis
+from drrsim.engine.deformation import Deformation, FieldBasis, extents
 from drrsim.engine.fields import GivenField, as_deformation
 from drrsim.errors import InputError
 
@@ -71,8 +71,8 @@ class Composer:
             deformations = [as_deformation(name, field, self._host) for field in fields]
             basis = deformations[0].basis_for(node_mm)
             floats = self._on_device(basis, isinstance(deformations[0], GivenField))
-            reach_mm = np.array([item.extent.reach_mm for item in deformations])
-            chord_mm = _chords_mm(deformations)
+            extent = extents(deformations)
+            reach_mm, chord_mm = extent.reach_mm, _chords_mm(extent.curvature_per_mm, deformations[0])
             step = min(max(1, self._node_budget // math.prod(basis.shape)), len(fields))
             memory = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
             for first in range(0, len(fields), step):
@@ -100,10 +100,8 @@ class Composer:
         return self._resident[basis].array
 
 
-def _chords_mm(deformations: list[Deformation]) -> Floats:
-    curvature = np.array([item.extent.curvature_per_mm for item in deformations])
+def _chords_mm(curvature: Floats, first: Deformation) -> Floats:
     chord_mm = 10 * (_CURVATURES_PER_MM / np.maximum(curvature, 1e-9)).min(axis=1) ** _CHORD_POWER
-    first = deformations[0]
     return chord_mm.clip(min(first.spacing.min(), _FINE_ENOUGH_MM), _LONGEST_CHORD_MM) / first.caution
 
 

@@ -132,7 +132,7 @@ class Deformation(Volume):
     ) -> None:
         grid = basis.grid
         self.spacing, self.origin, self.direction = grid.spacing, grid.origin, grid.direction
-        self.basis, self.weights, self._shrinkage = basis, weights, shrinkage
+        self.basis, self.weights, self.shrinkage = basis, weights, shrinkage
         self.places: dict[bytes, Floats] = {}
         """What a `Locator` has found already, by its key."""
         self._has_spline = spline is not None
@@ -172,26 +172,39 @@ class Deformation(Volume):
         curvature = np.sqrt([found[:, _BEND_POWER].sum() / nodes[..., 0].size, found[:, _BEND_PEAK].max()])
         return Survey(reach_mm, curvature, found[z, _JACOBIAN], self.to_lps((x, y, z)))
 
-    @cached_property
-    def extent(self) -> Extent:
-        """From the basis alone where that is possible, which saves evaluating every frame of a sequence."""
-        if self._has_spline:
-            return self.survey
-        ranges, curvatures = self.basis.plane_extents
-        ends = ranges.T[..., None] * self.weights
-        reach_mm = np.array([ends.min(axis=0).sum(axis=0), ends.max(axis=0).sum(axis=0)])
-        curvature = np.linalg.norm(np.abs(self.weights).T @ curvatures, axis=0)
-        if self._shrinkage is not None:
-            reach_mm += np.array([[-1], [1]]) * self._shrinkage.radius_mm * abs(1 - self._shrinkage.scale)
-            curvature += np.inf
-        return Extent(reach_mm, curvature)
+    @property
+    def surveyed_extent(self) -> Extent | None:
+        """None where the basis alone bounds the field, which saves evaluating every frame of a sequence."""
+        return self.survey if self._has_spline else None
 
     def basis_for(self, node_mm: float) -> FieldBasis:
         """The basis at half its resolution, if nodes may lie that far apart."""
-        is_smooth = self._shrinkage is None and self.caution == 1
+        is_smooth = self.shrinkage is None and self.caution == 1
         return self.basis.halved if is_smooth and 2 * self.spacing.max() <= node_mm else self.basis
 
     def _on_host(self) -> NDArray[np.float32]:
         nodes = np.empty((1, *self.shape, _native.NODE_FLOATS), np.float32)
         self.basis.compose([self], self.basis.host, self.basis.floats, nodes)
         return nodes
+
+
+def extents(deformations: Sequence[Deformation]) -> Extent:
+    """Those of fields that share a basis, with a first axis for the field."""
+    reach_mm, curvature = np.empty((len(deformations), 2, 3)), np.empty((len(deformations), 2))
+    blends = []
+    for place, item in enumerate(deformations):
+        if (extent := item.surveyed_extent) is None:
+            blends.append(place)
+        else:
+            reach_mm[place], curvature[place] = extent.reach_mm, extent.curvature_per_mm
+    if blends:
+        # Planes come first, and are summed one by one, so neither the batch nor unused planes change a bit.
+        weights = np.stack([deformations[place].weights for place in blends], axis=1)[:, :, None]
+        ranges, curvatures = (values[:, None, :, None] for values in deformations[0].basis.plane_extents)
+        reach_mm[blends] = np.where(weights < 0, ranges[:, :, ::-1] * weights, ranges * weights).sum(axis=0)
+        curvature[blends] = np.linalg.norm((np.abs(weights) * curvatures).sum(axis=0), axis=-1)
+    for place in blends:
+        if (shrinkage := deformations[place].shrinkage) is not None:
+            reach_mm[place] += np.array([[-1], [1]]) * shrinkage.radius_mm * abs(1 - shrinkage.scale)
+            curvature[place] = np.inf
+    return Extent(reach_mm, curvature)

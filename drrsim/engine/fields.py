@@ -33,7 +33,7 @@ class GivenField(Deformation):
             )
 
     @property
-    def extent(self) -> Extent:
+    def surveyed_extent(self) -> Extent:
         # Its motion may also lie in a small part of its grid, where only the peak curvature shows it.
         return Extent(self.survey.reach_mm, self.survey.curvature_per_mm * (1, 4))
 

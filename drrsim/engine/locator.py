@@ -9,7 +9,7 @@ from drrsim import _native
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
 from drrsim.engine.backends import CpuBackend
-from drrsim.engine.deformation import Deformation
+from drrsim.engine.deformation import Deformation, extents
 from drrsim.engine.grid import mapped_bounds, mask_grid
 from drrsim.engine.prefilter import blurred
 from drrsim.errors import InputError
@@ -53,7 +53,7 @@ class Locator:
         if len(known) == len(deformations):
             return np.array(known)
         basis, backend = deformations[0].basis, self._backend
-        reach_mm = np.array([item.extent.reach_mm for item in deformations])
+        reach_mm = extents(deformations).reach_mm
         sources_mm = self._box_mm - (reach_mm[:, 1].max(axis=0), reach_mm[:, 0].min(axis=0))
         low, high = mapped_bounds(basis.node_from_lps, sources_mm)
         size = np.array(basis.shape[::-1])

@@ -12,6 +12,7 @@ from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
 # Frames this alike, in mm of each motion, differ too little in their Jacobians for one to fold unseen.
 _ALIKE_MM = 1.0
 _SAFE_JACOBIAN = 0.25
+_MOST_SAFE_KINDS = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,13 +67,20 @@ class Course(Sequence[Deformation]):
     def __repr__(self) -> str:
         return f"Course({len(self):,} deformations)"
 
-    def riskiest(self, motions_mm: Floats) -> Iterator[int]:
-        """The frames that could fold. `motions_mm` has a row that describes each."""
-        _, groups = np.unique(np.rint(motions_mm / _ALIKE_MM), axis=0, return_inverse=True)
+    def riskiest(self, motions_mm: Floats, safe: set[bytes]) -> Iterator[int]:
+        """The frames that could fold. `motions_mm` has a row that describes each.
+
+        `safe` gathers the motions that cannot, which later courses then need not check.
+        """
+        kinds = np.rint(motions_mm / _ALIKE_MM).astype(np.int16)
+        _, groups = np.unique(kinds, axis=0, return_inverse=True)
         order = np.argsort(groups, kind="stable")
         for frames in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-            if self[frames[0]].survey.jacobian < _SAFE_JACOBIAN:
+            kind = kinds[frames[0]].tobytes()
+            if kind not in safe and self[frames[0]].survey.jacobian < _SAFE_JACOBIAN:
                 yield from frames.tolist()
+            elif len(safe) < _MOST_SAFE_KINDS:
+                safe.add(kind)
 
     def _frame(self, frame: int) -> Deformation:
         weights = np.zeros((self.basis.plane_count, 3))

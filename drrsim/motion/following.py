@@ -39,6 +39,7 @@ class Follower:
         self._locator = Locator(patient.target or _most_mobile_node(model), host)
         self._cycle = Cycle(model.fields, self._locator)
         self._bases: dict[tuple[int, bool, bool], FieldBasis] = {}
+        self._safe_motions: set[bytes] = set()
         self.path_mm = self._cycle.path_mm
         self.middle_mm: Floats = (self.path_mm.min(axis=0) + self.path_mm.max(axis=0)) / 2
 
@@ -62,7 +63,8 @@ class Follower:
         if beats_mm.any():
             shares, advice = np.column_stack([shares, beats_mm]), f"{advice}, or the heartbeat"
         course = self._course(shares, shifts_mm, shrinkage)
-        for frame in course.riskiest(np.column_stack([levels_mm, 2 * inhaling, shifts_mm, beats_mm])):
+        motions_mm = np.column_stack([levels_mm, 2 * inhaling, shifts_mm, beats_mm])
+        for frame in course.riskiest(motions_mm, set() if shrinkage else self._safe_motions):
             refuse_folding(f"the motion at {signal.time_s[frame]:g} s", course[frame].survey, advice)
         # Unless the target has moved since, a renderer need not find it again.
         is_current = self._patient.target is not None and not beats_mm.any()

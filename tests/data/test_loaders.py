@@ -132,7 +132,7 @@ def test_batches_are_made_ahead_and_a_pass_left_early_stops_its_thread(cohort, m
         while len(made) < 4 and time.monotonic() < deadline_s:
             time.sleep(0.01)
         break
-    assert made == [0, 2, 4, 6]
+    assert made == [0, 2, 6, 14]
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("drrsim")]
     assert next(iter(loader))["index"].tolist() == [100, 101]
 

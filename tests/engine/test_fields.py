@@ -9,7 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from drrsim import Volume, _native
-from drrsim.engine.deformation import Deformation, FieldBasis, Spline
+from drrsim.engine.deformation import Deformation, FieldBasis, Spline, extents
 from drrsim.engine.fields import GivenField, deformed_centroids_mm, smallest_jacobian
 from tests.engine.scenes import centred, field_of, sphere, warped_centroid_mm, waves
 
@@ -56,8 +56,8 @@ def test_a_blend_with_a_spline_and_its_extent():
     blend = Deformation(basis, weights)
     expected = np.concatenate([field.array for field in fields], -1) @ weights
     np.testing.assert_allclose(blend.array, expected, atol=1e-5)
-    assert ((blend.extent.reach_mm - blend.survey.reach_mm) * [[-1], [1]] >= 0).all()
-    assert (blend.extent.curvature_per_mm >= blend.survey.curvature_per_mm).all()
+    assert ((extents([blend]).reach_mm - blend.survey.reach_mm) * [[-1], [1]] >= 0).all()
+    assert (extents([blend]).curvature_per_mm >= blend.survey.curvature_per_mm).all()
 
     spline = Spline(rng.uniform(0, 30, (64, 3)), rng.normal(0, 0.01, (64, 3)), rng.normal(0, 0.1, (3, 4)))
     points = fields[0].to_lps(np.moveaxis(np.indices((5, 6, 19))[::-1], 0, -1))

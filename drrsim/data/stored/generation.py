@@ -31,7 +31,6 @@ from drrsim.motion.phase_models import Progress, unreported
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLES_PER_SHARD = 100_000
-_BATCH_PIXELS, _MOST_IN_BATCH = 2**21, 256
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class _Writer:
 
     def __init__(self, sampler: Sampler, recipe: Recipe, layout: Layout, site: Site, threads: int) -> None:
         self._sampler, self._layout, self._site, self._threads = sampler, layout, site, threads
-        self._batch_size = min(max(_BATCH_PIXELS // recipe.pixels_per_sample, 1), _MOST_IN_BATCH)
+        self._batch_size = sampler.efficient_count
         self._shown = max(MOST_TILES // max(recipe.views_per_frame, 1 if recipe.has_labels else 2), 1)
 
     def first_samples(self, samples: int) -> tuple[Arrays, Arrays]:
