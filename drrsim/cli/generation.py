@@ -108,6 +108,9 @@ def generate(
     who = f"Rank {rank.number} wrote" if rank.world_size > 1 else "Wrote"
     kept = f", and kept {outcome.kept_samples:,}" if outcome.kept_samples else ""
     state = "is complete" if outcome.is_complete else "waits for other ranks"
+    if not outcome.written_samples + outcome.kept_samples:
+        print(f"Rank {rank.number} has no shard to write; a lower --samples-per-shard would give it some.")
+        return
     print(
         f"{who} {outcome.written_samples:,} samples{kept} in {seconds:.1f} s on {outcome.backend}. "
         f"{printable(output)} {state}."

@@ -41,9 +41,9 @@ def as_batch(backend: Backend, samples: Samples, as_torch: bool = True) -> Batch
     return batch
 
 
-def ahead(jobs: Iterable[Callable[[], Result]], depth: int) -> Generator[Result]:
+def ahead(jobs: Iterable[Callable[[], Result]], depth: int, backend: Backend) -> Generator[Result]:
     """The jobs' results. A thread of its own does them in order, up to `depth` before they are asked for."""
-    jobs, worker = iter(jobs), ThreadPoolExecutor(1, "drrsim-ahead")
+    jobs, worker = iter(jobs), ThreadPoolExecutor(1, "drrsim-ahead", backend.claim_thread)
     queue: deque[Future[Result]] = deque()
     try:
         while True:

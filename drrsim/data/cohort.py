@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,7 +69,8 @@ class Cohort:
     def name(self, place: int) -> str:
         """For messages only: a path may hold the patient's real name."""
         source = self._sources[place]
-        return f"patient {self.numbers[place]}" + (f" ({source})" if isinstance(source, Path) else "")
+        path = source.args[0] if isinstance(source, partial) and source.args else source
+        return f"patient {self.numbers[place]}" + (f" ({path})" if isinstance(path, str | Path) else "")
 
     def split(self, validation: float = 0.15, test: float = 0.15, seed: int = 0) -> Splits:
         """Parts that share no patient. A size is a share below 1, or a number of patients."""

@@ -22,7 +22,7 @@ _MOST_SPARE_PIXELS = 2**27
 
 
 class Dataset(torch.utils.data.Dataset[Batch]):
-    """Call `set_epoch` before each pass for new samples. It reaches persistent workers too.
+    """Call `set_epoch` before each pass for new training samples. It reaches persistent workers too.
 
     The arguments are those of `Loader`. Workers divide `cache_gib` among themselves.
     """
@@ -52,7 +52,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         return self.samples
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.fill_(whole("epoch", epoch, 0, MAX_EPOCH))
+        self._epoch.fill_(whole("epoch", epoch, 0, MAX_EPOCH) * self._stream.draws.is_training)
 
     def __getitem__(self, index: int) -> Batch:
         return self.__getitems__([index])[0]

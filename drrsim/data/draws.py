@@ -36,6 +36,10 @@ class Draws:
         sequence = np.random.SeedSequence(self.seed, spawn_key=[SPLITS.index(self.split)])
         self._keys: list[int] = sequence.generate_state(len(Purpose), np.uint64).tolist()
 
+    @property
+    def is_training(self) -> bool:
+        return self.split == SPLITS[0]
+
     def key(self, purpose: Purpose) -> int:
         """A seed for what has a counter-based generator of its own."""
         return self._keys[purpose]
@@ -56,11 +60,8 @@ class Draws:
 
 
 def between(ends: tuple[float, ...], shares: Floats) -> Floats:
-    """Uniform in (low, high), or among the steps of (low, high, step), which leave out the end."""
-    low, high, *step = ends
-    if not step:
-        return low + (high - low) * shares
-    return low + step[0] * np.floor(shares * np.ceil((high - low) / step[0] - 1e-9))
+    low, high = ends
+    return low + (high - low) * shares
 
 
 def in_unit_ball(radius: Floats, height: Floats, azimuth: Floats) -> Floats:

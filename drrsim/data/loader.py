@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from itertools import accumulate, chain, islice, pairwise
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from drrsim.arguments import whole
+from drrsim.arguments import finite, whole
 from drrsim.data.batches import Batch, ahead, as_batch, require_torch
 from drrsim.data.cohort import Patients
 from drrsim.data.draws import Numbers
@@ -35,6 +36,8 @@ class Loader:
     `cache_gib` bounds the prepared patients. `rank` and `world_size` default to those of the run.
     """
 
+    batch_sampler = None
+    """Lightning expects this wherever it finds a `sampler`."""
     # What the next pass gives, and how far the current one has got: its epoch, its plan and its batches.
     _epoch: int
     _spans: Spans
@@ -77,20 +80,28 @@ class Loader:
         return Pass([(0, self.samples)], self.batch_size, self._rank().world_size).steps
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A restored position in that epoch is kept."""
-        if whole("epoch", epoch, 0, MAX_EPOCH) != self._epoch or self._progress is not None:
+        """Make the next training pass this epoch. A restored position in that epoch is kept."""
+        epoch = whole("epoch", epoch, 0, MAX_EPOCH) * self._stream.draws.is_training
+        if epoch != self._epoch or self._progress is not None:
             self._begin(epoch)
+
+    @property
+    def sampler(self) -> "Loader":
+        """Lightning calls `set_epoch` here. It restores no position from the end of an epoch."""
+        return self
 
     def __iter__(self) -> Iterator[Batch]:
         rank, epoch = self._rank(), self._epoch
         this_pass = Pass(self._spans, self.batch_size, rank.world_size)
         # Counted at the start, so that a pass left early is not repeated.
-        self._begin(epoch + self._stream.is_training)
+        self._begin(epoch + self._stream.draws.is_training)
+        self._progress = (epoch, this_pass, 0) if this_pass.steps else None
+        self._warn_of_shared_blocks(rank)
         batches = (
             epoch * self.samples + this_pass.batch(rank.number, step) for step in range(this_pass.steps)
         )
         runs = _runs(batches, max(self._sampler.efficient_count // self.batch_size, 1))
-        with closing(ahead(map(self._job, runs), self._prefetch)) as made:
+        with closing(ahead(map(self._job, runs), self._prefetch, self.backend)) as made:
             for done, batch in enumerate(chain.from_iterable(made), 1):
                 self._progress = (epoch, this_pass, done) if done < this_pass.steps else None
                 yield batch
@@ -111,12 +122,11 @@ class Loader:
             if state.get(name) != own:
                 values = "" if name in ("recipe", "patients") else f": {state.get(name)!r}, not {own!r}"
                 raise InputError(f"the saved position differs from this loader in its {name}{values}")
-        spans = [
-            (whole("a start", start, 0, self.samples), whole("an end", stop, start, self.samples))
-            for start, stop in state["left"]
-        ]
+        edges = finite("the position's left", state["left"]).ravel().astype(np.int64).tolist()
+        if len(edges) % 2 or any(start > end for start, end in pairwise([0, *edges, self.samples])):
+            raise InputError("the saved position is damaged")
         self._begin(whole("epoch", state["epoch"], 0, MAX_EPOCH))
-        self._spans = spans
+        self._spans = list(zip(edges[::2], edges[1::2], strict=True))
 
     def _begin(self, epoch: int) -> None:
         self._epoch, self._spans, self._progress = int(epoch), [(0, self.samples)], None
@@ -153,6 +163,17 @@ class Loader:
                 for name, value in contents.items()
             },
         }
+
+    def _warn_of_shared_blocks(self, rank: Rank) -> None:
+        schedule = self._sampler.schedule
+        block = self.recipe.scenes_at_once * schedule.windows * schedule.uses
+        is_short = block > max(self.recipe.scenes_at_once, self.samples // rank.world_size)
+        if is_short and rank.world_size > 1 and not rank.number and self._stream.draws.is_training:
+            warnings.warn(
+                f"{block:,} samples in a row share their renders, so ranks with fewer repeat them; "
+                f"set samples to a multiple of {block * rank.world_size:,}",
+                stacklevel=3,
+            )
 
     def _check_memory(self) -> None:
         count = min(self.batch_size, -(-self.samples // self._rank().world_size))

@@ -10,6 +10,7 @@ from drrsim.engine.backends import Backend, CpuBackend, select_backend
 from drrsim.errors import BackendError, InputError
 
 MAX_RANKS = 2**20
+_USUAL_MOST_GPUS = 8
 
 
 class Rank(NamedTuple):
@@ -38,7 +39,9 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> Rank:
 
 def local_ranks() -> int:
     """How many processes of the run share this machine."""
-    return max(_variable("LOCAL_WORLD_SIZE", 1), 1)
+    # Lightning's own launcher does not say, so a machine is taken to hold as many as it usually can.
+    guess = min(_variable("WORLD_SIZE", 1), _USUAL_MOST_GPUS) if "LOCAL_RANK" in os.environ else 1
+    return max(_variable("LOCAL_WORLD_SIZE", guess), 1)
 
 
 def own_backend(backend: str | Backend, device: object, threads: int | None) -> Backend:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from drrsim.data import failures
 from drrsim.data.augmentation import Augmenter, image_numbers, projected
 from drrsim.data.cohort import Cohort, Patients
-from drrsim.data.draws import SPLITS, Draws, Numbers, Purpose
+from drrsim.data.draws import Draws, Numbers, Purpose
 from drrsim.data.recipes import Recipe
 from drrsim.data.scenes import ANGLES, Scene, Studio
 from drrsim.data.schedule import Origins, Schedule
@@ -54,13 +54,9 @@ class Stream:
         if not len(cohort):
             raise InputError("there are no patients to draw samples from")
         draws = Draws(seed, cohort.role if split is None else split)
-        if draws.split != SPLITS[0]:
+        if not draws.is_training:
             recipe = recipe.changed(augmentation=None, reuse=1)
         return cls(recipe, cohort, draws)
-
-    @property
-    def is_training(self) -> bool:
-        return self.draws.split == SPLITS[0]
 
 
 class Take(NamedTuple):

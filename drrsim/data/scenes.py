@@ -9,6 +9,7 @@ from drrsim.arguments import Floats
 from drrsim.data import failures, movement
 from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
 from drrsim.data.recipes import Recipe
+from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.variation import Breaths, Hybrid
 from drrsim.data.subjects import Subject
 from drrsim.engine.backends import Array, Backend
@@ -17,6 +18,7 @@ from drrsim.fluoro.retouching import occlude
 from drrsim.geometry import Views
 
 ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
+_OFF_STEP_DEG = 5
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ class Studio:
         """The views of each scene, and a share in 0 … 1 that picks its phase."""
         pose, tubes = self._recipe.pose, len(self._imager.tubes)
         tube, phase, *shares = self._draws.uniform(Purpose.POSE, scenes, 9)
-        angles = (between(getattr(pose, name), share) for name, share in zip(ANGLES, shares, strict=False))
+        angles = (
+            self._angles_deg(getattr(pose, name), share) for name, share in zip(ANGLES, shares, strict=False)
+        )
         gantry, couch, pitch, roll = angles
         views = self._imager.views(gantry, couch, pitch, roll, pose.max_shift_mm * in_unit_ball(*shares[4:]))
         if self._views_per_frame < tubes:
@@ -83,6 +87,14 @@ class Studio:
                 images = slice(run.start * per_frame, run.stop * per_frame)
                 own = {name: layer[images] for name, layer in layers.items()}
                 yield number, Scene(own, facts[place], target_mm[run], moved.inhale[run])
+
+    def _angles_deg(self, angles: tuple[float, ...], shares: Floats) -> Floats:
+        if not isinstance(angles, Steps):
+            return between(angles, shares)
+        steps, rest = np.divmod(shares * np.ceil((angles.high - angles.low) / angles.step - 1e-9), 1)
+        # Or held-out views of a patient would be the very ones that training has seen.
+        is_off_step = self._recipe.has_few_scenes and not self._draws.is_training
+        return angles.low + angles.step * steps + is_off_step * min(angles.step, _OFF_STEP_DEG) * (rest - 0.5)
 
     def _render(
         self, subject: Subject, phase: int, scenes: Numbers, posed: Views, moved: movement.Movement

@@ -26,7 +26,7 @@ from drrsim.phantoms import interpolate_slices
 _LEAST_SHARE_IN_VIEW = 0.5
 _USUAL_SHARE_OF_MEMORY = 0.25
 # Breathing holds a model's fields again in each of its bases, with the deeper breaths that it adds.
-_COPIES_OF_FIELDS = 5
+_COPIES_OF_FIELDS = 7
 # For a CT that does not say how full its lungs are.
 UNKNOWN_INHALE = 0.5
 _USUAL_TARGET_RADIUS_MM = 15.0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
@@ -28,7 +29,7 @@ class Cycle:
         self.fields, self._locator = list(fields), locator
         self.path_mm = np.array([self._centroid_mm(field) for field in fields])
         self._heights_mm = self.path_mm[:, 2].tolist()
-        self._mean = np.mean([field.array for field in fields], axis=0, dtype=np.float32)
+        mean = np.asarray(np.mean([field.array for field in fields], axis=0, dtype=np.float32))
         inhale, exhale = int(np.argmin(self._heights_mm)), int(np.argmax(self._heights_mm))
         count = len(fields)
         # Both branches are listed upwards, from inhale to exhale.
@@ -39,8 +40,8 @@ class Cycle:
             for way in (-1, 1)
         ]
         self._deeper = {
-            0: self._scaled(fields[inhale], _DEEPEST_INHALE_MM),
-            -1: self._scaled(fields[exhale], _DEEPEST_EXHALE_MM),
+            0: _scaled(fields[inhale], mean, _DEEPEST_INHALE_MM),
+            -1: _scaled(fields[exhale], mean, _DEEPEST_EXHALE_MM),
         }
 
     @property
@@ -89,9 +90,10 @@ class Cycle:
                 kept.append(phase)
         return kept + phases[-1:] * (top_mm > self._heights_mm[phases[0]] + _LEAST_STEP_MM)
 
-    def _scaled(self, extreme: Volume, deepest_mm: float) -> Iterator[Volume]:
-        """Where scaling would fold the field, it is smoothed."""
-        stroke = extreme.array.astype(np.float32) - self._mean
-        most = max(deepest_mm / max(np.abs(stroke).max(), 1e-6), 2)
-        for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
-            yield unfolded(extreme.with_array(self._mean + np.float32(factor) * stroke), _DEEP_JACOBIAN)
+
+def _scaled(extreme: Volume, mean: NDArray[np.float32], deepest_mm: float) -> Iterator[Volume]:
+    """Where scaling would fold the field, it is smoothed."""
+    stroke = extreme.array.astype(np.float32) - mean
+    most = max(deepest_mm / max(np.abs(stroke).max(), 1e-6), 2)
+    for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
+        yield unfolded(extreme.with_array(mean + np.float32(factor) * stroke), _DEEP_JACOBIAN)

@@ -64,7 +64,7 @@ def test_nothing_names_or_dates_the_patient(run, shared_data, layout):
         (["segmentation", "phantom", "nowhere"], "nowhere does not exist"),
         (["segmentation", "phantom", "--target", "GTV"], "not a phantom"),
         (["segmentation", "CT", "CT", "--target", "MASK"], "once for each PATIENT"),
-        (["segmentation", "CT"], "patient 0: there is no target"),
+        (["segmentation", "CT"], "ct.nii.gz): there is no target"),
         (["segmentation", "phantom", "--samples", 0], "samples must be from 1"),
         (["segmentation", "phantom", "--layout", "zip"], "webdataset, nnunet"),
     ],

@@ -187,11 +187,39 @@ def test_damage_is_found_and_mended(write, tmp_path, layout, pattern):
     expected, (first, *_, last) = contents(tmp_path / "out"), sorted((tmp_path / "out").glob(pattern))
     assert write(layout=layout).written_samples == 0
     first.write_bytes(first.read_bytes()[:-1] + b"x")
-    for path in (last, tmp_path / "out" / "preview.png", tmp_path / "out" / "dataset.json"):
-        path.unlink(missing_ok=True)
+    last.unlink()
+    for path in (tmp_path / "out").glob("[pd]*.*"):
+        path.write_text("{")
     with pytest.raises(InputError, match="missing or damaged" if layout == "webdataset" else "no shards"):
         Shards(tmp_path / "out")[0]
     assert write(layout=layout).written_samples > 0 and contents(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("lost", ["unfinished/0.sha256", "preview.png", "shard-000000.tar"])
+def test_the_last_rank_vouches_for_nothing_that_is_missing(write, tmp_path, lost):
+    write("whole")
+    write(rank=0, world_size=2)
+    (tmp_path / "out" / lost).unlink()
+    (tmp_path / "out" / "unfinished" / "0.sha256").touch()
+    (tmp_path / "out" / "unfinished" / "notes.txt").write_text("mine")
+    assert not write(rank=1, world_size=2).is_complete and write().is_complete
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole") | {
+        "unfinished": False,
+        "unfinished/notes.txt": b"mine",
+    }
+
+
+def test_a_second_run_takes_over_from_the_first(write, tmp_path):
+    def start_another(items, description):
+        for item in items:
+            if description == "Generating" and not item:
+                write()
+            yield item
+
+    write("whole")
+    with pytest.raises(OSError, match="another run has taken over"):
+        write(progress=start_another)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["finished", "unfinished"])

@@ -53,7 +53,9 @@ def test_every_backend_agrees_with_the_cpu_and_with_itself(backend, cohort, task
 def test_seeds_epochs_and_splits_share_no_pose_deformation_or_noise(cohort):
     def two_passes(recipe, seed, split):
         loader = Loader(recipe, cohort[0], seed=seed, samples=4, split=split, backend="cpu")
-        first, second = joined(loader), joined(loader)
+        first = joined(loader)
+        loader.set_epoch(1)
+        second = joined(loader)
         if split != "training":
             assert_same(first, second)
         return [first, second][: 1 + (split == "training")]
@@ -67,6 +69,15 @@ def test_seeds_epochs_and_splits_share_no_pose_deformation_or_noise(cohort):
     ]:
         samples = joined(one for stream in streams for one in two_passes(recipe, *stream))
         assert len(samples[key].unique(dim=0)) == 24, key
+
+
+def test_held_out_views_lie_off_the_steps_that_training_takes(cohort):
+    recipe = small("restormer", size_px=2, render={"slice_mm": None})
+    training, test = (
+        joined(Loader(recipe, cohort[0], samples=500, split=split))["couch_deg"]
+        for split in ("training", "test")
+    )
+    assert training.unique().tolist() == list(range(0, 360, 5)) and not torch.isin(test, training).any()
 
 
 def test_passes_give_each_sample_once_through_any_restarts():
@@ -95,6 +106,8 @@ def test_ranks_divide_each_epoch(cohort):
     passes = [list(loader) for loader in loaders * 2]
     assert {len(batches) for batches in passes} == {len(loaders[0])} == {2}
     assert_same(in_order(joined(batch for batches in passes for batch in batches)), expected)
+    with pytest.warns(UserWarning, match="a multiple of 12"):
+        list(Loader(recipe, cohort, samples=3, rank=0, world_size=3))
 
 
 @pytest.mark.parametrize("taken", [0, 2, 4])
@@ -121,6 +134,16 @@ def test_another_loaders_position_is_refused(cohort, change, cause):
     settings = {"recipe": small(), "patients": cohort}
     with pytest.raises(InputError, match=cause):
         Loader(**settings | change).load_state_dict(Loader(**settings).state_dict())
+
+
+def test_a_position_saved_before_the_first_batch_loses_nothing(cohort):
+    states = []
+    loader = Loader(small(), lambda: states.append(loader.state_dict()) or cohort[0], samples=4)
+    before = loader.state_dict()
+    list(loader)
+    assert states == [before]
+    with pytest.raises(InputError, match="damaged"):
+        loader.load_state_dict(before | {"left": [[0, 3], [2, 4]]})
 
 
 def test_batches_are_made_ahead_and_a_pass_left_early_stops_its_thread(cohort, monkeypatch):
@@ -155,6 +178,9 @@ def test_dataset_indexes_and_pickles_as_a_sequence(cohort):
     dataset = Dataset(small(), cohort, samples=3)
     assert len(list(dataset)) == 3
     assert_same(pickle.loads(pickle.dumps(dataset))[-1], dataset[2])
+    validation = Dataset(small(), cohort, split="validation")
+    validation.set_epoch(3)
+    assert validation[1]["index"] == 1
 
 
 @pytest.mark.emulated

@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,16 +48,15 @@ def test_lightning_learns_and_its_checkpoint_resumes_the_loader(capsys, tmp_path
 
     splits = drrsim.data.Cohort(cohort).split()
     options = {"logger": False, "enable_progress_bar": False, "devices": 1}
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        filename="{step}", every_n_train_steps=5, save_top_k=-1
-    )
-    lightning.Trainer(max_epochs=2, callbacks=saver, **options).fit(Recorder(splits))
+    saver = partial(lightning.pytorch.callbacks.ModelCheckpoint, "saved", save_top_k=-1)
+    savers = [saver("{step}", every_n_train_steps=5), saver("{epoch}")]
+    lightning.Trainer(max_epochs=2, callbacks=savers, **options).fit(Recorder(splits))
     assert seen == list(range(320))
-    for step in (20, 25):
+    for name, first in {"step=20": 160, "step=25": 200, "epoch=1": 320}.items():
         seen.clear()
         trainer = lightning.Trainer(max_epochs=3, enable_checkpointing=False, **options)
-        trainer.fit(Recorder(splits), ckpt_path=f"checkpoints/step={step}.ckpt")
-        assert seen == list(range(8 * step, 480))
+        trainer.fit(Recorder(splits), ckpt_path=f"saved/{name}.ckpt")
+        assert seen == list(range(first, 480)), name
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_changes_touch_only_what_they_name():
     assert (augmentation.rotation_deg, augmentation.brightness) == ((-180, 180), (0.6, 1.15))
 
 
-CLEAN = "base: duck-net\npose:\n  couch_deg: [0, 45, 5]\nreuse: 10\n"
+CLEAN = "base: duck-net\npose:\n  couch_deg: 0:45:5\nreuse: 10\n"
 
 
 @pytest.mark.parametrize(
@@ -60,13 +60,21 @@ CLEAN = "base: duck-net\npose:\n  couch_deg: [0, 45, 5]\nreuse: 10\n"
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         f"---\n# für später\n{CLEAN}\n\n",
-        CLEAN.replace("[0, 45, 5]", "0:45:5").replace("10", "010").replace("duck", "Duck"),
-        CLEAN.replace("45", "4.5e1").replace("10", "'10'") + "degradation: None\nfailures:\n",
-        '{"base": "duck-net", "pose": {"couch_deg": [0, 45, 5]}, "reuse": 10}',
+        CLEAN.replace("10", "010").replace("duck", "Duck"),
+        CLEAN.replace("45", "4.5e1").replace("10", "'10'") + "degradation: None\nlabel:\n  # opening_px: 3\n",
+        '{"base": "duck-net", "pose": {"couch_deg": "0:45:5"}, "reuse": 10}',
     ],
 )
 def test_files_as_people_save_them(content, tmp_path):
-    assert loaded(tmp_path, content) == Recipe("duck-net", pose={"couch_deg": (0, 45, 5)}, reuse=10)
+    assert loaded(tmp_path, content) == Recipe("duck-net", pose={"couch_deg": range(0, 45, 5)}, reuse=10)
+
+
+def test_a_file_is_a_base_but_cannot_hide_behind_a_built_in_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "regression").write_text("base: segmentation\ndegradation: {amplitude: {maximum: 3}}")
+    assert Recipe("./regression", reuse=2).degradation.build().amplitude.maximum == 3
+    with pytest.raises(InputError, match="both a built-in recipe and a file"):
+        Recipe.load("regression")
 
 
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
@@ -88,7 +96,12 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         ("reuse: true", "neither true nor false"),
         ("pose:\n\tcouch_deg: 3", "line 2"),
         ("pose: {couch_deg: [350, 10]}", "must rise"),
-        ("pose: {couch_deg: [0, 45, 90]}", "a step of 90"),
+        ("pose: {couch_deg: [-90, 0, 45]}", "or steps from:to:step"),
+        ("pose: {couch_deg: '0:45:90'}", "a step of 90"),
+        ("pose: {couch_deg: [true, 5]}", "neither true nor false"),
+        ("pose: {couch_deg: {from: 1}}", "must be numeric"),
+        ("self: 1", "unknown key 'self'"),
+        ("base: mine.yaml", "unknown recipe"),
         ("pose: {max_shift_mm: .nan}", "finite"),
         ("pose: {gantry_deg: [0, 90]}", "fixed in the room"),
         ("pose: 3", "pose: must hold keys"),

@@ -61,7 +61,7 @@ def test_a_sample_is_the_render_of_its_stated_pose(backend, cohort):
 
 
 def test_poses_fill_their_ranges(cohort):
-    recipe = small(size_px=2, degradation=None, pose={"roll_deg": (0, 3, 1)})
+    recipe = small(size_px=2, degradation=None, pose={"roll_deg": "0:3:1"})
     batch = drawn(recipe, cohort[0], 2000)
     assert_allclose(np.histogram(batch["couch_deg"], 4, (0, 360))[0], 500, rtol=0.15)
     assert_allclose(np.bincount(batch["tube"])[[1, 3]], 1000, rtol=0.1)

@@ -25,6 +25,7 @@ class EmulatedCuda(CudaBackend):
             device=nullcontext,
             current_device=lambda: 0,
             current_stream=lambda index: SimpleNamespace(cuda_stream=0),
+            set_device=lambda index: None,
             stream=nullcontext,
             get_device_name=lambda index: "emulated",
             get_device_properties=lambda index: SimpleNamespace(total_memory=MEMORY_BYTES),
@@ -52,6 +53,9 @@ class Device(nullcontext):
         self.id = index or 0
 
     def synchronize(self):
+        pass
+
+    def use(self):
         pass
 
 

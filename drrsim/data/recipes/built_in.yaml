@@ -34,7 +34,7 @@ forecasting:
 
 duck-net:
   imager: synctrax
-  pose: {couch_deg: [0, 360, 5]}
+  pose: {couch_deg: "0:360:5"}
   render: {slice_mm: 1}
   label: {threshold_voxels: 7, opening_px: 10, closing_px: 10}
   augmentation: yan
@@ -43,7 +43,7 @@ duck-net:
 restormer:
   task: restoration
   imager: synctrax
-  pose: {couch_deg: [0, 360, 5]}
+  pose: {couch_deg: "0:360:5"}
   render: {slice_mm: 1}
   degradation: synctrax
   order: {patients_at_once: 4}

@@ -35,8 +35,11 @@ class Section(BaseModel):
                 advice = f"did you mean {near[0]}?" if near else f"choose from {', '.join(cls.model_fields)}"
                 raise InputError(f"unknown key {reprlib.repr(key)}; {advice}")
             # Python would read these as 1 and 0.
-            if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
-                raise InputError(f"{key} takes neither true nor false")
+            has_bool = any(
+                isinstance(item, bool) for item in (value if isinstance(value, list | tuple) else [value])
+            )
+            if has_bool and cls.model_fields[key].annotation is not bool:
+                raise InputError(f"{key} takes neither true nor false, but a number or a name")
         return {key: _plain(value) for key, value in settings.items()}
 
 

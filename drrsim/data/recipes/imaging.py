@@ -4,9 +4,10 @@ from dataclasses import fields, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from drrsim import _native
+from drrsim.data.recipes.angles import Angles
 from drrsim.data.recipes.fields import Pair, Section, WholePair, named
 from drrsim.engine import METHODS
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
@@ -84,32 +85,9 @@ class ImagerChoice(Section):
         return replace(imager, tubes=tubes)
 
 
-def _listed_angles(given: Any) -> Any:
-    if isinstance(given, range):
-        return given.start, given.stop, given.step
-    angles = given.split(":") if isinstance(given, str) else given
-    angles = angles if isinstance(angles, list | tuple) else [angles]
-    return [*angles, *angles] if len(angles) == 1 else angles
-
-
-def _checked_angles(angles: tuple[float, ...]) -> tuple[float, ...]:
-    if len(angles) not in (2, 3) or max(map(abs, angles)) > 720:
-        raise InputError("write one angle, [from, to] or [from, to, step], within ±720°")
-    low, high, *step = angles
-    if low > high:
-        raise InputError(f"the range must rise, but runs from {low:g} to {high:g}; 350 to 10 is [-10, 10]")
-    # Three angles meant as a list would otherwise pass as one step.
-    if step and not 1e-3 <= step[0] < high - low:
-        raise InputError(f"in [from, to, step], a step of {step[0]:g} does not divide {low:g} to {high:g}")
-    return angles
-
-
-Angles = Annotated[tuple[float, ...], BeforeValidator(_listed_angles), AfterValidator(_checked_angles)]
-
-
 class Pose(Section):
     gantry_deg: Angles = (0, 0)
-    """[from, to], or [from, to, step], which leaves out the end"""
+    """a range [from, to], or steps such as 0:360:5, which leave out the end"""
     couch_deg: Angles = (0, 0)
     pitch_deg: Angles = (0, 0)
     roll_deg: Angles = (0, 0)
@@ -151,8 +129,8 @@ class Label(Section):
 
 
 class NoiseLevel(Section):
-    base: Pair
-    maximum: float
+    base: Pair | None = None
+    maximum: float | None = None
     by_grey: tuple[float, ...] | None = None
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from drrsim.data.recipes import text
+from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.fields import Section, WholePair, explained, named
 from drrsim.data.recipes.imaging import ImagerChoice, Label, Noise, Pose, Render
 from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
@@ -42,7 +43,7 @@ class Order(Section):
 
 
 class Recipe(Section):
-    """Settings not given are those of `base`, a built-in name or a recipe, and otherwise the plainest.
+    """Settings not given are those of `base`, which is whatever `load` takes, and otherwise the plainest.
 
     A section is a dict of its keys. `imager` and `degradation` also take a preset's name or an object.
     """
@@ -70,14 +71,14 @@ class Recipe(Section):
     """training samples from each render, with fresh noise and augmentation"""
     order: Order = Order()
 
-    def __init__(self, base: "str | Recipe | None" = None, **settings: Any) -> None:
+    def __init__(self, /, base: "PathName | Recipe | None" = None, **settings: Any) -> None:
         version = settings.get("format_version", FORMAT_VERSION)
         if str(version) != str(FORMAT_VERSION):
             raise InputError(
                 f"the recipe has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}"
             )
         if base is not None:
-            settings = _merged((base if isinstance(base, Recipe) else _built_in(base)).to_dict(), settings)
+            settings = _merged(Recipe.load(base).to_dict(), settings)
         if str(settings.get("task")).casefold() == "forecasting" and settings.get("forecast") is None:
             settings["forecast"] = {}
         try:
@@ -92,16 +93,16 @@ class Recipe(Section):
             return recipe
         if not isinstance(recipe, str | PathLike):
             raise InputError(f"a recipe is a name, a YAML file or a Recipe, not {type(recipe).__name__}")
-        if isinstance(recipe, str) and (recipe.casefold() in BUILT_IN or not text.names_file(recipe)):
+        if isinstance(recipe, str) and not text.names_file(recipe, BUILT_IN):
             return _built_in(recipe)
         path = existing(recipe)
         settings = text.read(path)
         try:
-            return cls(**settings)
+            return _from_text(settings)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
-    def changed(self, **settings: Any) -> "Recipe":
+    def changed(self, /, **settings: Any) -> "Recipe":
         """A copy with these settings. A dict changes only the keys that it names."""
         return Recipe(self, **settings)
 
@@ -123,6 +124,14 @@ class Recipe(Section):
     @property
     def has_labels(self) -> bool:
         return self.task in ("segmentation", "regression")
+
+    @property
+    def has_few_scenes(self) -> bool:
+        """Whether nothing varies but from step to step, from tube to tube and from phase to phase."""
+        pose = self.pose
+        angles = pose.gantry_deg, pose.couch_deg, pose.pitch_deg, pose.roll_deg
+        is_stepped = all(isinstance(ends, Steps) or ends[0] == ends[1] for ends in angles)
+        return is_stepped and not pose.max_shift_mm and isinstance(self.motion, Scans)
 
     @property
     def views_per_frame(self) -> int:
@@ -201,7 +210,13 @@ def _built_in(name: object) -> Recipe:
     if not isinstance(name, str) or name.casefold() not in BUILT_IN:
         given = repr(name) if isinstance(name, str) else f"of type {type(name).__name__}"
         raise InputError(f"unknown recipe {given}; choose from {', '.join(BUILT_IN)}")
-    return Recipe(**BUILT_IN[name.casefold()])
+    return _from_text(BUILT_IN[name.casefold()])
+
+
+def _from_text(settings: dict[str, Any]) -> Recipe:
+    """A file builds only on a built-in recipe, so that it means the same wherever it is copied."""
+    base = settings.get("base")
+    return Recipe(**{**settings, "base": None if base is None else _built_in(base)})
 
 
 def _merged(base: Any, changes: Any) -> Any:

@@ -2,28 +2,56 @@
 
 import io
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
+from drrsim.data.recipes.angles import Steps
 from drrsim.errors import InputError
 
 MAX_BYTES = 100_000
 _COMMENT_COLUMN = 32
+_NULL = "tag:yaml.org,2002:null"
 # These offer alternatives, and only those in use are printed.
 _SPARSE = ("imager", "degradation")
 
 
-def names_file(name: str) -> bool:
-    return "." in name or os.sep in name or os.path.isfile(name)  # noqa: PTH113
+class _Constructor(SafeConstructor):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """A key with nothing after it, as when its lines are commented out, changes nothing."""
+        blank = [key.value for key, value in node.value if (value.tag, value.value) == (_NULL, "")]
+        return {
+            key: value for key, value in super().construct_mapping(node, deep).items() if key not in blank
+        }
+
+
+class _Representer(RoundTripRepresenter):
+    pass
+
+
+_Representer.add_representer(type(None), lambda representer, _: representer.represent_scalar(_NULL, "null"))
+
+
+def names_file(name: str, built_in: Collection[str]) -> bool:
+    is_file = os.path.isfile(name)  # noqa: PTH113
+    if is_file and name.casefold() in built_in:
+        raise InputError(
+            f"{name} is both a built-in recipe and a file here; write ./{name}, or rename the file"
+        )
+    return is_file or "." in name or os.sep in name
 
 
 def parse(content: bytes) -> Any:
-    return YAML(typ="safe", pure=True).load(content)
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    return reader.load(content)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -50,9 +78,7 @@ def read(path: Path) -> dict[str, Any]:
 def printed(recipe: BaseModel) -> str:
     writer, text = YAML(), io.StringIO()
     writer.width = 120
-    writer.representer.add_representer(
-        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
+    writer.Representer = _Representer
     writer.dump(_commented(recipe), text)
     return text.getvalue()
 
@@ -69,6 +95,8 @@ def _count_values(value: Any, most: int) -> int:
 
 
 def _commented(value: Any, is_sparse: bool = False) -> Any:
+    if isinstance(value, Steps):
+        return str(value)
     if isinstance(value, tuple):
         items = CommentedSeq(map(_commented, value))
         items.fa.set_flow_style()

@@ -100,6 +100,7 @@ class Failures(Section):
 
 class Augmentation(Section):
     horizontal_flip: Probability = 0
+    """a probability"""
     vertical_flip: Probability = 0
     scale: Annotated[Pair, rising(0.1, 10)] = (1, 1)
     shift: Annotated[Pair, rising(-1, 1)] = (0, 0)

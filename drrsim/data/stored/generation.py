@@ -90,15 +90,17 @@ def generate(
         sheet = png_bytes(np.asarray(preview(*writer.first_samples(samples)))) if 0 in own_parts else None
         found = site.claim(plan)
         known = found.get("sha256", {})
-        site.sweep({*map(str, own_parts)})
+        site.sweep({*map(str, own_parts), *[PREVIEW] * (sheet is not None)})
         missing = [
             part
             for part in progress(own_parts, "Checking shards")
-            if not (sha256 := known.get(files.part_name(part)) or site.receipt(part))
+            if not (sha256 := known.get(files.part_name(part)) or site.receipt(str(part)))
             or not files.is_whole(site.folder, files.part_name(part), sha256)
         ]
-        if sheet is not None and sha256_of(site.folder / PREVIEW) != hashlib.sha256(sheet).hexdigest():
-            site.add("0", {PREVIEW: sheet})
+        if sheet is not None:
+            site.add(PREVIEW, site.differing({PREVIEW: sheet}))
+            if not known:
+                site.sign(PREVIEW, hashlib.sha256(sheet).hexdigest())
         writer.write({part: numbers_of(part) for part in missing}, known, progress)
         _finish(site, found, files, part_count)
     except OSError as error:
@@ -128,7 +130,9 @@ class _Writer:
         runs = (numbers[at : at + step] for numbers in parts.values() for at in range(0, len(numbers), step))
         with (
             ThreadPoolExecutor(self._threads) as pool,
-            closing(ahead((partial(self._encoded, pool, run) for run in runs), 2)) as batches,
+            closing(
+                ahead((partial(self._encoded, pool, run) for run in runs), 2, self._sampler.backend)
+            ) as batches,
         ):
             steps = range(sum(-(-len(numbers) // step) for numbers in parts.values()))
             shown = (batch for _, batch in zip(progress(steps, "Generating"), batches, strict=True))
@@ -149,7 +153,7 @@ class _Writer:
                 )
             self._site.publish(draft, names)
         if not known:
-            self._site.sign(part, sha256)
+            self._site.sign(str(part), sha256)
 
     def _encoded(self, pool: ThreadPoolExecutor, numbers: range) -> Iterator[Encoded]:
         return pool.map(self._layout.encode, *map(each_sample, self._on_host(numbers)))
@@ -163,22 +167,16 @@ class _Writer:
 
 def _finish(site: Site, plan: manifest.Manifest, layout: Layout, part_count: int) -> None:
     """Whichever rank finds every receipt writes the manifest."""
-    closing_files = layout.closing_files()
+    files = layout.closing_files()
     if not site.is_complete:
-        checksums = {}
-        for part in range(part_count):
-            if (sha256 := site.receipt(part)) is None:
-                break
-            checksums[layout.part_name(part)] = sha256
-        else:
-            checksums[PREVIEW] = str(sha256_of(site.folder / PREVIEW))
-            checksums |= {
-                name: hashlib.sha256(content).hexdigest() for name, content in closing_files.items()
-            }
-            site.close({**closing_files, manifest.MANIFEST: manifest.encoded({**plan, "sha256": checksums})})
-    elif lost := {
-        name: content for name, content in closing_files.items() if not (site.folder / name).exists()
-    }:
-        site.close(lost)
+        labels = {layout.part_name(part): str(part) for part in range(part_count)} | {PREVIEW: PREVIEW}
+        checksums = {
+            name: site.receipt(label) for name, label in labels.items() if (site.folder / name).exists()
+        }
+        if all(map(checksums.get, labels)):
+            checksums |= {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+            site.close({**files, manifest.MANIFEST: manifest.encoded({**plan, "sha256": checksums})})
+    else:
+        site.close(site.differing(files))
     if site.is_complete:
         site.tidy()

@@ -73,6 +73,8 @@ def read(path: Path) -> Manifest | None:
             f"{path} has format version {manifest.get('format_version')!r}, and this drrsim reads "
             f"{FORMAT_VERSION}; upgrade drrsim"
         )
+    if path.name == MANIFEST and not isinstance(manifest.get("sha256"), dict):
+        raise InputError(f"{path} is damaged: it has no checksums")
     return manifest
 
 

@@ -6,9 +6,10 @@ Every file is drafted out of sight and then renamed. The plan and a receipt for 
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -19,7 +20,7 @@ from drrsim.errors import InputError
 from drrsim.io.output.staging import nearest_folder
 
 UNFINISHED = "unfinished"
-_PLAN = "plan.json"
+_PLAN, _RECEIPT = "plan.json", ".sha256"
 _DRAFT = ".drrsim-unfinished-"
 
 
@@ -36,12 +37,14 @@ class Site:
         """The folder's plan or manifest, which must agree with all that `plan` has. None if it is free."""
         # In this order, since the plan comes before any file, and goes only once the manifest is there.
         others = [path.name for path in self.folder.glob("[!.]*") if path.name != "lost+found"]
-        found = manifest.read(self._unfinished / _PLAN) or manifest.read(self.folder / MANIFEST)
+        found = manifest.read(self._unfinished / _PLAN)
+        found = manifest.read(self.folder / MANIFEST) or found
         if found is not None:
             manifest.refuse_another(self.folder, found, plan)
         elif others:
             raise InputError(
-                f"{self.folder} holds other files, such as {min(others)}; choose an empty folder"
+                f"{self.folder} has no {MANIFEST} but holds other files, such as {min(others)}; choose an "
+                "empty folder"
             )
         return found
 
@@ -64,6 +67,10 @@ class Site:
         draft.mkdir()
         try:
             yield draft
+        except FileNotFoundError:
+            if draft.exists():
+                raise
+            raise FileNotFoundError(f"another run has taken over these shards of {self.folder}") from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -79,21 +86,33 @@ class Site:
         for name in names:
             (draft / name).replace(self.folder / name)
 
+    def differing(self, files: Files) -> Files:
+        """Those that the folder lacks, or has with other contents."""
+        paths = {name: self.folder / name for name in files}
+        return {
+            name: files[name]
+            for name, path in paths.items()
+            if not path.exists() or path.read_bytes() != files[name]
+        }
+
     def add(self, label: str, files: Files) -> None:
+        if not files:
+            return
         with self.drafting(label) as draft:
             for name, content in files.items():
                 (draft / name).parent.mkdir(exist_ok=True)
                 _write_through(draft / name, content)
             self.publish(draft, list(files))
 
-    def sign(self, part: int, sha256: str) -> None:
-        self.add(str(part), {f"{UNFINISHED}/{part}.sha256": sha256.encode()})
+    def sign(self, label: str, sha256: str) -> None:
+        self.add(label, {f"{UNFINISHED}/{label}{_RECEIPT}": sha256.encode()})
 
-    def receipt(self, part: int) -> str | None:
+    def receipt(self, label: str) -> str | None:
         try:
-            return (self._unfinished / f"{part}.sha256").read_text(errors="replace")
+            sha256 = (self._unfinished / f"{label}{_RECEIPT}").read_text(errors="replace")
         except FileNotFoundError:
             return None
+        return sha256 if re.fullmatch("[0-9a-f]{64}", sha256) else None
 
     def close(self, files: Files) -> None:
         """The manifest is the last of `files`. Every process that gets this far writes the same bytes."""
@@ -106,7 +125,11 @@ class Site:
 
     def tidy(self) -> None:
         """Parts' drafts are left to their owners, who may be mending them."""
-        shutil.rmtree(self._unfinished, ignore_errors=True)
+        for path in [*self._unfinished.glob(f"*{_RECEIPT}"), self._unfinished / _PLAN]:
+            path.unlink(missing_ok=True)
+        # Another rank may have been first, or a user may have left files there.
+        with suppress(OSError):
+            self._unfinished.rmdir()
         self.sweep(["plan", "closing"])
 
 

@@ -99,6 +99,9 @@ class Backend(ABC):
 
         return torch.utils.dlpack.from_dlpack(array)
 
+    def claim_thread(self) -> None:  # noqa: B027
+        """Make this the device of a new thread, which would otherwise open a context on GPU 0 too."""
+
     def on_own_stream(self) -> AbstractContextManager[object]:
         """In this context, any thread queues work on the stream that is current now, in the calling one."""
         return nullcontext()

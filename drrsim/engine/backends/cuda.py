@@ -94,6 +94,9 @@ class CudaBackend(GpuBackend):
     def to_torch(self, array: "Tensor") -> "Tensor":
         return array
 
+    def claim_thread(self) -> None:
+        self._torch.cuda.set_device(self._index)
+
     def on_own_stream(self) -> AbstractContextManager[object]:
         return self._torch.cuda.stream(self._torch.cuda.current_stream(self._index))
 

@@ -101,6 +101,9 @@ class CupyBackend(GpuBackend):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return array.get()
 
+    def claim_thread(self) -> None:
+        self._on_device().use()
+
     def on_own_stream(self) -> AbstractContextManager[object]:
         with self._on_device():
             return self._on_stream(self._cupy.cuda.get_current_stream())
