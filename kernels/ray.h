@@ -33,6 +33,18 @@ DRRSIM_INLINE bool may_meet_grid(const View& view, int top, int left, int rows, 
          left + columns > view.first_column;
 }
 
+// Whether a rectangle's rays are worth casting. The target's are wanted even outside the field.
+DRRSIM_INLINE bool is_wanted(const Panel& panel, const View& view, bool is_target, int top, int left,
+                             int rows, int columns) {
+  // From the centre to the rectangle, widened by a pixel so that rounding cannot lose one.
+  const auto gap = [](float center, int first, int count) {
+    return max(max(float(first - 1) - center, center - float(first + count)), 0.0f);
+  };
+  const float down = gap(panel.center_row, top, rows), right = gap(panel.center_column, left, columns);
+  return may_meet_grid(view, top, left, rows, columns) &&
+         (is_target || down * down + right * right <= panel.field_radius_squared);
+}
+
 // From a vector's x, y and z to its coordinates on the hull's other slabs.
 DRRSIM_INLINE void add_diagonals(Float (&vector)[kHullSlabs]) {
   DRRSIM_UNROLL

@@ -123,9 +123,12 @@ class Renderer:
         )
 
     def cast(
-        self, views: Views, displacement: Displacement | None, options: LabelOptions
+        self, views: Views, displacement: Displacement | None, options: LabelOptions, field_only: bool = False
     ) -> tuple[Array, dict[str, Array]]:
-        """The line integrals, and any target's `thickness`, `label` and, on the host, `target_mm`."""
+        """The line integrals, and any target's `thickness`, `label` and, on the host, `target_mm`.
+
+        With `field_only`, the line integrals hold only inside the field.
+        """
         self._check_views(views, _RENDER_BYTES_PER_PIXEL)
         backend, shape = self.backend, (len(views), *views.shape)
         grid, pixel_mm = self._grid_for(views)
@@ -138,7 +141,7 @@ class Renderer:
             }
         for run, bend in self._runs(views, displacement, pixel_mm):
             some = views[run]
-            grid.project(self.method, some, bend, integral[run])
+            grid.project(self.method, some, bend, integral[run], field_only)
             if self._target is not None:
                 target["target_mm"][run] = self._target.render(
                     some, bend, pixel_mm, options, target["thickness"][run], target["label"][run]

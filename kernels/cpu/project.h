@@ -83,7 +83,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
     store(integrals + offset, splat(0.0f), columns - column);
     if constexpr (rule == Rule::target) store(labels + offset, splat(0), columns - column);
   });
-  if (!may_meet_grid(view, tile.top, tile.left, tile.rows, tile.columns)) return;
+  if (!is_wanted(panel, view, rule == Rule::target, tile.top, tile.left, tile.rows, tile.columns)) return;
 
   const PacketShape shape =
       view.has_guides ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
@@ -97,7 +97,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {
     const int top = tile.top + (runs_down ? inner : outer) * shape.rows();
     const int left = tile.left + (runs_down ? outer : inner) * shape.columns();
-    if (!may_meet_grid(view, top, left, shape.rows(), shape.columns())) return;
+    if (!is_wanted(panel, view, rule == Rule::target, top, left, shape.rows(), shape.columns())) return;
     const Ray ray = make_ray(grid, panel, view, top + shape.lane_row(), left + shape.lane_column());
     if (!any(ray.axis != kMissed)) return;
     scratch.packets[count++] = Packet{ray, Sums{}, top, left};

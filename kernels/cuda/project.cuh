@@ -87,7 +87,7 @@ DRRSIM_INLINE void project_tile(const ProjectArguments& arguments, int index) {
   float integral = 0.0f;
   Sums sums{};
   // The whole block takes the same branch, so the barrier inside it is safe.
-  if (may_meet_grid(view, tile.top, tile.left, tile.rows, tile.columns)) {
+  if (is_wanted(panel, view, rule == Rule::target, tile.top, tile.left, tile.rows, tile.columns)) {
     Ray ray = make_ray(grid, panel, view, row, column);
     if constexpr (is_bent) {
       sums = march_bent<rule>(arguments, view, ray, part);

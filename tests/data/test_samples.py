@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from drrsim import Imager, Patient, Renderer, Volume, phantoms
 from drrsim.data import Loader, Recipe
 from drrsim.data.recipes import BUILT_IN
+from drrsim.engine.target import LabelOptions
 from tests.data.batches import assert_same, joined, small
 
 
@@ -112,11 +113,30 @@ def test_frames_show_the_target_where_the_positions_put_it(bead, augmentation):
     assert np.ptp(batch["target_px"], axis=1).max(axis=1).min() > 0.5
 
 
-def test_windows_overlap_and_each_frame_is_rendered_once(cohort, monkeypatch):
+@pytest.fixture
+def counts(monkeypatch):
+    """How many images each call has rendered."""
     counts, cast = [], Renderer.cast
-    monkeypatch.setattr(
-        Renderer, "cast", lambda self, views, *rest: counts.append(len(views)) or cast(self, views, *rest)
-    )
+
+    def counted(self, views, *rest, **options):
+        counts.append(len(views))
+        return cast(self, views, *rest, **options)
+
+    monkeypatch.setattr(Renderer, "cast", counted)
+    return counts
+
+
+@pytest.mark.parametrize("is_bent", [False, True])
+def test_sparing_the_rays_outside_the_field_changes_none_inside(backend, cohort, is_bent):
+    views = Imager.linac(shape=(45, 38), pixel_mm=3, field_radius_px=9.5).views(gantry=30, couch=20)
+    renderer, field = Renderer(cohort[0], backend=backend), cohort[0].motion.fields[0] if is_bent else None
+    whole = backend.to_numpy(renderer.project(views, field))[0]
+    spared = backend.to_numpy(renderer.cast(views, field, LabelOptions(None, 0, 0), field_only=True)[0])[0]
+    assert_array_equal(spared[views.field_mask()], whole[views.field_mask()])
+    assert whole.all() and (spared == 0).mean() > 0.3
+
+
+def test_windows_overlap_and_each_frame_is_rendered_once(cohort, counts):
     recipe = small("forecasting", motion={"frames": 20}, order={"scenes_at_once": 2})
     loader = Loader(recipe, cohort, 5, samples=24, backend="cpu")
     batch = joined([*loader, *loader])
@@ -130,11 +150,7 @@ def test_windows_overlap_and_each_frame_is_rendered_once(cohort, monkeypatch):
     assert_same(batch["future_mm"][now], batch["position_mm"][later, 3:])
 
 
-def test_reuse_renders_once_and_draws_fresh_noise(cohort, monkeypatch):
-    counts, cast = [], Renderer.cast
-    monkeypatch.setattr(
-        Renderer, "cast", lambda self, views, *rest: counts.append(len(views)) or cast(self, views, *rest)
-    )
+def test_reuse_renders_once_and_draws_fresh_noise(cohort, counts):
     recipe = small("restoration", reuse=3, order={"scenes_at_once": 4})
     batch = joined(Loader(recipe, cohort, 5, samples=36, backend="cpu"))
     assert sum(counts) == 12 and batch["scene"].bincount().tolist() == [3] * 12
