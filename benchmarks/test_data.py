@@ -4,6 +4,7 @@ import os
 import shutil
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -60,12 +61,25 @@ def pass_and_kernel_seconds(loader):
     return pass_s, sum(host_s) + time.perf_counter() - start_s
 
 
-def timed_generate(folder, *arguments, **options):
-    start_s = time.perf_counter()
-    assert generate(*arguments, folder, **options).is_complete
-    elapsed_s = time.perf_counter() - start_s
+def watched(marks, items, description="Generating"):
+    """Notes the time and the memory before each batch."""
+    for item in items:
+        if description == "Generating":
+            marks.append((time.perf_counter(), resident_mib()))
+        yield item
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def watched_generate(folder, *arguments, **options):
+    """The marks of its batches, and of its end."""
+    marks = []
+    assert generate(*arguments, folder, progress=partial(watched, marks), **options).is_complete
+    marks.append((time.perf_counter(), resident_mib()))
     shutil.rmtree(folder)
-    return elapsed_s
+    return marks
 
 
 def row(work, pairs_s, samples, target):
@@ -77,7 +91,7 @@ def row(work, pairs_s, samples, target):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_beside_the_kernels(name, patient, backend, report, pytestconfig, is_rehearsal, tmp_path):
-    """Times are for one sample. That of `generate` is a long run less a short one, which has its set-up."""
+    """Times are for one sample. That of `generate` leaves out its first block, which holds its set-up."""
     recipe = shrunk(Recipe(name, order={"scenes_at_once": 1}), 8) if is_rehearsal else Recipe.load(name)
     # Whole blocks of sequences, so that every pass renders as much.
     block = recipe.scenes_at_once * recipe.windows_per_scene
@@ -91,44 +105,34 @@ def test_beside_the_kernels(name, patient, backend, report, pytestconfig, is_reh
     for _ in range(min(pytestconfig.getoption("rounds"), MOST_ROUNDS)):
         times["loader"].append(pass_and_kernel_seconds(loader))
         for layout in layouts:
-            short_s, long_s = (
-                timed_generate(
-                    tmp_path / "out", recipe, patient, samples=total, layout=layout, backend=backend
-                )
-                for total in (block, block + samples)
+            total = block + samples
+            marks = watched_generate(
+                tmp_path / "out", recipe, patient, samples=total, layout=layout, backend=backend
             )
-            times[layout].append((long_s - short_s, times["loader"][-1][1]))
+            batches = len(marks) - 1
+            skipped = batches * block // total
+            sample_s = (marks[-1][0] - marks[skipped][0]) / (total * (1 - skipped / batches))
+            times[layout].append((sample_s * samples, times["loader"][-1][1]))
     report(row(f"loader, {name}", times.pop("loader"), samples, LOADER_TARGET))
     for layout, pairs_s in times.items():
         report(row(f"generate {layout}, {name}", pairs_s, samples, GENERATE_TARGET))
-
-
-def resident_mib():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 @pytest.mark.parametrize("way", ["loader", "generate"])
 @pytest.mark.parametrize("name", ["robust-segmentation", "forecasting"])
 def test_100000_samples(name, way, patient, backend, report, is_rehearsal, tmp_path):
     """Images are 64×64, and each render serves four samples, to keep this to minutes."""
-    samples = 100 if is_rehearsal else 100_000
     recipe = shrunk(Recipe(name, reuse=4), 8 if is_rehearsal else 64)
-    marks = []
-
-    def watched(items, description="Generating"):
-        for item in items:
-            if description == "Generating":
-                marks.append((time.perf_counter(), resident_mib()))
-            yield item
-
+    # Sequences are rendered a block at a time, so each tenth holds whole blocks.
+    blocks = 10 * recipe.scenes_at_once * recipe.windows_per_scene * recipe.reuse
+    samples = 100 if is_rehearsal else -(-100_000 // blocks) * blocks
     if way == "loader":
-        for _ in watched(
-            Loader(recipe, patient, 4 if is_rehearsal else 16, samples=samples, backend=backend)
-        ):
+        marks, batch_size = [], 4 if is_rehearsal else 16
+        for _ in watched(marks, Loader(recipe, patient, batch_size, samples=samples, backend=backend)):
             pass
     else:
         options = {"samples": samples, "samples_per_shard": samples // 100, "backend": backend}
-        timed_generate(tmp_path / "out", recipe, patient, progress=watched, **options)
+        marks = watched_generate(tmp_path / "out", recipe, patient, **options)
     (start_s, *ends_s), memory_mib = zip(*marks, strict=True)
     tenth = len(ends_s) // 10
     ratio = (ends_s[-1] - start_s) / (ends_s[tenth] - start_s)
