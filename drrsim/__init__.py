@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from drrsim import data as data
+    from drrsim import models as models
     from drrsim import motion as motion
     from drrsim import phantoms as phantoms
     from drrsim.anatomy import Patient as Patient
@@ -37,7 +38,7 @@ _HOMES = {
     "load": "io",
     "save": "io",
 }
-_PACKAGES = ("data", "fluoro", "geometry", "io", "motion", "phantoms")
+_PACKAGES = ("data", "fluoro", "geometry", "io", "models", "motion", "phantoms")
 
 
 def __getattr__(name: str) -> object:
