@@ -108,8 +108,7 @@ DRRSIM_INLINE void warp_tile(const WarpArguments& arguments, int index) {
 template <int tile_px>
 struct SoftenScratch {
   static constexpr int kSide = tile_px + 2 * kSoftenRadius;
-  // Whole runs, and room for the last one to read past the pixels that matter.
-  static constexpr int kPitch = (kSide + 2 * kLanes - 2) / kLanes * kLanes;
+  static constexpr int kPitch = kRowPitch<kSide>;
   float greys[kSide][kPitch];
   float blurred_down[tile_px][kPitch];
 };

@@ -101,8 +101,7 @@ constexpr int kRunsTogether = kLanes > 1 ? 40 : 1;
 template <int tile_px>
 struct DegradeScratch {
   static constexpr int kSide = tile_px + 2 * kNoiseHalo;
-  // Whole runs, and room for the last one to read past the pixels that matter.
-  static constexpr int kPitch = (kSide + 2 * kLanes - 2) / kLanes * kLanes;
+  static constexpr int kPitch = kRowPitch<kSide>;
   float diffuse[kSide][kPitch];
   float noisy[kSide][kPitch];
   float blurred_down[tile_px + 2 * kMistRadius][kPitch];

@@ -9,6 +9,10 @@ namespace drrsim::DRRSIM_TARGET {
 constexpr int kMaxHalo = kDiffusionRadius + kMistRadius;
 static_assert(kSoftenRadius <= kMaxHalo);
 
+// Whole runs, and room for the last one to read past the pixels that matter.
+template <int columns>
+constexpr int kRowPitch = (columns + 2 * kLanes - 2) / kLanes * kLanes;
+
 // Mirrors an index about the image's edges (c b a | a b c), as SciPy's filters do.
 template <class Index>
 DRRSIM_INLINE Index reflect(Index index, int size) {

@@ -11,7 +11,7 @@ import typer
 
 from drrsim.cli import options
 from drrsim.cli.display import print_json, printable, with_progress
-from drrsim.cli.opening import is_phantom, open_patient
+from drrsim.cli.opening import named_phantom, open_patient
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def generate(
     targets = _targets(target or [], patients)
 
     def opened(path: str, own_target: str | None) -> "Patient":
-        choices = (None, None) if is_phantom(path) else (series, label)
+        choices = (None, None) if named_phantom(path) else (series, label)
         patient = open_patient(path, own_target, *choices, None, position, still=found.motion.kind == "still")
         return patient.replace(isocenter=None) if center_on_target else patient
 
@@ -121,7 +121,7 @@ def _targets(given: list[str], patients: list[str]) -> list[str | None]:
     """One for each patient. It also refuses a missing path, before any is read."""
     from drrsim.io.paths import existing, names_image_file
 
-    count = len([existing(path) for path in patients if not is_phantom(path)])
+    count = len([existing(path) for path in patients if not named_phantom(path)])
     if len(given) not in (0, min(count, 1), count):
         raise InputError(
             f"there are {len(given)} of --target for {count} patients that take one; give it once, or once "
@@ -130,4 +130,4 @@ def _targets(given: list[str], patients: list[str]) -> list[str | None]:
     if len(given) == 1 < count and names_image_file(given[0]):
         raise InputError("a mask file belongs to one patient, so give --target once for each PATIENT")
     each = cycle(given)
-    return [None if is_phantom(path) else next(each, None) for path in patients]
+    return [None if named_phantom(path) else next(each, None) for path in patients]

@@ -15,12 +15,11 @@ if TYPE_CHECKING:
 _PHANTOM = re.compile(r"phantom(?::(?P<kind>thorax|dynamic))?(?::(?P<seed>[0-9]{1,19}))?")
 
 
-def is_phantom(path: str) -> bool:
-    if _PHANTOM.fullmatch(path):
-        return True
-    if path.startswith("phantom:") and not expanded(path).exists():
+def named_phantom(path: str) -> re.Match[str] | None:
+    named = _PHANTOM.fullmatch(path)
+    if not named and path.startswith("phantom:") and not expanded(path).exists():
         raise InputError(f"unknown phantom {path!r}; write phantom, phantom:3 or phantom:dynamic:3")
-    return False
+    return named
 
 
 def open_patient(
@@ -37,7 +36,7 @@ def open_patient(
     import drrsim
 
     isocenter_mm = None if isocenter is None else parse_point("--isocenter", isocenter)
-    if not (named := is_phantom(path) and _PHANTOM.fullmatch(path)):
+    if not (named := named_phantom(path)):
         return drrsim.load(
             path,
             target,

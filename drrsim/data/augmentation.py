@@ -3,7 +3,7 @@
 import numpy as np
 
 from drrsim.arguments import Floats
-from drrsim.data.draws import Draws, Numbers, Purpose, between
+from drrsim.data.draws import Draws, Numbers, Purpose, between, image_numbers
 from drrsim.data.recipes.variation import Augmentation
 from drrsim.engine.backends import Array, Backend
 from drrsim.fluoro.retouching import relit, softened, warped
@@ -57,10 +57,6 @@ class Augmenter:
 
     def _changes(self, *names: str) -> bool:
         return any(getattr(self._settings, name) != getattr(_NEUTRAL, name) for name in names)
-
-
-def image_numbers(numbers: Numbers, images_each: int) -> Numbers:
-    return np.add.outer(numbers * images_each, np.arange(images_each)).ravel()
 
 
 def projected(matrices: Floats, points_mm: Floats) -> Floats:

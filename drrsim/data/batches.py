@@ -1,7 +1,7 @@
 """Samples as a training loop takes them."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from itertools import accumulate, islice
@@ -39,6 +39,10 @@ def as_batch(backend: Backend, samples: Samples, as_torch: bool = True) -> Batch
         for (name, values), end in zip(facts.items(), ends, strict=True):
             batch[name] = packed[end - values.size : end].reshape(values.shape)
     return batch
+
+
+def each_sample(batch: Batch) -> Iterator[Batch]:
+    return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
 def ahead(jobs: Iterable[Callable[[], Result]], depth: int, backend: Backend) -> Generator[Result]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from drrsim.arguments import whole
-from drrsim.data.batches import Batch, as_batch
+from drrsim.data.batches import Batch, as_batch, each_sample
 from drrsim.data.cohort import Patients
 from drrsim.data.ranks import own_backend
 from drrsim.data.recipes import Recipe
@@ -65,7 +65,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
         sampler = self._own_sampler()
         with sampler.backend.on_torch_stream():
             batch = as_batch(sampler.backend, sampler.make(numbers))
-        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        return list(each_sample(batch))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sampler": None}

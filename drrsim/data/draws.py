@@ -59,6 +59,10 @@ class Draws:
         return (np.concatenate(words).T[:count] >> np.uint64(11)) / 2.0**53
 
 
+def image_numbers(numbers: Numbers, images_each: int) -> Numbers:
+    return np.add.outer(numbers * images_each, np.arange(images_each)).ravel()
+
+
 def between(ends: tuple[float, ...], shares: Floats) -> Floats:
     low, high = ends
     return low + (high - low) * shares

@@ -10,22 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.data import failures
-from drrsim.data.augmentation import Augmenter, image_numbers, projected
+from drrsim.data.augmentation import Augmenter, projected
 from drrsim.data.cohort import Cohort, Patients
-from drrsim.data.draws import Draws, Numbers, Purpose
+from drrsim.data.draws import Draws, Numbers, Purpose, image_numbers
 from drrsim.data.recipes import Recipe
-from drrsim.data.scenes import ANGLES, Scene, Studio
+from drrsim.data.scenes import Scene, Studio
 from drrsim.data.schedule import Origins, Schedule
 from drrsim.data.subjects import Subjects
 from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
 from drrsim.fluoro.retouching import relit
+from drrsim.geometry.views import ANGLES
 from drrsim.io.paths import PathName
 
 Item = TypeVar("Item")
 
 DEFAULT_SAMPLES = 1024
-# Together these keep the number of any image within 63 bits.
+# Together these keep a sample's number within 55 bits, which leaves room to number its images.
 MAX_SAMPLES = 2**34
 MAX_EPOCH = 2**20
 _TRIAL_POSES = 256

@@ -7,7 +7,7 @@ import numpy as np
 
 from drrsim.arguments import Floats
 from drrsim.data import failures, movement
-from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
+from drrsim.data.draws import Draws, Numbers, Purpose, between, image_numbers, in_unit_ball
 from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.variation import Breaths, Hybrid
@@ -15,9 +15,8 @@ from drrsim.data.subjects import Subject
 from drrsim.engine.backends import Array, Backend
 from drrsim.engine.tone import toned
 from drrsim.fluoro.retouching import occlude
-from drrsim.geometry import Views
+from drrsim.geometry.views import ANGLES, Views
 
-ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
 _OFF_STEP_DEG = 5
 
 
@@ -77,7 +76,7 @@ class Studio:
                 moved = movement.hybrids(subject.breathing, motion, self._draws, numbers)
             else:
                 moved = movement.unmoved(subject, phase, len(numbers))
-            own_views = views[np.add.outer(np.multiply(places, per_frame), np.arange(per_frame))]
+            own_views = views[image_numbers(np.array(places), per_frame)]
             layers, target_mm = self._render(subject, phase, numbers, own_views, moved)
             facts = self._facts(subject, own_views)
             facts["patient"], facts["phase"] = patient_number, phase

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from drrsim import _native
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.engine.backends import Array, Backend
-from drrsim.engine.backends.arrays import apply_where_stored
+from drrsim.engine.backends.arrays import apply_where_stored, dtype_name
 from drrsim.errors import InputError
 from drrsim.fluoro import synctrax
 from drrsim.fluoro.gaussian import gaussian_weights, widest_sigma_px
@@ -149,8 +149,8 @@ class Degradation:
 
 
 def _batch_shape(images: Array) -> tuple[int, int, int]:
-    shape, dtype = tuple(getattr(images, "shape", ())), getattr(images, "dtype", type(images).__name__)
-    if len(shape) != 3 or not all(shape) or str(dtype).removeprefix("torch.") != "uint8":
+    shape, dtype = tuple(getattr(images, "shape", ())), dtype_name(images)
+    if len(shape) != 3 or not all(shape) or dtype != "uint8":
         raise InputError(f"images must be a uint8 array [N, H, W], not {dtype} of shape {shape}")
     return (shape[0], *image_shape(shape[1:]))
 

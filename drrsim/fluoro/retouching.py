@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from drrsim import _native
 from drrsim.arguments import Floats
 from drrsim.engine.backends import Array, Backend
+from drrsim.engine.backends.arrays import dtype_name
 from drrsim.fluoro.gaussian import gaussian_weights, widest_sigma_px
 from drrsim.geometry import Views
 
@@ -28,7 +29,7 @@ def relit(backend: Backend, images: Array, views: Views, brightness: Floats, con
 def warped(backend: Backend, images: Array, warps: Floats) -> Array:
     """`warps` is `[N, 3, 3]`, and takes (column, row, 1) to its new place. The surround is 0."""
     sources = _rows(backend, np.linalg.inv(warps)[:, :2].reshape(-1, 6))
-    return _applied(_native.warp, backend, images, sources, _dtype(images))
+    return _applied(_native.warp, backend, images, sources, dtype_name(images))
 
 
 def softened(
@@ -42,14 +43,10 @@ def softened(
 def _applied(
     kernel: Callable[..., _native.Launch], backend: Backend, images: Array, settings: object, *rest: object
 ) -> Array:
-    result = backend.empty(images.shape, _dtype(images))
+    result = backend.empty(images.shape, dtype_name(images))
     backend.run(kernel(backend.capsule(images), settings, backend.capsule(result), *rest))
     return result
 
 
 def _rows(backend: Backend, *columns: ArrayLike) -> object:
     return backend.capsule(backend.upload(np.ascontiguousarray(np.column_stack(columns), np.float32)))
-
-
-def _dtype(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")

@@ -10,13 +10,11 @@ from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
 from drrsim.geometry.transforms import Placement, X, Y, lps_from_table, rotation
 
+ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
 POSE = np.dtype(
     [
         ("tube", np.int64),
-        ("gantry_deg", np.float64),
-        ("couch_deg", np.float64),
-        ("pitch_deg", np.float64),
-        ("roll_deg", np.float64),
+        *((name, np.float64) for name in ANGLES),
         ("shift_mm", np.float64, 3),
     ]
 )

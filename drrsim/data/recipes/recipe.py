@@ -14,6 +14,7 @@ from drrsim.data.recipes.imaging import ImagerChoice, Label, Noise, Pose, Render
 from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
+from drrsim.geometry.views import ANGLES
 from drrsim.io.paths import PathName, existing
 
 FORMAT_VERSION = 1
@@ -129,7 +130,7 @@ class Recipe(Section):
     def has_few_scenes(self) -> bool:
         """Whether nothing varies but from step to step, from tube to tube and from phase to phase."""
         pose = self.pose
-        angles = pose.gantry_deg, pose.couch_deg, pose.pitch_deg, pose.roll_deg
+        angles = [getattr(pose, name) for name in ANGLES]
         is_stepped = all(isinstance(ends, Steps) or ends[0] == ends[1] for ends in angles)
         return is_stepped and not pose.max_shift_mm and isinstance(self.motion, Scans)
 

@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from drrsim.arguments import one_of, whole
-from drrsim.data.batches import ahead
+from drrsim.data.batches import ahead, each_sample
 from drrsim.data.cohort import Patients
 from drrsim.data.ranks import find_rank, own_backend, own_threads
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import DEFAULT_SAMPLES, MAX_SAMPLES, Sampler, Stream
 from drrsim.data.stored import manifest
 from drrsim.data.stored.layouts import LAYOUTS, Encoded, Layout, sha256_of
-from drrsim.data.stored.members import Arrays, each_sample
-from drrsim.data.stored.preview import MOST_TILES, PREVIEW, preview
+from drrsim.data.stored.members import Arrays
+from drrsim.data.stored.preview import PREVIEW, preview, samples_shown
 from drrsim.data.stored.site import Site
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
@@ -119,7 +119,7 @@ class _Writer:
     def __init__(self, sampler: Sampler, recipe: Recipe, layout: Layout, site: Site, threads: int) -> None:
         self._sampler, self._layout, self._site, self._threads = sampler, layout, site, threads
         self._batch_size = sampler.efficient_count
-        self._shown = max(MOST_TILES // max(recipe.views_per_frame, 1 if recipe.has_labels else 2), 1)
+        self._shown = samples_shown(recipe)
 
     def first_samples(self, samples: int) -> tuple[Arrays, Arrays]:
         return self._on_host(range(min(samples, self._shown, 4 * self._batch_size)))

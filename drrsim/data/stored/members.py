@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,6 @@ from drrsim.io.output.encoding import png_bytes
 
 Arrays = dict[str, NDArray[Any]]
 Files = dict[str, bytes]
-
-
-def each_sample(arrays: Arrays) -> Iterator[Arrays]:
-    return (dict(zip(arrays, values, strict=True)) for values in zip(*arrays.values(), strict=True))
 
 
 def plain(facts: Arrays) -> dict[str, Any]:

@@ -5,13 +5,19 @@ import math
 import numpy as np
 from PIL import Image
 
-from drrsim.data.stored.members import Arrays, each_sample
+from drrsim.data.batches import each_sample
+from drrsim.data.recipes import Recipe
+from drrsim.data.stored.members import Arrays
 from drrsim.io.output.tiles import CAPTION_PX, Tile
 
 PREVIEW = "preview.png"
-MOST_TILES = 24
+_MOST_TILES = 24
 _SIDE_PX = 256
 _MARK_PX = 3
+
+
+def samples_shown(recipe: Recipe) -> int:
+    return _MOST_TILES // (recipe.views_per_frame if recipe.has_labels else 2)
 
 
 def preview(layers: Arrays, facts: Arrays) -> Image.Image:
@@ -22,7 +28,7 @@ def preview(layers: Arrays, facts: Arrays) -> Image.Image:
         _tiles(*sample, size) for sample in zip(each_sample(layers), each_sample(facts), strict=True)
     ]
     each = len(by_sample[0])
-    tiles = [tile for own in by_sample[: max(MOST_TILES // each, 1)] for tile in own]
+    tiles = [tile for own in by_sample for tile in own]
     across = min(len(tiles), math.ceil(6 / each) * each)
     width, height = int(size[0]), int(size[1]) + CAPTION_PX
     sheet = Image.new("RGB", (across * width, -(-len(tiles) // across) * height))

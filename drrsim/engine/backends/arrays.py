@@ -28,6 +28,11 @@ def apply_where_stored(
     raise InputError(f"expected NumPy, CuPy, or torch on the CPU or CUDA, not {type(array).__name__}")
 
 
+def dtype_name(array: Array) -> str:
+    """As NumPy spells it, for any library. What is no array gives the name of its type."""
+    return str(getattr(array, "dtype", type(array).__name__)).removeprefix("torch.")
+
+
 def _is_from(library: str, array: Array) -> bool:
     # By name, so that neither library has to be imported.
     return any(kind.__module__.partition(".")[0] == library for kind in type(array).__mro__)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from drrsim.geometry import Views
+from drrsim.geometry.views import ANGLES, Views
 from drrsim.io.output.batch import Batch
 
 CAPTION_PX = 20
@@ -57,8 +57,7 @@ class Tiler:
         self.width, rows = np.maximum(np.rint(panel_mm * side_px / panel_mm.max()), 1).astype(int).tolist()
         self.height = rows + CAPTION_PX
         self._poses = views.poses
-        angles = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
-        self._angles = [name for name in angles if views.poses[name].any()]
+        self._angles = [name for name in ANGLES if views.poses[name].any()]
 
     def tile(self, batch: Batch, index: int, view: int) -> Tile:
         pose, time_s = self._poses[view], batch.facts.get("time_s")
