@@ -11,7 +11,7 @@ demo: install
 test: install .venv/extra-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
 
-lint: install .venv/extra-lint .venv/extra-models
+lint: install .venv/extra-lint .venv/extra-onnx
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

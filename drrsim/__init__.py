@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from drrsim.geometry import Views as Views
     from drrsim.io import load as load
     from drrsim.io import save as save
+    from drrsim.tracking import Tracker as Tracker
+    from drrsim.training import train as train
 
 __version__ = "0.1.0"
 
@@ -33,12 +35,14 @@ _HOMES = {
     "InputError": "errors",
     "Patient": "anatomy",
     "Renderer": "engine",
+    "Tracker": "tracking",
     "Views": "geometry",
     "Volume": "anatomy",
     "load": "io",
     "save": "io",
+    "train": "training",
 }
-_PACKAGES = ("data", "fluoro", "geometry", "io", "models", "motion", "phantoms")
+_PACKAGES = ("data", "fluoro", "geometry", "io", "models", "motion", "phantoms", "tracking", "training")
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,7 @@
 """Errors that users can act on. The command line prints each as one line."""
 
+from importlib.util import find_spec
+
 
 class DrrsimError(Exception):
     """The base of every error that drrsim raises on purpose."""
@@ -11,3 +13,8 @@ class InputError(DrrsimError, ValueError):
 
 class BackendError(DrrsimError, RuntimeError):
     """A backend that this machine or process cannot run. The message names what is missing."""
+
+
+def require_extra(extra: str, user: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise BackendError(f"{user} needs {' and '.join(missing)}; run: pip install 'drrsim[{extra}]'")

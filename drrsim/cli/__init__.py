@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import drrsim
-from drrsim.cli import demonstration, diagnostics, generation, inspection, motion, rendering, simulation
+from drrsim.cli import (
+    demonstration,
+    diagnostics,
+    evaluation,
+    generation,
+    inspection,
+    motion,
+    rendering,
+    simulation,
+    tracking,
+    training,
+)
 from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError
 
@@ -21,6 +32,10 @@ for command in (
     simulation.simulate,
     generation.recipe,
     generation.generate,
+    training.train,
+    tracking.track,
+    evaluation.evaluate,
+    tracking.export,
     diagnostics.check,
     diagnostics.bench,
 ):

@@ -15,6 +15,7 @@ from drrsim.engine.renderer import METHODS
 from drrsim.engine.target import LabelOptions
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation
+from drrsim.fluoro.colour import colourise
 from drrsim.fluoro.degradation import MAX_SEED
 from drrsim.geometry import Views
 from drrsim.io.output import Batch
@@ -38,6 +39,7 @@ class Technique:
     window: list[float] | None = None
     degrade: str | None = None
     seed: int = 0
+    colour: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", one_of("method", self.method, METHODS))
@@ -99,4 +101,7 @@ class Exposure:
         )
         degrade = self._degradation
         degraded = degrade and degrade(frames.image, technique.seed, noise_index, backend=backend)
-        return Batch.from_frames(frames, degraded, self.patient, backend, truncated_share)
+        batch = Batch.from_frames(frames, degraded, self.patient, backend, truncated_share)
+        if technique.colour:
+            batch.layers["colour"] = colourise(batch.layers[batch.picture_layer])
+        return batch

@@ -9,11 +9,11 @@ from drrsim.cli.driving import Drive
 from drrsim.cli.exposure import Exposure
 from drrsim.cli.summary import SequenceSummary
 from drrsim.geometry import Views
+from drrsim.io.films import FORMAT, FORMAT_VERSION
 from drrsim.io.output import Batch, Destination
 from drrsim.motion import Breathing, Signal
 from drrsim.motion.course import Course
 
-FORMAT, FORMAT_VERSION = "drrsim sequence", 1
 # Noise is keyed by tube and frame, so neither the other tubes nor the duration can change it.
 _NOISE_INDICES_PER_TUBE = 2**32
 _PROBES_OVER_TIME = 3

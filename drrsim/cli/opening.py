@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drrsim.cli.parsing import parse_counts, parse_point
+from drrsim.cli.parsing import parse_counts, parse_point, parse_size
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
     from drrsim.anatomy import Patient
     from drrsim.geometry import Imager
+    from drrsim.tracking import Tracker
 
 _PHANTOM = re.compile(r"phantom(?::(?P<kind>thorax|dynamic))?(?::(?P<seed>[0-9]{1,19}))?")
 
@@ -61,12 +62,20 @@ def open_imager(name: str, tubes: str | None, size: str | None) -> "Imager":
     from drrsim.geometry import Imager
 
     imager = Imager.preset(name, None if tubes is None else parse_counts("--tubes", tubes))
-    if size is None:
-        return imager
-    sides = parse_counts("--size", size)
-    if len(sides) > 2:
-        raise InputError(f"--size takes one number or ROWSxCOLUMNS, not {size!r}")
-    return imager.resized((sides[0], sides[-1]))
+    return imager if size is None else imager.resized(parse_size(size))
+
+
+def open_tracker(
+    run: Path, before: str | None, device: str | None, threads: int | None, **limits: float | None
+) -> "Tracker":
+    from drrsim.data.ranks import own_threads
+    from drrsim.tracking import Tracker
+
+    import torch  # isort: skip
+
+    torch.set_num_threads(own_threads(threads))
+    first = before is None or (before.casefold() != "none" and before)
+    return Tracker.load(run, patient=None, before=first, device=device, **limits)
 
 
 def expanded(name: str | Path) -> Path:

@@ -10,6 +10,23 @@ PATIENT_HELP = (
     "'phantom:3' is another seed's thorax, and 'phantom:dynamic' a sphere on a rod."
 )
 PatientPath = Annotated[str, typer.Argument(metavar="PATIENT", help=PATIENT_HELP)]
+PatientPaths = Annotated[list[str], typer.Argument(metavar="PATIENT...", help=PATIENT_HELP)]
+RECIPE_HELP = "A YAML file, or a built-in name; 'drrsim recipe' lists them."
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(help="A structure's name or a mask file. Give it once, or once for each PATIENT."),
+]
+CenterOnTarget = Annotated[
+    bool, typer.Option("--center-on-target", help="Put each isocentre at its target, whatever the plan says.")
+]
+CacheGib = Annotated[
+    float | None, typer.Option(help="Memory for prepared patients. By default a quarter of the machine's.")
+]
+Before = Annotated[
+    str | None,
+    typer.Option(metavar="RUN", help="Another run for the pipeline's first network, or none to do without."),
+]
 Target = Annotated[str | None, typer.Option(help="A structure's name, a mask file, or a folder of masks.")]
 Series = Annotated[
     str | None,

@@ -58,6 +58,13 @@ def parse_counts(option: str, text: str) -> list[int]:
     return [int(item) for item in items]
 
 
+def parse_size(text: str) -> tuple[int, int]:
+    sides = parse_counts("--size", text)
+    if len(sides) > 2:
+        raise InputError(f"--size takes one number or ROWSxCOLUMNS, not {text!r}")
+    return sides[0], sides[-1]
+
+
 def _items(text: str) -> list[str]:
     bare = re.sub(r"\s*:\s*", ":", text.strip().strip("()[]").strip())
     return re.split(r"\s*,\s*|\s+", bare)

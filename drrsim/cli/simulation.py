@@ -70,6 +70,10 @@ def simulate(
     label_opening_px: options.LabelOpening = 0,
     label_closing_px: options.LabelClosing = 0,
     degrade: options.Degrade = None,
+    colour: Annotated[
+        bool,
+        typer.Option("--colour", "--color", help="Also write the frames in the image intensifier's colours."),
+    ] = False,
     layer: options.Layer = None,
     series: options.Series = None,
     phase: options.Phase = None,
@@ -110,11 +114,13 @@ def simulate(
     )
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
-        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed
+        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed, colour
     )
     chosen_backend = select_backend(backend, device, threads)
     inputs = [opening.expanded(name) for name in (patient, target, signal) if name]
     destination = Destination(opening.expanded(output), views, layer, overwrite, inputs, fps)
+    if colour and not destination.is_folder and output.suffix.lower() != ".npz":
+        raise InputError("colour frames go into a folder or an NPZ file")
 
     subject = opening.open_patient(patient, target, series, label, isocenter, position, phase)
     if shrinkage and subject.target is None:

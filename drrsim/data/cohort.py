@@ -69,7 +69,9 @@ class Cohort:
     def name(self, place: int) -> str:
         """For messages only: a path may hold the patient's real name."""
         source = self._sources[place]
-        path = source.args[0] if isinstance(source, partial) and source.args else source
+        path = (
+            source.args[0] if isinstance(source, partial) and source.args else getattr(source, "path", source)
+        )
         return f"patient {self.numbers[place]}" + (f" ({path})" if isinstance(path, str | Path) else "")
 
     def split(self, validation: float = 0.15, test: float = 0.15, seed: int = 0) -> Splits:

@@ -27,6 +27,9 @@ class Purpose(IntEnum):
     DEGRADATION = 7
     AUGMENTATION = 8
     ADDED_NOISE = 9
+    ABSENCE = 10
+    STRAYING = 11
+    SPARING = 12
 
 
 class Draws:

@@ -1,11 +1,12 @@
-"""Three things that make Yan et al.'s tracker fail: the liver, megavoltage scatter, and a full inhale."""
+"""What makes trackers fail: the liver, megavoltage scatter, a full inhale, and a target that is not there."""
 
 import numpy as np
 
 from drrsim.arguments import Floats
-from drrsim.data.draws import Draws, Numbers, Purpose, between
-from drrsim.data.recipes.variation import Failures, Liver
+from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
+from drrsim.data.recipes.variation import Absent, Astray, Failures, Liver
 from drrsim.data.subjects import Subject
+from drrsim.engine.backends import Array
 from drrsim.geometry import Views
 
 # The dome's top points this far from the head at most.
@@ -32,6 +33,25 @@ def livers(
     offset_mm = distance_mm[:, None] * np.column_stack([np.cos(angle_rad), np.sin(angle_rad)])
     water_mm = between(liver.thickness_mm, thickness) * (chance < liver.probability)
     return target_px + offset_mm * px_per_mm, radius_mm[:, None] * px_per_mm, water_mm
+
+
+def strayed(astray: Astray, draws: Draws, scenes: Numbers, shifts_mm: Floats) -> Floats:
+    chance, distance, *direction = draws.uniform(Purpose.STRAYING, scenes, 4)
+    far_mm = between(astray.shift_mm, distance)[:, None] * in_unit_ball(np.ones(len(scenes)), *direction)
+    return np.where(chance[:, None] < astray.probability, far_mm, shifts_mm)
+
+
+def remove_targets(
+    absent: Absent, draws: Draws, scenes: Numbers, subject: Subject, integral: Array, layers: dict[str, Array]
+) -> None:
+    """In place. Taking the target's share out of each ray spares a second prepared CT."""
+    chance, lung = draws.uniform(Purpose.ABSENCE, scenes, 2)
+    count = len(integral) // len(scenes)
+    for place in np.flatnonzero(chance < absent.probability).tolist():
+        images = slice(place * count, (place + 1) * count)
+        excess_per_mm = subject.target_excess_per_mm(float(between(absent.lung_hu, lung[place])))
+        integral[images] -= excess_per_mm * layers["thickness"][images]
+        layers["thickness"][images], layers["label"][images] = 0, False
 
 
 def lights(failures: Failures, draws: Draws, takes: Numbers, inhale: Floats) -> tuple[Floats, Floats]:

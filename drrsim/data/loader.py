@@ -18,6 +18,7 @@ from drrsim.data.passes import Pass, Spans
 from drrsim.data.ranks import Rank, find_rank, own_backend
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Sampler, Stream
+from drrsim.data.subjects import Subjects
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.paths import PathName
@@ -60,6 +61,7 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         as_torch: bool = True,
+        _subjects: Subjects | None = None,
     ) -> None:
         if as_torch:
             require_torch("Loader, without as_torch=False,")
@@ -72,7 +74,7 @@ class Loader:
         self.backend = own_backend(backend, device, threads)
         self.device = self.backend.device_name
         self._check_memory()
-        self._sampler = Sampler(self._stream, self.backend, cache_gib)
+        self._sampler = Sampler(self._stream, self.backend, cache_gib, subjects=_subjects)
         self._begin(0)
 
     def __len__(self) -> int:

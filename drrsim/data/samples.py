@@ -85,17 +85,25 @@ class Shelf(Generic[Item]):
 
 
 class Sampler:
-    """Makes a stream's samples on one backend. It keeps `spare_scenes` more than samples in order need."""
+    """Makes a stream's samples on one backend. It keeps `spare_scenes` more than samples in order need.
+
+    `subjects` are those of another sampler, whose recipe prepares the same patients alike.
+    """
 
     def __init__(
-        self, stream: Stream, backend: Backend, cache_gib: float | None, spare_scenes: int = 0
+        self,
+        stream: Stream,
+        backend: Backend,
+        cache_gib: float | None,
+        spare_scenes: int = 0,
+        subjects: Subjects | None = None,
     ) -> None:
         recipe = stream.recipe
         self.backend, self._stream, self._lock = backend, stream, Lock()
         self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
         self._studio, self._views_per_frame = Studio(recipe, stream.draws, backend), recipe.views_per_frame
         self._panel, _ = self._studio.pose(np.arange(_TRIAL_POSES))
-        self.subjects = Subjects(stream.cohort, recipe, backend, self._panel, cache_gib)
+        self.subjects: Subjects = subjects or Subjects(stream.cohort, recipe, backend, self._panel, cache_gib)
         for place in filter(stream.cohort.is_in_memory, range(len(stream.cohort))):
             self.subjects.open(place)
         noise = recipe.degradation
@@ -160,11 +168,14 @@ class Sampler:
             images = relit(
                 self.backend, images, self._panel, *(part.repeat(self._views_per_frame) for part in lights)
             )
+        degraded, share = images, self._stream.recipe.degraded_share
         if self._degradation is not None:
             keys = draws.key(Purpose.DEGRADATION), image_numbers(takes, count)
-            images = self._degradation(images, *keys, backend=self.backend)
+            degraded = self._degradation(images, *keys, backend=self.backend)
+        chances = draws.uniform(Purpose.SPARING, takes, 1)[0] if share < 1 else np.zeros(len(takes))
         for place, (number, scene) in enumerate(zip(takes.tolist(), scenes, strict=True)):
-            yield number, Take(scene, images[place * count : (place + 1) * count])
+            shown = degraded if chances[place] < share else images
+            yield number, Take(scene, shown[place * count : (place + 1) * count])
 
     def _facts(
         self, numbers: Numbers, origins: Origins, scenes: list[Scene], augmenter: Augmenter

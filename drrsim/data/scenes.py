@@ -52,7 +52,10 @@ class Studio:
             self._angles_deg(getattr(pose, name), share) for name, share in zip(ANGLES, shares, strict=False)
         )
         gantry, couch, pitch, roll = angles
-        views = self._imager.views(gantry, couch, pitch, roll, pose.max_shift_mm * in_unit_ball(*shares[4:]))
+        shifts_mm, astray = pose.max_shift_mm * in_unit_ball(*shares[4:]), self._recipe.failures.astray
+        if astray.probability:
+            shifts_mm = failures.strayed(astray, self._draws, scenes, shifts_mm)
+        views = self._imager.views(gantry, couch, pitch, roll, shifts_mm)
         if self._views_per_frame < tubes:
             views = views[np.arange(len(scenes)) * tubes + (tube * tubes).astype(np.int64)]
         return views, phase
@@ -106,6 +109,10 @@ class Studio:
         integral, layers = renderer.cast(views, fields, subject.label_options, field_only=True)
         if recipe.has_labels:
             target_mm = layers.pop("target_mm")[::per_frame]
+            if recipe.failures.absent.probability:
+                failures.remove_targets(
+                    recipe.failures.absent, self._draws, scenes, subject, integral, layers
+                )
             if not recipe.label.thickness:
                 del layers["thickness"]
         elif recipe.task == "forecasting":

@@ -15,6 +15,7 @@ from drrsim.data.ranks import local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.variation import Scans
 from drrsim.engine import Renderer
+from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.engine.locator import Locator
 from drrsim.engine.target import LabelOptions
@@ -36,21 +37,21 @@ class Subject:
     """It prepares each part when that is first used."""
 
     def __init__(self, patient: Patient, recipe: Recipe, backend: Backend) -> None:
-        self._held, self._recipe, self._backend = patient, recipe, backend
+        self.held, self._recipe, self._backend = patient, recipe, backend
         self.setup = Setup(patient.isocenter.copy(), patient.position)
         self._renderers: dict[int, Renderer] = {}
 
     @cached_property
     def patient(self) -> Patient:
         """With the motion that the recipe needs, and no phases that it does not."""
-        patient, motion = self._held, self._recipe.motion
+        patient, motion = self.held, self._recipe.motion
         if motion.kind != "still" and len(patient.phases) > 1 and patient.motion is None:
             # Scanned phases need a model only to carry the contour to those that have none.
             lacks_contours = self._recipe.has_labels and not all(patient.phase_targets)
             patient = build(patient, motion.model) if lacks_contours or motion.kind != "phases" else patient
         if motion.kind != "phases" or len(patient.phases) == 1:
             patient = patient.replace(phases=None)
-        self._held = patient
+        self.held = patient
         return patient
 
     @property
@@ -111,6 +112,20 @@ class Subject:
         mask = self.patient.target.cropped()
         return mask.centroid_mm(), float(np.cbrt(mask.array.sum(dtype=float) * mask.voxel_mm3 * 0.75 / np.pi))
 
+    def target_excess_per_mm(self, lung_hu: float) -> float:
+        """How much more the target attenuates than lung would in its place."""
+        attenuation = Attenuation(self._recipe.render.energy_kev)
+        of_target, of_lung = attenuation.counts(np.array([self._target_hu, lung_hu])).tolist()
+        return (of_target - of_lung) * attenuation.per_mm_per_count
+
+    @cached_property
+    def _target_hu(self) -> float:
+        assert self.patient.target is not None
+        mask, ct = self.patient.target.cropped(), self.patient.ct
+        points_mm = mask.to_lps(np.argwhere(mask.array >= mask.array.max() / 2)[:, ::-1])
+        voxels = np.rint(ct.to_index(points_mm)).astype(int)[:, ::-1].clip(0, np.subtract(ct.shape, 1))
+        return float(ct.array[tuple(voxels.T)].mean())
+
     @cached_property
     def inhale_by_phase(self) -> Floats:
         """From 0 to 1, by the air in each scan: a breath pushes tissue out of it, and brings none in."""
@@ -131,7 +146,7 @@ class Subject:
     @property
     def size_bytes(self) -> int:
         """On the host and the device together."""
-        held = self._held
+        held = self.held
         volumes = {held.ct, held.target, *held.phases, *held.phase_targets, *held.carried_targets}
         model = self.breathing.model if "breathing" in vars(self) else held.motion
         return (

@@ -203,6 +203,17 @@ class Imager:
         vectors = self.vectors * np.array([[1], [1], [column_scale], [row_scale]])
         return replace(self, vectors=vectors, shape=shape, field_radius_px=radius_px)
 
+    def cropped(self, top: int, left: int, shape: tuple[int, int]) -> "Imager":
+        """The same tubes, facing only this rectangle of their panels."""
+        if self.field_radius_px is not None:
+            raise InputError("a circular field belongs to its whole panel, which cannot be cropped")
+        center_px = self.views().crop(top, left, shape).center_px
+        vectors = self.vectors.copy()
+        move_mm = (np.subtract(shape[::-1], 1) / 2 - center_px) @ vectors[:, 2:]
+        vectors[:, 1] += move_mm
+        vectors[:, 0] += move_mm * self.parallel
+        return replace(self, vectors=vectors, shape=shape)
+
     def views(
         self,
         gantry: ArrayLike = 0,

@@ -8,16 +8,20 @@ from torch import nn
 
 from drrsim.arguments import one_of
 from drrsim.errors import InputError
+from drrsim.models.detector import Detector
 from drrsim.models.duck_net import DuckNet
 from drrsim.models.regressor import resnet
 from drrsim.models.restormer import Restormer
+from drrsim.models.thickness_net import ThicknessNet
 from drrsim.models.transunet import TransUNet
 
 _BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    "tracker": ThicknessNet,
     "duck-net": DuckNet,
     "restormer": Restormer,
     "transunet": TransUNet,
     "resnet50": resnet,
+    "faster-rcnn": Detector,
 }
 NAMES = tuple(_BUILDERS)
 

@@ -8,12 +8,15 @@ from drrsim.errors import InputError
 from drrsim.io.paths import PathName, existing, reading
 from drrsim.models.restormer import Restormer
 
-_EMBEDDING = "patch_embed.proj.weight"
+_EMBEDDING, _OUTPUT = "patch_embed.proj.weight", "output.weight"
 _LEVELS = ("encoder_level1", "encoder_level2", "encoder_level3", "latent")
 
 
-def load_restormer(path: PathName) -> Restormer:
-    """The file decides the channels and the sizes. Only tensors are read from it, and no code."""
+def load_restormer(path: PathName, *, grey: bool = False) -> Restormer:
+    """The file decides the channels and the sizes. Only tensors are read from it, and no code.
+
+    `grey` folds a colour network into one that gives the mean of its channels for a grey image.
+    """
     file = existing(path)
     with reading(file):
         try:
@@ -27,6 +30,9 @@ def load_restormer(path: PathName) -> Restormer:
         def depth(level: str) -> int:
             return len({key.split(".")[1] for key in weights if key.startswith(f"{level}.")})
 
+        if grey:
+            folded = weights[_EMBEDDING].sum(1, keepdim=True), weights[_OUTPUT].mean(0, keepdim=True)
+            weights = {**weights, _EMBEDDING: folded[0], _OUTPUT: folded[1]}
         width, channels = weights[_EMBEDDING].shape[:2]
         model = Restormer(
             channels=channels,

@@ -106,6 +106,7 @@ class Restormer(nn.Module):
         if whole("width", width, 2, 256) % 2:
             raise InputError(f"width must be even, not {width}")
         first, second, third, fourth = depths("blocks", blocks, 4)
+        self.sizes = {"width": width, "blocks": list(blocks), "refinement_blocks": refinement_blocks}
         self.patch_embed = _under("proj", _convolution(channels, width, 3))
         self.encoder_level1, self.down1_2 = _blocks(first, width, 1), _down(width)
         self.encoder_level2, self.down2_3 = _blocks(second, 2 * width, 2), _down(2 * width)

@@ -13,10 +13,11 @@ from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.motion.assessment import follows_phases
 from drrsim.motion.model import MotionModel
-from drrsim.motion.phase_models import Progress, mean_path, mid_position_model, unreported
+from drrsim.motion.phase_models import mean_path, mid_position_model
 from drrsim.motion.regions import body_mask
 from drrsim.motion.registration import blurred_for, clamped
 from drrsim.motion.warping import NO_MOTION, empty_grid, inverted, warped
+from drrsim.progress import Progress, unreported
 
 _LEVELS_MM = (12.0, 6.0, 3.0)
 _MARGIN_VOXELS = 13

@@ -10,10 +10,10 @@ from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.resampling import resampled
 from drrsim.engine.fields import deformed_centroids_mm
 from drrsim.errors import InputError
-from drrsim.motion.phase_models import Progress, unreported
 from drrsim.motion.regions import Regions
 from drrsim.motion.registration import clamped
 from drrsim.motion.warping import NO_MOTION, warped
+from drrsim.progress import Progress, unreported
 
 # Finer voxels are skipped, not averaged, so the error is still that of the voxels as scanned.
 _SAMPLE_SPACING_MM = 2.0

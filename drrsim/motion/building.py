@@ -8,10 +8,11 @@ from drrsim.errors import InputError
 from drrsim.motion.contours import carried_target
 from drrsim.motion.model import MotionModel
 from drrsim.motion.own_fields import adopted_fields
-from drrsim.motion.phase_models import Progress, end_exhale_model, mid_position_model, unreported
+from drrsim.motion.phase_models import end_exhale_model, mid_position_model
 from drrsim.motion.registration import Registration
 from drrsim.motion.retargeting import with_carried_targets
 from drrsim.motion.single_ct import single_ct_model
+from drrsim.progress import Progress, unreported
 
 _PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
 MODELS = ("auto", *_PHASE_MODELS, "single-ct")

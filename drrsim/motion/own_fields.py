@@ -10,9 +10,9 @@ from drrsim.anatomy.resampling import resampled
 from drrsim.engine.fields import as_deformation, smallest_jacobian
 from drrsim.errors import InputError
 from drrsim.motion.assessment import lung_errors_hu
-from drrsim.motion.phase_models import Progress
 from drrsim.motion.regions import model_grid
 from drrsim.motion.warping import NO_MOTION, unfolded
+from drrsim.progress import Progress
 
 # Fields this close to the model's own step keep their grid.
 _FINER_BELOW = 0.8

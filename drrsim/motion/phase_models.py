@@ -1,7 +1,6 @@
 """The two motion models of a 4D-CT: about its end-exhale phase, and about its mid-position."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,19 +9,13 @@ from drrsim.anatomy.resampling import reduced, resampled
 from drrsim.motion.regions import lung_mask, model_grid
 from drrsim.motion.registration import Registration, blurred_for, clamped
 from drrsim.motion.warping import composed, inverted, unfolded, warped, zero_field
-
-# Called with the items of a slow loop and a description, as `tqdm` and `rich.progress.track` are.
-Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+from drrsim.progress import Progress
 
 _COARSE_SPACING_MM = 4.0
 # As a share of the air in the lungs. Quiet breathing moves about a tenth of it.
 _SAME_AIR = 0.01
 _DARKEST_HU = -1024
 _UNSEEN = np.iinfo(np.int16).max
-
-
-def unreported(items: Sequence[Any], description: str) -> Iterable[Any]:
-    return items
 
 
 def end_exhale_index(phases: Sequence[Volume]) -> int:

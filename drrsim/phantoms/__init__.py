@@ -4,7 +4,7 @@ from drrsim.phantoms.chest import thorax
 from drrsim.phantoms.markers import dilate_marker, insert_markers, marker_points_mm
 from drrsim.phantoms.rod import dynamic
 from drrsim.phantoms.slices import interpolate_slices
-from drrsim.phantoms.tumors import insert_tumor
+from drrsim.phantoms.tumors import insert_tumor, remove_tumor
 
 __all__ = [
     "dilate_marker",
@@ -13,5 +13,6 @@ __all__ = [
     "insert_tumor",
     "interpolate_slices",
     "marker_points_mm",
+    "remove_tumor",
     "thorax",
 ]

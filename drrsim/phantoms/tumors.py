@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.anatomy import Patient
+from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
+from drrsim.anatomy.resampling import resampled
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.motion.retargeting import refitted
@@ -64,6 +65,21 @@ def insert_tumor(
     blend(upright, box, blurred * (upright.array[box] < max(BONE_HU, hu)), tissue)
     target.upright().array[box] = shares
     return refitted(edited(patient, ct, target=target, isocenter=None), patient.target)
+
+
+def remove_tumor(patient: Patient, *, hu: float = -800) -> Patient:
+    """A new patient with lung of `hu` in place of the target, and with no target."""
+    ct = editable_ct(patient)
+    if patient.target is None:
+        raise InputError("the patient has no target to remove")
+    mask = patient.target.cropped()
+    corners_mm = mask.to_lps(np.indices((2, 2, 2)).reshape(3, -1).T * np.add(mask.shape[::-1], 1) - 1)
+    box = box_around(ct, corners_mm.min(axis=0), corners_mm.max(axis=0))
+    part = Volume(ct.array[box], ct.spacing, ct.to_lps([side.start for side in box[::-1]]), ct.direction)
+    shares = resampled(mask, part, 0).array
+    # A voxel on the edge holds its share of the tumour, and all of that must go.
+    blend(ct, box, np.minimum(2 * shares, 1), checks.within("hu", hu, AIR_HU, 1000))
+    return edited(patient, ct, target=None)
 
 
 def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.random.Generator) -> Floats:

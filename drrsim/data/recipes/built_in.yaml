@@ -30,6 +30,43 @@ forecasting:
   render: {antialias: true}
   degradation: gaussian
 
+tracker:
+  task: regression
+  imager: orthogonal
+  pose: {max_shift_mm: 10}
+  motion: hybrid
+  label: {thickness: true}
+  failures:
+    # Training sees a crop in its own window, and a frame's window is wider.
+    scatter: {probability: 1, brightness: [0.6, 1.1], contrast: [0.4, 1]}
+    absent: {probability: 0.1}
+    astray: {probability: 0.05}
+  degradation: synctrax
+  degraded_share: 0.7
+  augmentation: {noise_probability: 0.4, noise_sd: [1, 8]}
+  reuse: 6
+  order: {scenes_at_once: 256}
+  training:
+    network: tracker
+    optimizer: muon
+    learning_rate: 0.005
+    weight_decay: 0.05
+    clip_norm: 5
+    schedule: {kind: linear, warmup: 0.02, span: [0.3, 1]}
+    steps: 20000
+    batch_size: 8
+
+# For patients that it has never seen, who differ more from each other than a breath deforms one of them.
+tracker-cohort:
+  base: tracker
+  imager: synctrax
+  pose: {couch_deg: [0, 360], max_shift_mm: 20}
+  motion: still
+  augmentation: {scale: [0.8, 1.25], rotation_deg: [-10, 10]}
+  reuse: 4
+  training: {options: {binning: 4, width: 48}, batch_size: 16}
+  tracking: {max_miss_mm: 4, max_uncertainty_mm: 2}
+
 # The papers' settings, under the names of the networks that they train.
 
 duck-net:
@@ -39,6 +76,16 @@ duck-net:
   label: {threshold_voxels: 7, opening_px: 10, closing_px: 10}
   augmentation: yan
   order: {patients_at_once: 4}
+  training:
+    network: duck-net
+    after: restormer
+    learning_rate: 0.002
+    weight_decay: 0.0001
+    # The rate falls for 199 of the 700 epochs.
+    schedule: {kind: linear, span: [0, 0.284], final_rate: 0.00001}
+    steps: 126000
+    batch_size: 4
+  tracking: {cutoff_hz: 8, max_miss_mm: 5}
 
 restormer:
   task: restoration
@@ -47,6 +94,21 @@ restormer:
   render: {slice_mm: 1}
   degradation: synctrax
   order: {patients_at_once: 4}
+  training:
+    network: restormer
+    optimizer: adamw
+    learning_rate: 0.0003
+    weight_decay: 0.0001
+    clip_norm: 0.01
+    schedule: {kind: cosine, span: [0.307, 1], final_rate: 0.000001}
+    steps: 62100
+    batch_size: 4
+    patches:
+      - {until: 0.307, side_px: 128, samples: 4}
+      - {until: 0.52, side_px: 160, samples: 3}
+      - {until: 0.68, side_px: 192, samples: 2}
+      - {until: 0.8, side_px: 256, samples: 2}
+      - {until: 1, side_px: 320, samples: 1}
 
 restormer-gaussian:
   base: restormer
@@ -55,11 +117,95 @@ restormer-gaussian:
 transunet:
   imager: orthogonal
   size_px: 224
+  pose: {max_shift_mm: 5}
   motion: {kind: hybrid, model: end-exhale}
+  training:
+    network: transunet
+    dice_weight: 0.6
+    optimizer: sgd
+    learning_rate: 0.01
+    weight_decay: 0.0001
+    steps: 57500
+    batch_size: 12
+  tracking: {max_miss_mm: 5}
 
 resnet50:
   base: transunet
   task: regression
+  training:
+    network: resnet50
+    reads: masks
+    after: transunet
+    schedule: {kind: plateau}
+    steps: 14400
+    batch_size: 24
+    validations: 50
+
+resnet50-images:
+  base: resnet50
+  training: {reads: images, after: null}
+
+faster-rcnn:
+  base: transunet
+  training:
+    network: faster-rcnn
+    optimizer: sgd
+    learning_rate: 0.01
+    weight_decay: 0.0001
+    clip_norm: 10
+    schedule: {kind: cosine, warmup: 0.02}
+    steps: 57500
+    batch_size: 12
+
+# The same losses, optimisers and schedules, at sizes that learn on two cores in minutes.
+
+duck-net-small:
+  base: duck-net
+  size_px: 64
+  pose: {couch_deg: 0}
+  label: {opening_px: 3, closing_px: 3}
+  reuse: 8
+  training: {options: {width: 4}, after: restormer-small, steps: 1200, batch_size: 8, schedule: {span: [0, 1]}}
+
+restormer-small:
+  base: restormer
+  size_px: 64
+  pose: {couch_deg: 0}
+  reuse: 8
+  training:
+    options: {width: 8, blocks: [1, 1, 1, 1], refinement_blocks: 1}
+    learning_rate: 0.003
+    steps: 1500
+    patches: [{until: 0.5, side_px: 32, samples: 4}, {until: 1, side_px: 64, samples: 2}]
+
+restormer-gaussian-small:
+  base: restormer-small
+  degradation: gaussian
+
+transunet-small:
+  base: transunet
+  size_px: 128
+  reuse: 8
+  training:
+    options: {width: 32, blocks: [1, 1, 1], token_width: 64, layers: 2, heads: 2}
+    learning_rate: 0.05
+    steps: 600
+
+resnet50-small:
+  base: resnet50
+  size_px: 128
+  reuse: 8
+  training: {options: {width: 8, blocks: [1, 1, 1, 1]}, after: transunet-small, steps: 800}
+
+resnet50-images-small:
+  base: resnet50-small
+  training: {reads: images, after: null}
+
+faster-rcnn-small:
+  base: faster-rcnn
+  size_px: 128
+  reuse: 8
+  training: {options: {depth: 18, width: 32, proposals: 32}, steps: 400, batch_size: 4}
 
 trajvivit:
   task: forecasting

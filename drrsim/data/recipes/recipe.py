@@ -11,7 +11,8 @@ from drrsim.data.recipes import text
 from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.fields import Section, WholePair, explained, named
 from drrsim.data.recipes.imaging import ImagerChoice, Label, Noise, Pose, Render
-from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
+from drrsim.data.recipes.learning import TASKS_BY_NETWORK, Tracking, Training
+from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Probability, Scans
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
 from drrsim.geometry.views import ANGLES
@@ -23,7 +24,7 @@ SIDE_LIMITS_PX = (2, 4096)
 MAX_PIXELS_AT_ONCE = 2**30
 BUILT_IN: dict[str, dict[str, Any]] = text.parse(files(__package__).joinpath("built_in.yaml").read_bytes())
 # Settings beside one of these belong to that choice, and do not carry over to another.
-_CHOICES = {"kind", "preset", "linac", "custom"}
+_CHOICES = {"kind", "preset", "linac", "custom", "network"}
 
 
 class Forecast(Section):
@@ -66,11 +67,16 @@ class Recipe(Section):
         Noise | None, BeforeValidator(lambda given: None if str(given).casefold() == "none" else given)
     ] = None
     """null for clean images"""
+    degraded_share: Probability = 1
+    """of the samples; the others stay clean"""
     augmentation: Augmentation = Augmentation()
     """for training only; write yan for Yan et al.'s"""
     reuse: int = Field(default=1, ge=1, le=1000)
     """training samples from each render, with fresh noise and augmentation"""
     order: Order = Order()
+    training: Training | None = None
+    """for drrsim train"""
+    tracking: Tracking = Tracking()
 
     def __init__(self, /, base: "PathName | Recipe | None" = None, **settings: Any) -> None:
         version = settings.get("format_version", FORMAT_VERSION)
@@ -106,6 +112,11 @@ class Recipe(Section):
     def changed(self, /, **settings: Any) -> "Recipe":
         """A copy with these settings. A dict changes only the keys that it names."""
         return Recipe(self, **settings)
+
+    def unspoilt(self) -> "Recipe":
+        """Its patients and poses through every tube, with labels, and with no noise or failure."""
+        spared = dict.fromkeys(("training", "degradation", "augmentation", "failures", "order"))
+        return self.changed(task="regression", reuse=1, **spared)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -190,6 +201,13 @@ class Recipe(Section):
             raise InputError("restoration needs a degradation, such as synctrax")
         if not self.has_labels and self.label != Label():
             raise InputError(f"{self.task} has no labels, so it takes no label settings")
+        if not self.has_labels and self.failures.absent.probability:
+            raise InputError(f"{self.task} has no labels, so it cannot take the target away")
+        if self.training and self.task not in (tasks := TASKS_BY_NETWORK[self.training.network]):
+            raise InputError(
+                f"{self.training.network} learns from {' or '.join(tasks)}; for {self.task} samples, set "
+                "training to null"
+            )
         if self.task != "forecasting" and self.forecast is not None:
             raise InputError(f"{self.task} takes no forecast; set that to null")
         if self.task == "forecasting" and not isinstance(self.motion, Breaths):

@@ -92,10 +92,24 @@ class Liver(Section):
     """of water, at its middle"""
 
 
+class Absent(Section):
+    probability: Probability = 0
+    """that the target is replaced by lung, and its label is empty"""
+    lung_hu: Annotated[Pair, rising(-1000, 0)] = (-900, -600)
+
+
+class Astray(Section):
+    probability: Probability = 0
+    """that the table is far from where it should be"""
+    shift_mm: Annotated[Pair, rising(0, 500)] = (20, 150)
+
+
 class Failures(Section):
     scatter: Scatter = Scatter()
     inhale: Inhale = Inhale()
     liver: Liver = Liver()
+    absent: Absent = Absent()
+    astray: Astray = Astray()
 
 
 class Augmentation(Section):

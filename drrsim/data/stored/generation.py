@@ -27,7 +27,7 @@ from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.encoding import png_bytes
 from drrsim.io.paths import PathName
-from drrsim.motion.phase_models import Progress, unreported
+from drrsim.progress import Progress, unreported
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLES_PER_SHARD = 100_000

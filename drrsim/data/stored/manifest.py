@@ -85,17 +85,17 @@ def encoded(manifest: Manifest) -> bytes:
 def refuse_another(folder: Path, found: Manifest, plan: Manifest) -> None:
     # The geometry follows from the recipe, though another processor may round it differently.
     names = [name for name in plan if name != "geometry"]
-    if differences := [text for name in names for text in _differences(name, found.get(name), plan[name])]:
+    if causes := [text for name in names for text in differences(name, found.get(name), plan[name])]:
         raise InputError(
-            f"{folder} holds another dataset: {'; '.join(differences[:_MOST_DIFFERENCES])}. "
+            f"{folder} holds another dataset: {'; '.join(causes[:_MOST_DIFFERENCES])}. "
             "Repeat its settings to resume it, or choose another folder"
         )
 
 
-def _differences(name: str, found: Any, wanted: Any) -> Iterator[str]:
+def differences(name: str, found: Any, wanted: Any) -> Iterator[str]:
     if isinstance(found, Mapping) and isinstance(wanted, Mapping):
         for key in wanted | found:  # type: ignore[operator]
-            yield from _differences(f"{name}.{key}", found.get(key), wanted.get(key))
+            yield from differences(f"{name}.{key}", found.get(key), wanted.get(key))
     elif found != wanted:
         values = [json.dumps(value) for value in (found, wanted)]
         is_short = name != "patients" and max(map(len, values)) < 60

@@ -16,7 +16,7 @@ from drrsim.io.output.encoding import write_png, write_rows
 from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME, SequenceOverview
 from drrsim.io.output.tiles import tube_numbers
 
-_PICTURE_LAYERS = ("image", "degraded", "label")
+_PICTURE_LAYERS = ("image", "degraded", "colour", "label")
 _VIEW_FILE = re.compile(rf"(?:{'|'.join(_PICTURE_LAYERS)})_(\d{{4,}})\.png")
 _FRAME_FILE = re.compile(r"(\d{4,})\.png")
 _PARTS = {"target_px": ("target_column", "target_row"), "window": ("window_white", "window_black")}

@@ -63,9 +63,15 @@ class Tiler:
         pose, time_s = self._poses[view], batch.facts.get("time_s")
         caption = [f"#{view}" if time_s is None else f"{time_s[index]:.2f} s", f"tube {pose['tube']}"]
         caption += (f"{name.removesuffix('_deg')} {round(pose[name], 2):g}°" for name in self._angles)
+        caption += [batch.facts["remark"][index]] if "remark" in batch.facts else []
         label = batch.layers["label"][index] if "label" in batch.layers else None
         size = (self.width, self.height - CAPTION_PX)
-        return Tile.of("   ".join(caption), batch.layers[batch.picture_layer][index], label, size)
+        return Tile.of(
+            "   ".join(caption),
+            batch.layers.get("colour", batch.layers[batch.picture_layer])[index],
+            label,
+            size,
+        )
 
 
 def tube_numbers(views: Views) -> list[int]:

@@ -17,12 +17,14 @@ _DOT_PX = 3
 
 
 class TracePlot:
-    """Each of `curves_mm` is drawn about the middle of its range, and all to one scale."""
+    """Each of `curves_mm` is drawn about the middle of its range, and all to one scale. NaN is a gap."""
 
     def __init__(self, time_s: Floats, curves_mm: dict[str, Floats], width: int, height: int) -> None:
         left, top, right, bottom = np.add((0, 0, width, height), np.multiply(_MARGINS_PX, (1, 1, -1, -1)))
-        offsets_mm = np.array([curve - (curve.min() + curve.max()) / 2 for curve in curves_mm.values()])
-        reach_mm = max(np.ceil(offsets_mm.max() - 0.1), 1)
+        offsets_mm = np.array(
+            [curve - (np.fmin.reduce(curve) + np.fmax.reduce(curve)) / 2 for curve in curves_mm.values()]
+        )
+        reach_mm = np.fmax(np.ceil(np.fmax.reduce(offsets_mm, None) - 0.1), 1)
         self._x = np.interp(time_s, time_s[[0, -1]], (left, right))
         self._y = (top + bottom) / 2 - offsets_mm / reach_mm * (bottom - top) / 2
         self._span_px = (top, bottom)
@@ -31,7 +33,8 @@ class TracePlot:
         large = Image.new("RGB", (width * _ZOOM, height * _ZOOM))
         for y, colour in zip(self._y, colours, strict=True):
             points = np.column_stack([self._x, y])[:: -(-len(y) // _MOST_POINTS)] * _ZOOM
-            ImageDraw.Draw(large).line(points.ravel().tolist(), colour, _ZOOM + 1)
+            for stretch in np.ma.clump_unmasked(np.ma.masked_invalid(points[:, 1])):
+                ImageDraw.Draw(large).line(points[stretch].ravel().tolist(), colour, _ZOOM + 1)
         self.picture = large.reduce(_ZOOM)
         x = left + write(self.picture, (left, 4), "mm", _GREY)
         for name, colour in zip(curves_mm, colours, strict=True):
@@ -45,4 +48,5 @@ class TracePlot:
         """On a copy of the plot that lies `top` pixels down in `picture`."""
         draw, x, y = ImageDraw.Draw(picture), self._x[frame], top + self._y[-1, frame]
         draw.line([(x, top + end) for end in self._span_px], _GREY)
-        draw.ellipse((x - _DOT_PX, y - _DOT_PX, x + _DOT_PX, y + _DOT_PX), "white")
+        if np.isfinite(y):
+            draw.ellipse((x - _DOT_PX, y - _DOT_PX, x + _DOT_PX, y + _DOT_PX), "white")

@@ -1,0 +1,86 @@
+"""The several patients that a command names, and finding those of a run again."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from drrsim.cli.opening import expanded, named_phantom, open_patient
+from drrsim.errors import InputError
+
+if TYPE_CHECKING:
+    from drrsim.anatomy import Patient
+    from drrsim.tracking.run import Run
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    target: str | None = None
+    series: str | None = None
+    label: int | None = None
+    position: str | None = None
+    center_on_target: bool = False
+    still: bool = False
+
+    def __call__(self) -> "Patient":
+        choices = (None, None) if named_phantom(self.path) else (self.series, self.label)
+        patient = open_patient(self.path, self.target, *choices, None, self.position, still=self.still)
+        return patient.replace(isocenter=None) if self.center_on_target else patient
+
+
+def sources_of(paths: list[str], targets: list[str] | None, shared: Source) -> list[Source]:
+    """`shared` has the other options. A missing path is refused before any is read."""
+    from drrsim.io.paths import existing, names_image_file
+
+    given, count = targets or [], len([existing(path) for path in paths if not named_phantom(path)])
+    if len(given) not in (0, min(count, 1), count):
+        raise InputError(
+            f"there are {len(given)} of --target for {count} patients that take one; give it once, or once "
+            "for each PATIENT that is not a phantom"
+        )
+    if len(given) == 1 < count and names_image_file(given[0]):
+        raise InputError("a mask file belongs to one patient, so give --target once for each PATIENT")
+    each = cycle(given)
+    return [
+        replace(shared, path=path, target=None if named_phantom(path) else next(each, None)) for path in paths
+    ]
+
+
+def remember(run: "Run", sources: list[Source]) -> None:
+    """A path may hold a patient's name, so it stays with the user, and out of a run that may be shared."""
+    for patient, source in zip(run.patients, sources, strict=True):
+        if patient.phantom is None:
+            # A read-only home only means that evaluate will ask for the patient.
+            with suppress(OSError):
+                note = _note(patient.voxels_sha256)
+                note.parent.mkdir(0o700, parents=True, exist_ok=True)
+                placed = replace(
+                    source, path=_absolute(source.path), target=source.target and _absolute(source.target)
+                )
+                note.write_text(json.dumps(asdict(placed)))
+
+
+def recall(run: "Run") -> list[Source]:
+    sources = []
+    for patient in run.patients:
+        if patient.phantom is not None and named_phantom(patient.phantom):
+            sources.append(Source(patient.phantom, position=patient.position))
+            continue
+        try:
+            sources.append(Source(**json.loads(_note(patient.voxels_sha256).read_bytes())))
+        except (OSError, ValueError, TypeError):
+            raise InputError("a run holds no patient's data or path; name the PATIENT after it") from None
+    return sources
+
+
+def _absolute(name: str) -> str:
+    return str(expanded(name).resolve()) if expanded(name).exists() else name
+
+
+def _note(voxels_sha256: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or expanded("~/.local/state")
+    return Path(state, "drrsim", "patients", f"{voxels_sha256}.json")

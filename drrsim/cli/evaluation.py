@@ -1,0 +1,145 @@
+"""`drrsim evaluate`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from drrsim.cli import cohorts, opening, options
+from drrsim.cli.display import print_json, print_table, printable, with_progress
+from drrsim.errors import InputError
+
+if TYPE_CHECKING:
+    from drrsim.evaluation.findings import Findings
+
+
+def evaluate(
+    subject: Annotated[
+        Path, typer.Argument(metavar="RUN|CSV", help="A run, or a trajectory from drrsim track.")
+    ],
+    patients: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATIENT...]", help="By default those that trained the run."),
+    ] = None,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="The true trajectory, for a CSV.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The HTML report; the JSON goes beside it. By default in or by RUN|CSV."
+        ),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="Test pairs.")] = 1000,
+    sequences: Annotated[
+        int, typer.Option(min=0, max=1000, help="Breathing sequences of 5 s, to grade.")
+    ] = 3,
+    seed: int = 0,
+    energy_kev: Annotated[float | None, typer.Option(help="Test at another photon energy.")] = None,
+    degrade: Annotated[
+        str | None, typer.Option(help="synctrax, gaussian or none. By default as in training.")
+    ] = None,
+    noise_scale: Annotated[
+        float, typer.Option(min=0, max=10, help="Multiplies the degradation's noise.")
+    ] = 1,
+    before: options.Before = None,
+    target: options.Targets = None,
+    series: options.Series = None,
+    label: options.Label = None,
+    position: options.Position = None,
+    center_on_target: options.CenterOnTarget = False,
+    backend: options.BackendName = "auto",
+    device: options.Device = None,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Test a run on new simulated frames, or compare a trajectory with its reference. Writes an HTML report.
+
+    Example: drrsim evaluate run/ --samples 1000
+    """
+    from drrsim.io.paths import existing
+
+    subject = existing(subject)
+    if subject.is_dir() == (reference is not None) or (reference and patients):
+        raise InputError(
+            "write either: drrsim evaluate RUN [PATIENT...], or: drrsim evaluate CSV --reference CSV"
+        )
+    usual = subject / "report.html" if reference is None else subject.with_suffix(".html")
+    page = report_path(opening.expanded(output or usual), overwrite or output is None)
+    if reference is not None:
+        from drrsim.evaluation.findings import compare
+        from drrsim.io.trajectories import read_positions
+
+        findings = compare(read_positions(subject), read_positions(reference))
+    else:
+        from drrsim.evaluation.trial import evaluate_run
+
+        tracker = opening.open_tracker(subject, before, device, threads)
+        if not patients and (target or series or position or center_on_target or label is not None):
+            raise InputError("options that choose a patient's parts need the PATIENT too")
+        is_still = tracker.run.recipe.motion.kind == "still"
+        shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
+        findings = evaluate_run(
+            tracker,
+            cohorts.sources_of(patients, target, shared) if patients else cohorts.recall(tracker.run),
+            samples=samples,
+            sequences=sequences,
+            seed=seed,
+            energy_kev=energy_kev,
+            degrade=degrade,
+            noise_scale=noise_scale,
+            backend=backend,
+            threads=threads,
+            progress=with_progress,
+        )
+    save_report(findings, page)
+    if as_json:
+        print_json({**findings.figures, "report": str(page)})
+    else:
+        show(findings)
+        print(f"Wrote {printable(page)} and {printable(page.with_suffix('.json').name)}.")
+
+
+def report_path(path: Path, replaces_reports: bool) -> Path:
+    """An earlier report in the usual place is replaced unasked, since it can be made again. No other file is."""
+    from drrsim.evaluation.findings import FORMAT
+    from drrsim.io.output.staging import nearest_folder
+    from drrsim.io.paths import new_file
+
+    page = path if path.suffix and not path.is_dir() else path / "report.html"
+    nearest_folder(page.parent)
+    for file in (
+        new_file(page, (".html",), replaces_reports),
+        new_file(page.with_suffix(".json"), (".json",), replaces_reports),
+    ):
+        if file.exists():
+            with file.open("rb") as earlier:
+                if FORMAT.encode() not in earlier.read(1000):
+                    raise InputError(
+                        f"{file} exists, and is no report of drrsim's; choose another name with -o"
+                    )
+    return page
+
+
+def save_report(findings: "Findings", page: Path) -> None:
+    from drrsim.evaluation.report import html_of
+    from drrsim.io.output.staging import staged_file
+
+    with staged_file(page) as draft, staged_file(page.with_suffix(".json")) as figures:
+        draft.write_text(html_of(findings), encoding="utf-8")
+        figures.write_text(json.dumps(findings.figures, indent=2, allow_nan=False))
+
+
+def show(findings: "Findings") -> None:
+    from drrsim.evaluation import report, tables
+
+    figures = findings.figures
+    if "test" not in figures:
+        print_table(*tables.errors(figures))
+        return
+    print(report.circumstances(figures))
+    for table in (tables.errors, tables.by_condition, tables.traps):
+        print_table(*table(figures))
+    print(report.latency(figures))

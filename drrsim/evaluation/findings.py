@@ -1,0 +1,82 @@
+"""What an evaluation gives: its figures, and what a report draws."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import drrsim
+from drrsim.arguments import Floats
+from drrsim.errors import InputError
+from drrsim.evaluation.errors import Figures, graded, position_figures
+from drrsim.io.trajectories import Positions
+
+FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
+# The reference is interpolated between its rows, but not across a gap of more than this many of its steps.
+_LONGEST_GAP_STEPS = 2.5
+
+
+class Example(NamedTuple):
+    caption: str
+    images: NDArray[Any]
+    labels: NDArray[Any]
+    masks: NDArray[Any]
+
+
+class Trajectory(NamedTuple):
+    times_s: Floats
+    truth_mm: Floats
+    estimates_mm: dict[str, Floats]
+
+    @classmethod
+    def of(cls, times_s: Floats, truth_mm: Floats, estimates_mm: dict[str, Floats]) -> "Trajectory":
+        """With the best constant guess among its estimates."""
+        constant_mm = np.broadcast_to(truth_mm.mean(axis=0), truth_mm.shape)
+        return cls(times_s, truth_mm, estimates_mm | {"constant guess": constant_mm})
+
+    def errors_mm(self) -> dict[str, Floats]:
+        return {name: estimate_mm - self.truth_mm for name, estimate_mm in self.estimates_mm.items()}
+
+    def figures(self) -> Figures:
+        return {
+            name.replace(" ", "_").replace("-", "_"): position_figures(errors_mm) | graded(errors_mm)
+            for name, errors_mm in self.errors_mm().items()
+        }
+
+
+@dataclass(frozen=True)
+class Findings:
+    figures: Figures
+    errors_mm: dict[str, Floats]
+    trajectories: list[Trajectory]
+    examples: list[Example] = field(default_factory=list)
+
+
+def compare(tracked: Positions, reference: Positions) -> Findings:
+    """At the tracked times for which the reference has a position."""
+    is_known = np.isfinite(reference.position_mm).all(axis=1)
+    known_s, known_mm, times_s = reference.time_s[is_known], reference.position_mm[is_known], tracked.time_s
+    if not len(known_s):
+        raise InputError("the reference holds no position")
+    step_s = np.median(np.diff(reference.time_s)) if len(reference.time_s) > 1 else 1
+    # Times that were rounded on saving still meet.
+    before = np.searchsorted(known_s, times_s + step_s / 20, side="right") - 1
+    after = np.searchsorted(known_s, times_s - step_s / 20)
+    gaps_s = known_s[after.clip(max=len(known_s) - 1)] - known_s[before]
+    is_covered = (before >= 0) & (after < len(known_s)) & (gaps_s <= _LONGEST_GAP_STEPS * step_s)
+    if not is_covered.any():
+        raise InputError(
+            f"the trajectory runs from {times_s[0]:g} to {times_s[-1]:g} s, and the reference from "
+            f"{known_s[0]:g} to {known_s[-1]:g} s; they need one clock"
+        )
+    truth_mm = np.column_stack([np.interp(times_s[is_covered], known_s, axis_mm) for axis_mm in known_mm.T])
+    trajectory = Trajectory.of(times_s[is_covered], truth_mm, {"tracker": tracked.position_mm[is_covered]})
+    figures = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "drrsim_version": drrsim.__version__,
+        "frames_without_reference": int((~is_covered).sum()),
+        **trajectory.figures(),
+    }
+    return Findings(figures, trajectory.errors_mm(), [trajectory])

@@ -1,0 +1,106 @@
+"""The pictures of a report."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from drrsim.arguments import Floats
+from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures
+from drrsim.evaluation.findings import Example
+
+_WIDTH_IN = 9
+_COLOURS = {
+    "tracker": "#d9480f",
+    "causal filter": "#9c36b5",
+    "zero-phase filter": "#2b8a3e",
+    "template matching": "#1971c2",
+    "constant guess": "#868e96",
+}
+
+
+def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Floats | None) -> Figure:
+    """The axes share one scale, and frames with no position are shaded."""
+    figure = Figure((_WIDTH_IN, 4.8), layout="constrained")
+    drawn = {name: curve for name, curve in estimates_mm.items() if name != "constant guess"}
+    lost = np.isnan(drawn["tracker"]).any(axis=1)
+    known_mm = np.vstack([drawn["tracker"][~lost], *([] if truth_mm is None else [truth_mm])])
+    step_s = np.median(np.diff(times_s)) if len(times_s) > 1 else 1
+    starts, stops = np.flatnonzero(np.diff(lost, prepend=False, append=False)).reshape(-1, 2).T
+    spells_s = np.column_stack([times_s[starts] - step_s / 2, times_s[stops - 1] - times_s[starts] + step_s])
+    for axis, axes in enumerate(figure.subplots(3, sharex=True)):
+        if truth_mm is not None:
+            axes.plot(times_s, truth_mm[:, axis], color="black", linewidth=2.5, alpha=0.35, label="truth")
+        for name, curve_mm in reversed(drawn.items()):
+            axes.plot(
+                times_s,
+                curve_mm[:, axis],
+                ".-",
+                color=_COLOURS[name],
+                linewidth=0.8,
+                markersize=2,
+                label=name,
+            )
+        if lost.any():
+            shade = {"color": "#fab005", "alpha": 0.25, "linewidth": 0, "label": "not found"}
+            axes.broken_barh(spells_s.tolist(), (0, 1), transform=axes.get_xaxis_transform(), **shade)
+        if len(known_mm):
+            middle_mm = (known_mm[:, axis].min() + known_mm[:, axis].max()) / 2
+            axes.set_ylim(middle_mm + np.array([-0.6, 0.6]) * max(np.ptp(known_mm, axis=0).max(), 2))
+        axes.set_ylabel(f"{AXES[axis]}, mm")
+        axes.grid(alpha=0.3)
+    axes.set_xlabel("time, s")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    return figure
+
+
+def error_spread(errors_mm: dict[str, Floats]) -> Figure:
+    figure = Figure((_WIDTH_IN, 3.2), layout="constrained")
+    overall, by_axis = figure.subplots(1, 2, width_ratios=(3, 2))
+    for name, errors in errors_mm.items():
+        lengths_mm = np.sort(np.linalg.norm(errors, axis=1))
+        overall.plot(
+            lengths_mm, 100 * np.arange(1, len(errors) + 1) / len(errors), color=_COLOURS[name], label=name
+        )
+    overall.axvline(SUCCESS_MM, color="black", linewidth=0.6, linestyle="--")
+    overall.set(xlim=(0.03, 50), xscale="log", ylim=(0, 101))
+    overall.set(xlabel="Euclidean error, mm", ylabel="% of all frames within it")
+    overall.xaxis.set_major_formatter("{x:g}")
+    overall.legend(frameon=False, loc="upper left")
+    found_mm = errors_mm["tracker"][np.isfinite(errors_mm["tracker"]).all(axis=1)]
+    by_axis.boxplot(found_mm, whis=(2.5, 97.5), tick_labels=AXES, flierprops={"markersize": 2})
+    by_axis.set(ylabel="tracker's error, mm")
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def error_by_phase_and_noise(phases: list[Figures], conditions: dict[str, Figures]) -> Figure:
+    figure = Figure((_WIDTH_IN, 3), layout="constrained")
+    by_phase, by_noise = figure.subplots(1, 2, width_ratios=(2, 3))
+    heights_mm = [phase.get("rms_mm", np.nan) for phase in phases]
+    by_phase.bar([np.mean(phase["inhale"]) for phase in phases], heights_mm, 0.16, color=_COLOURS["tracker"])
+    by_phase.set(xlim=(0, 1), xlabel="from exhale to inhale", ylabel="RMS error, mm")
+    matched = [one["template_matching"] for one in conditions.values()]
+    for name, offset, rows in (
+        ("tracker", -0.2, list(conditions.values())),
+        ("template matching", 0.2, matched),
+    ):
+        heights_mm = [row.get("rms_mm", np.nan) for row in rows]
+        by_noise.bar(np.arange(len(rows)) + offset, heights_mm, 0.4, color=_COLOURS[name], label=name)
+    by_noise.set_xticks(range(len(conditions)), [name.replace(" ", "\n") for name in conditions])
+    by_noise.margins(y=0.25)
+    by_noise.legend(frameon=False, ncols=2, loc="upper left")
+    return figure
+
+
+def examples(shown: list[Example]) -> Figure:
+    tubes = len(shown[0].images)
+    figure = Figure((_WIDTH_IN, _WIDTH_IN / len(shown) / tubes + 0.4), layout="constrained")
+    for part, example in zip(figure.subfigures(1, len(shown), squeeze=False)[0], shown, strict=True):
+        part.suptitle(example.caption, fontsize=10)
+        for axes, image, label, mask in zip(part.subplots(1, tubes), *example[1:], strict=True):
+            axes.imshow(image, cmap="gray")
+            for outline, colour in ((label, "#51cf66"), (mask, _COLOURS["tracker"])):
+                if outline.any():
+                    axes.contour(outline, [0.5], colors=colour, linewidths=0.8)
+            axes.set_axis_off()
+    return figure

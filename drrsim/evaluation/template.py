@@ -1,0 +1,88 @@
+"""Template matching by normalised cross-correlation: the baseline that needs no training."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft
+
+from drrsim.arguments import Floats
+from drrsim.geometry import Setup, Views
+
+MARGIN_MM = 5.0
+
+
+class TemplateMatcher:
+    """Its templates are the target's box in each planning radiograph, with `MARGIN_MM` around it.
+
+    It searches `reach_mm` each way, to a fraction of a pixel, and always gives a position.
+    """
+
+    def __init__(
+        self,
+        images: NDArray[np.uint8],
+        labels: NDArray[np.bool_],
+        target_px: Floats,
+        views: Views,
+        setup: Setup,
+        reach_mm: float,
+    ) -> None:
+        pixel_mm = views.pixel_at_isocenter_mm().mean()
+        self._views, self._setup, self._target_px = views, setup, target_px
+        self._templates = [
+            _Template(image, label, center_px, round(MARGIN_MM / pixel_mm), int(np.ceil(reach_mm / pixel_mm)))
+            for image, label, center_px in zip(images, labels, target_px, strict=True)
+        ]
+
+    def __call__(self, images: NDArray[np.uint8]) -> Floats:
+        moves_px = [template.move_px(image) for template, image in zip(self._templates, images, strict=True)]
+        return self._views.triangulate(self._target_px + moves_px, self._setup)
+
+
+class _Template:
+    def __init__(
+        self, image: NDArray[Any], label: NDArray[Any], center_px: Floats, margin_px: int, reach_px: int
+    ) -> None:
+        last = np.subtract(image.shape, 1)
+        pixels = np.vstack([np.argwhere(label), np.rint(center_px[::-1]).clip(0, last).astype(int)])
+        start, stop = (
+            np.maximum(pixels.min(axis=0) - margin_px, 0),
+            np.minimum(pixels.max(axis=0) + margin_px, last) + 1,
+        )
+        patch = image[start[0] : stop[0], start[1] : stop[1]].astype(np.float32)
+        # Beyond the panel, its edge is repeated.
+        self._searched = np.ix_(
+            *(
+                np.arange(low - reach_px, high + reach_px).clip(0, end)
+                for low, high, end in zip(start, stop, last, strict=True)
+            )
+        )
+        self._shape, self._reach_px = patch.shape, reach_px
+        self._padded = [fft.next_fast_len(side + 2 * reach_px, real=True) for side in patch.shape]
+        self._spectrum = fft.rfft2(patch - patch.mean(), self._padded).conj()
+
+    def move_px(self, image: NDArray[Any]) -> Floats:
+        """Column and row."""
+        region, span = image[self._searched].astype(np.float32), 2 * self._reach_px + 1
+        region -= region.mean()
+        products = fft.irfft2(fft.rfft2(region, self._padded) * self._spectrum, self._padded)[:span, :span]
+        sums, squares = (self._window_sums(values) for values in (region, region**2))
+        scores = products / np.sqrt(np.maximum(squares - sums**2 / np.prod(self._shape), 1))
+        row, column = np.unravel_index(scores.argmax(), scores.shape)
+        return (
+            np.array([_peak(scores[row], int(column)), _peak(scores[:, column], int(row))]) - self._reach_px
+        )
+
+    def _window_sums(self, values: NDArray[Any]) -> Floats:
+        rows, columns = self._shape
+        totals = np.pad(values.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
+        totals = np.pad((totals[rows:] - totals[:-rows]).cumsum(axis=1), ((0, 0), (1, 0)))
+        return totals[:, columns:] - totals[:, :-columns]
+
+
+def _peak(scores: Floats, place: int) -> float:
+    """The top of the parabola through the best score and its neighbours."""
+    if not 0 < place < len(scores) - 1:
+        return place
+    before, best, after = scores[place - 1 : place + 2]
+    return place + (after - before) / (2 * max(2 * best - before - after, 1e-12))

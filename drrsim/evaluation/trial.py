@@ -1,0 +1,229 @@
+"""A tracker put to the test, beside template matching and a constant guess."""
+
+import time
+from collections import Counter, defaultdict
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+import drrsim
+from drrsim.arguments import Floats
+from drrsim.data.cohort import Cohort, Patients
+from drrsim.engine.backends import Backend, select_backend
+from drrsim.evaluation.cases import CONDITIONS, SEQUENCE_FRAMES, SEQUENCE_RATE_HZ, Case, Cases, Images, Plan
+from drrsim.evaluation.errors import Figures, by_phase, position_figures
+from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Example, Findings, Trajectory
+from drrsim.evaluation.overlap import dice_and_iou, hd95_px
+from drrsim.fluoro.colour import colourise
+from drrsim.geometry.views import ANGLES
+from drrsim.progress import Progress, unreported
+from drrsim.tracking import Result, Tracker
+from drrsim.tracking.filters import LowPass
+
+_AT_ONCE = 8
+_MOST_TRAPS = 100
+_NOWHERE_MM = np.full(3, np.nan)
+# Keeps the noise of sequences apart from that of pairs.
+_FIRST_FRAME_NUMBER = 2**40
+
+
+def evaluate_run(
+    tracker: Tracker,
+    patients: Patients,
+    *,
+    samples: int = 1000,
+    sequences: int = 3,
+    seed: int = 0,
+    energy_kev: float | None = None,
+    degrade: str | None = None,
+    noise_scale: float = 1,
+    backend: str | Backend = "auto",
+    threads: int | None = None,
+    progress: Progress = unreported,
+) -> Findings:
+    """The full set of figures is for degraded frames if the pipeline learnt from such, or `degrade` names a noise."""
+    renderer = select_backend(backend, tracker.device.index, threads)
+    cases = Cases(tracker.run, Cohort(patients), seed, renderer, energy_kev, degrade, noise_scale)
+    has_restorer = getattr(tracker.reader, "restorer", None) is not None
+    is_degraded = degrade.casefold() != "none" if degrade else has_restorer or tracker.run.recipe.degradation
+    return Trial(copy(tracker), cases, "degraded" if is_degraded else "clean", progress).run(
+        samples, sequences
+    )
+
+
+@dataclass
+class _Tally:
+    """Of one condition."""
+
+    errors_mm: list[Floats] = field(default_factory=list)
+    template_errors_mm: list[Floats] = field(default_factory=list)
+    overlaps: list[tuple[float, float]] = field(default_factory=list)
+    reasons: Counter[str] = field(default_factory=Counter)
+
+
+class Trial:
+    def __init__(self, tracker: Tracker, cases: Cases, condition: str, progress: Progress) -> None:
+        """`condition` is the one that gets the full set of figures."""
+        self._tracker, self._cases, self._condition, self._progress = tracker, cases, condition, progress
+        self._tallies: dict[str, _Tally] = defaultdict(_Tally)
+        self._seconds: list[float] = []
+        self._hd95_px: list[float] = []
+        self._rests_mm: list[Floats] = []
+        self._inhale: list[float] = []
+        self._examples: list[tuple[float, Example]] = []
+        self._traps: dict[str, list[bool]] = defaultdict(list)
+
+    def run(self, samples: int, sequences: int) -> Findings:
+        numbers, waiting = self._cases.order(samples), list[Case]()
+        for first in self._progress(range(0, samples, _AT_ONCE), "Tracking test pairs"):
+            for case in self._cases.pairs(numbers[first : first + _AT_ONCE]):
+                if waiting and waiting[0].place != case.place:
+                    self._spring_traps(waiting)
+                if case.number < _MOST_TRAPS:
+                    waiting.append(case)
+                self._test(case)
+        self._spring_traps(waiting)
+        filmed = self._cases.sequences()
+        trajectories = [
+            self._follow(next(filmed)) for _ in self._progress(range(sequences), "Tracking sequences")
+        ]
+        errors_mm = {"tracker": self._tallies[self._condition].errors_mm}
+        errors_mm["template matching"] = self._tallies[self._condition].template_errors_mm
+        errors_mm["constant guess"] = list(np.mean(self._rests_mm, axis=0) - self._rests_mm)
+        arrays_mm = {name: np.array(errors) for name, errors in errors_mm.items()}
+        examples = [example for _, example in self._examples]
+        return Findings(self._figures(arrays_mm, trajectories), arrays_mm, trajectories, examples)
+
+    def _plan(self, case: Case) -> Plan:
+        return self._cases.plan(case.place, *(float(case.views.poses[0][name]) for name in ANGLES))
+
+    def _track(self, case: Case, images: Images) -> tuple[Result, Floats]:
+        self._tracker.setup = setup = self._plan(case).setup
+        start_s = time.perf_counter()
+        result = self._tracker(images, case.views)
+        if images.ndim == 3 and result.found:
+            self._seconds.append(time.perf_counter() - start_s)
+        return result, _NOWHERE_MM if result.position_mm is None else result.position_mm - setup.isocenter
+
+    def _test(self, case: Case) -> None:
+        plan = self._plan(case)
+        self._rests_mm.append(case.offset_mm - plan.offset_mm)
+        self._inhale.append(case.inhale)
+        for condition in (*CONDITIONS, "colour"):
+            images = self._cases.seen(case.images, case.number, condition.replace("colour", "degraded"))
+            result, offset_mm = self._track(case, colourise(images) if condition == "colour" else images)
+            tally = self._tallies[condition]
+            tally.errors_mm.append(offset_mm - case.offset_mm)
+            tally.template_errors_mm.append(plan.matcher(images) - plan.setup.isocenter - case.offset_mm)
+            tally.overlaps += map(dice_and_iou, result.masks, case.labels)
+            tally.reasons.update([result.reason] if result.reason else [])
+            if condition == self._condition:
+                self._hd95_px += map(hd95_px, result.masks, case.labels)
+                self._keep_example(case, images, result, float(np.linalg.norm(tally.errors_mm[-1])))
+
+    def _keep_example(self, case: Case, images: Images, result: Result, error_mm: float) -> None:
+        """The first pair, and the found one with the largest error."""
+        is_first = not self._examples
+        if is_first or (result.found and error_mm > max([-1, *(error for error, _ in self._examples[1:])])):
+            assert self._tracker.run.reach is not None
+            top, left, rows, columns = self._tracker.run.reach.crop_px
+            crops = (
+                layer[:, top : top + rows, left : left + columns]
+                for layer in (images, case.labels, result.masks)
+            )
+            caption = (
+                f"{'First pair' if is_first else 'Largest error'}: {result.reason or f'{error_mm:.2f} mm'}"
+            )
+            self._examples[1:] = [(error_mm, Example(caption, *crops))]
+
+    def _spring_traps(self, cases: list[Case]) -> None:
+        for name, case in self._cases.traps(cases) if cases else ():
+            self._tracker.setup = self._plan(case).setup
+            images = self._cases.seen(case.images, case.number, self._condition)
+            self._traps[name].append(self._tracker(images, case.views).found)
+        cases.clear()
+
+    def _follow(self, frames: list[Case]) -> Trajectory:
+        plan, limits = self._plan(frames[0]), self._tracker.limits
+        times_s, tracked_mm, matched_mm = np.arange(SEQUENCE_FRAMES) / SEQUENCE_RATE_HZ, [], []
+        for case in frames:
+            images = self._cases.seen(case.images, _FIRST_FRAME_NUMBER + case.number, self._condition)
+            tracked_mm.append(self._track(case, images)[1])
+            matched_mm.append(plan.matcher(images) - plan.setup.isocenter)
+        estimates_mm = {"tracker": np.array(tracked_mm)}
+        if limits.cutoff_hz is not None:
+            low_pass = LowPass(limits.cutoff_hz, limits.filter_order)
+            live = [
+                low_pass(one, at) if np.isfinite(one).all() else one
+                for one, at in zip(tracked_mm, times_s, strict=True)
+            ]
+            estimates_mm["causal filter"] = np.array(live)
+            estimates_mm["zero-phase filter"] = low_pass.both_ways(estimates_mm["tracker"], times_s)
+        estimates_mm["template matching"] = np.array(matched_mm)
+        return Trajectory.of(times_s, np.array([case.offset_mm for case in frames]), estimates_mm)
+
+    def _figures(self, errors_mm: dict[str, Floats], trajectories: list[Trajectory]) -> Figures:
+        run, recipe, tracker = self._tracker.run, self._cases.recipe, self._tracker
+        conditions = {
+            name: {
+                **position_figures(np.array(tally.errors_mm)),
+                **self._overlap_figures(tally),
+                "refusals": dict(tally.reasons),
+                "template_matching": position_figures(np.array(tally.template_errors_mm)),
+            }
+            for name, tally in self._tallies.items()
+        }
+        hd95_px = np.array(self._hd95_px)[np.isfinite(self._hd95_px)]
+        trained_on = {patient.voxels_sha256 for patient in run.patients}
+        latency_ms = 1000 * np.percentile(self._seconds, [50, 99, 100]) if self._seconds else []
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "drrsim_version": drrsim.__version__,
+            "frames_are": "simulated",
+            "network": run.training.network,
+            "training": run.outcome and run.outcome.model_dump(),
+            "test": {
+                "condition": self._condition,
+                "degradation": self._cases.noise.preset,
+                "noise_scale": self._cases.noise_scale,
+                "energy_kev": recipe.render.energy_kev,
+                "motion": recipe.motion.kind,
+                "max_shift_mm": recipe.pose.max_shift_mm,
+                "shape": run.imager.shape,
+                "patients": len(self._cases.voxels_sha256),
+                "unseen_patients": sum(
+                    voxels not in trained_on for voxels in self._cases.voxels_sha256.values()
+                ),
+            },
+            "tracker": {
+                name: value
+                for name, value in conditions[self._condition].items()
+                if name != "template_matching"
+            }
+            | ({"hd95_mm": float(hd95_px.mean() * run.pixel_mm)} if len(hd95_px) else {}),
+            "template_matching": position_figures(errors_mm["template matching"]),
+            "constant_guess": position_figures(errors_mm["constant guess"]),
+            "by_phase": by_phase(errors_mm["tracker"], np.array(self._inhale)),
+            "by_condition": conditions,
+            "wrongly_found": {
+                name: {"frames": len(found), "found": sum(found)} for name, found in self._traps.items()
+            },
+            "sequences": [one.figures() for one in trajectories],
+            "filter_delay_ms": 1000 * tracker.delay_s(SEQUENCE_RATE_HZ),
+            "latency": {
+                **dict(zip(("median_ms", "p99_ms", "max_ms"), map(float, latency_ms), strict=False)),
+                "calls": len(self._seconds),
+                "device": str(tracker.device),
+                "threads": torch.get_num_threads(),
+            },
+        }
+
+    def _overlap_figures(self, tally: _Tally) -> dict[str, Any]:
+        training = self._tracker.run.training
+        if (training.network, training.reads) == ("resnet50", "images") or np.isnan(tally.overlaps).all():
+            return {}
+        return dict(zip(("dice", "iou"), np.nanmean(tally.overlaps, axis=0).tolist(), strict=True))

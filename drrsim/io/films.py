@@ -1,0 +1,146 @@
+"""Reading a sequence of frames: what `drrsim simulate` has written, or a folder of PNG files for each tube."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from drrsim.arguments import Floats, finite, positive
+from drrsim.errors import InputError
+from drrsim.geometry import Setup, Views
+from drrsim.geometry.transforms import lps_from_table
+from drrsim.geometry.views import ANGLES, POSE, image_shape
+from drrsim.io.paths import natural_key, reading
+
+FORMAT, FORMAT_VERSION = "drrsim sequence", 1
+# The first that a sequence has is what an imager would have recorded.
+_LAYERS = ("colour", "degraded", "image")
+_VECTORS = ("source_mm", "detector_mm", "column_step_mm", "row_step_mm")
+
+Images = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Film:
+    time_s: Floats
+    images_of: Callable[[int], Images]
+    """A frame's `[tubes, H, W]`, or `[tubes, H, W, 3]`."""
+    views: Views | None = None
+    """One for each frame and tube."""
+    setup: Setup | None = None
+    truth_mm: Floats | None = None
+
+
+def read_simulated(path: Path, tubes: Sequence[int]) -> Film:
+    """A folder or an NPZ file, through the given tubes."""
+    if not (path / "settings.json").is_file() and path.suffix.lower() != ".npz":
+        raise InputError(
+            f"{path} is not a folder or NPZ file from drrsim simulate; for other frames, name a folder of PNG "
+            f"files for each of the {len(tubes)} tubes"
+        )
+    with reading(path):
+        settings, facts = _folder_contents(path) if path.is_dir() else _archive_contents(path)
+        if lacking := [tube for tube in tubes if tube not in settings["tubes"]]:
+            raise InputError(
+                f"{path} has the tubes {settings['tubes']}, and the run needs tube {lacking[0]} too"
+            )
+        rows = np.column_stack([np.flatnonzero(facts["tube"] == tube) for tube in tubes])
+        if not np.array_equal(facts["frame"][rows[:, 0]], np.arange(settings["frames"])):
+            raise InputError(
+                f"{path} is damaged: it does not list its {settings['frames']:,} frames in order"
+            )
+        setup = Setup(finite("isocenter_mm", settings["isocenter_mm"], (3,)), settings["position"])
+        if path.is_dir():
+            layer = next(
+                (name for name in _LAYERS if (path / f"{name}_tube{tubes[0]}").is_dir()), _LAYERS[-1]
+            )
+            digits = max(4, len(str(len(rows) - 1)))
+
+            def images_of(frame: int) -> Images:
+                return _stacked([path / f"{layer}_tube{tube}" / f"{frame:0{digits}}.png" for tube in tubes])
+        else:
+            stack = facts[next(name for name in _LAYERS if name in facts)]
+
+            def images_of(frame: int) -> Images:
+                return stack[rows[frame]]
+
+        views = _views(settings, facts, setup)[rows.ravel()]
+        truth_mm = facts["target_mm"][rows[:, 0]] if "target_mm" in facts else None
+        return Film(finite("time_s", facts["time_s"][rows[:, 0]]), images_of, views, setup, truth_mm)
+
+
+def read_pictures(folders: Sequence[Path], fps: float) -> Film:
+    """The files are taken in the natural order of their names."""
+    rate_hz, files = float(positive("fps", fps, ())), []
+    for folder in folders:
+        found = (file for file in folder.glob("[!.]*") if file.suffix.lower() == ".png")
+        files.append(sorted(found, key=lambda file: natural_key(file.name.casefold())))
+        if not files[-1]:
+            raise InputError(f"{folder} is not a folder with PNG files")
+    if len({*map(len, files)}) > 1:
+        raise InputError(
+            f"the tubes have {' and '.join(f'{len(own):,}' for own in files)} frames, which must pair up"
+        )
+    return Film(np.arange(len(files[0])) / rate_hz, lambda frame: _stacked([own[frame] for own in files]))
+
+
+def _stacked(files: list[Path]) -> Images:
+    images = []
+    for file in files:
+        with reading(file), Image.open(file) as picture:
+            if picture.mode.startswith(("I", "F")):
+                raise InputError(f"{file} has more than 8 bits a pixel; window it to 0 … 255 first")
+            images.append(np.asarray(picture.convert("L" if picture.mode in ("L", "LA", "1") else "RGB")))
+        # Viewers often save grey as three equal channels.
+        if images[-1].ndim == 3 and (images[-1][..., :2] == images[-1][..., 1:]).all():
+            images[-1] = images[-1][..., 0]
+    if len({image.shape[:2] for image in images}) > 1:
+        raise InputError(f"{' and '.join(map(str, files))} differ in size")
+    if len({image.ndim for image in images}) > 1:
+        images = [np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)) for image in images]
+    return np.stack(images)
+
+
+def _checked_settings(path: Path, text: str | bytes) -> dict[str, Any]:
+    settings = json.loads(text)
+    if not isinstance(settings, dict) or settings.get("format") != FORMAT:
+        raise InputError(f"{path} is not a sequence from drrsim simulate")
+    if settings.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {settings.get('format_version')!r}; upgrade drrsim")
+    return settings
+
+
+def _folder_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    settings = _checked_settings(path, (path / "settings.json").read_bytes())
+    table = np.genfromtxt(path / "views.csv", delimiter=",", names=True, ndmin=1, encoding="utf-8-sig")
+    facts = {name: table[name] for name in table.dtype.names or ()}
+    for name in ("shift_mm", "target_mm", *_VECTORS):
+        if name.replace("_mm", "_x_mm") in facts:
+            facts[name] = np.column_stack([facts[name.replace("_mm", f"_{axis}_mm")] for axis in "xyz"])
+    return settings, facts
+
+
+def _archive_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    with np.load(path) as arrays:
+        settings = _checked_settings(path, str(arrays["settings"]) if "settings" in arrays else "0")
+        layer = next(name for name in _LAYERS if name in arrays)
+        names = (layer, "frame", "time_s", "tube", *ANGLES, "shift_mm", "target_mm", *_VECTORS)
+        return settings, {name: arrays[name] for name in names if name in arrays}
+
+
+def _views(settings: dict[str, Any], facts: dict[str, Any], setup: Setup) -> Views:
+    poses = np.empty(len(facts["tube"]), POSE)
+    for name in ("tube", *ANGLES, "shift_mm"):
+        poses[name] = finite(name, facts[name])
+    vectors, to_lps = np.stack([facts[name] for name in _VECTORS], axis=1), lps_from_table(setup)
+    vectors[:, :2] -= to_lps[:3, 3]
+    rows, columns = shape = image_shape(settings["shape"])
+    center_px = ((columns - 1) / 2, (rows - 1) / 2)
+    return Views(
+        vectors @ to_lps[:3, :3], poses, settings["parallel"], settings["field_radius_px"], shape, center_px
+    )

@@ -1,0 +1,69 @@
+"""A target's positions against time, as CSV. A frame with no position has empty cells."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.errors import InputError
+from drrsim.io.paths import PathName, existing, reading
+from drrsim.io.tables import Table
+from drrsim.io.trace_columns import AXES, find_columns
+
+
+class Positions(NamedTuple):
+    time_s: Floats
+    position_mm: Floats
+    """`[N, 3]` in LPS, with NaN where there is none."""
+
+
+def read_positions(path: PathName) -> Positions:
+    """Unlike `read_trace`, it keeps the clock, the origin and the gaps as they are."""
+    path = existing(path)
+    with reading(path):
+        table = Table(path)
+        found = {column.role: column for column in find_columns(table, None)}
+        axes = sorted(found.keys() & AXES.keys(), key=AXES.__getitem__)
+        if "time" not in found or len(axes) != 3:
+            raise InputError(f"{path} needs the columns time_s, left_mm, posterior_mm and superior_mm")
+        values, lines = table.read([found[role].place for role in ("time", *axes)])
+    values *= [found["time"].unit or 1, *(AXES[role][1] * (found[role].unit or 1) for role in axes)]
+    time_s, position_mm = values[:, 0], values[:, 1:]
+    for row in np.flatnonzero(~(np.diff(time_s, prepend=-np.inf) > 0))[:1]:
+        raise InputError(f"{table.quote(lines[row])} has no time, or none later than the line before")
+    for row in np.flatnonzero(np.isnan(position_mm).any(axis=1) & ~np.isnan(position_mm).all(axis=1))[:1]:
+        raise InputError(f"{table.quote(lines[row])} has only a part of a position")
+    return Positions(time_s, position_mm)
+
+
+def write_track(
+    path: Path,
+    positions: Positions,
+    pixels: dict[int, Floats],
+    uncertainty_mm: Floats,
+    reasons: Sequence[str | None],
+) -> None:
+    """`pixels` has each tube's columns and rows, `[N, 2]`."""
+    in_images = [f"tube{tube}_{axis}" for tube in pixels for axis in ("column", "row")]
+    numbers = np.column_stack([positions.position_mm, *pixels.values(), uncertainty_mm])
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(
+            [
+                "frame",
+                "time_s",
+                "found",
+                "left_mm",
+                "posterior_mm",
+                "superior_mm",
+                *in_images,
+                "uncertainty_mm",
+                "reason",
+            ]
+        )
+        for frame, (time_s, row, reason) in enumerate(zip(positions.time_s, numbers, reasons, strict=True)):
+            cells = (f"{number:.4f}" if np.isfinite(number) else "" for number in row)
+            table.writerow([frame, f"{time_s:.9g}", int(reason is None), *cells, reason])

@@ -1,0 +1,9 @@
+"""From a stereo pair to the target's position, with a trained run. This package needs `drrsim[train]`."""
+
+from drrsim.errors import require_extra
+
+require_extra("train", "tracking", "torch", "safetensors")
+
+from drrsim.tracking.tracker import Result, Tracker  # noqa: E402
+
+__all__ = ["Result", "Tracker"]

@@ -1,0 +1,59 @@
+"""Yan et al.'s Butterworth filter on a trajectory: causal for live frames, and zero-phase for recorded ones."""
+
+import numpy as np
+from scipy import signal
+
+from drrsim.arguments import Floats
+
+# A frame that comes this much early or late starts the filter anew.
+_PACE_TOLERANCE = 0.25
+
+
+class LowPass:
+    """It takes the frame rate from the times. At twice the cutoff or less, there is nothing to remove."""
+
+    def __init__(self, cutoff_hz: float | None, order: int) -> None:
+        self._cutoff_hz, self._order = cutoff_hz, order
+        self._last: tuple[float, Floats] | None = None
+        self._interval_s = 0.0
+        self._sections: Floats | None = None
+        self._state = np.zeros(0)
+
+    def __call__(self, position_mm: Floats, time_s: float) -> Floats:
+        last, self._last = self._last, (time_s, position_mm)
+        if last is None:
+            return position_mm
+        if abs(time_s - last[0] - self._interval_s) > _PACE_TOLERANCE * self._interval_s:
+            self._interval_s = time_s - last[0]
+            self._sections = self._design(1 / self._interval_s)
+            if self._sections is not None:
+                self._state = signal.sosfilt_zi(self._sections)[..., None] * position_mm
+        if self._sections is None:
+            return position_mm
+        filtered, self._state = signal.sosfilt(self._sections, position_mm[None], axis=0, zi=self._state)
+        return filtered[0]
+
+    def delay_s(self, rate_hz: float) -> float:
+        """How late slow motion, such as breathing, comes out."""
+        sections = self._design(rate_hz)
+        return (
+            0 if sections is None else float(signal.group_delay(signal.sos2tf(sections), [0])[1][0] / rate_hz)
+        )
+
+    def both_ways(self, positions_mm: Floats, times_s: Floats) -> Floats:
+        """`[N, 3]` with no delay. Each stretch between lost or missing frames is filtered apart."""
+        result, found = positions_mm.copy(), np.flatnonzero(np.isfinite(positions_mm).all(axis=1))
+        interval_s = float(np.median(np.diff(times_s))) if len(times_s) > 1 else np.inf
+        if (sections := self._design(1 / interval_s)) is not None:
+            gaps = np.abs(np.diff(times_s[found]) - interval_s) > _PACE_TOLERANCE * interval_s
+            for stretch in np.split(found, np.flatnonzero(gaps) + 1):
+                # Shorter ones would show mostly the filter's own start.
+                if len(stretch) > 3 * (2 * len(sections) + 1):
+                    result[stretch] = signal.sosfiltfilt(sections, positions_mm[stretch], axis=0)
+        return result
+
+    def _design(self, rate_hz: float) -> Floats | None:
+        # Next to the Nyquist rate the filter would ring for seconds, and remove nothing.
+        if self._cutoff_hz is None or rate_hz <= 2.05 * self._cutoff_hz:
+            return None
+        return signal.butter(self._order, self._cutoff_hz, fs=rate_hz, output="sos")

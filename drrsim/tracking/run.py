@@ -1,0 +1,151 @@
+"""A run: the folder that training writes and a tracker reads. Nothing in it comes from a file's name or text."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import nn
+
+from drrsim import models
+from drrsim.arguments import Floats
+from drrsim.data.recipes import Recipe
+from drrsim.data.recipes.fields import explained
+from drrsim.data.recipes.imaging import Vector
+from drrsim.data.recipes.learning import Training
+from drrsim.errors import InputError
+from drrsim.geometry import Imager
+from drrsim.io.paths import PathName, existing, reading
+
+FORMAT, FORMAT_VERSION = "drrsim run", 1
+DESCRIPTION, WEIGHTS, CHECKPOINT = "run.json", "weights.safetensors", "checkpoint.ckpt"
+CURVES, CURVES_PICTURE = "curves.csv", "curves.png"
+# The run of the network that comes first in the pipeline.
+BEFORE = "before"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class PatientRecord(_Record):
+    patient: int
+    voxels_sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    isocenter_mm: Vector
+    position: str
+    phantom: str | None = None
+
+
+class Reach(_Record):
+    """Where the target went in training, and how it looked."""
+
+    low_mm: Vector
+    high_mm: Vector
+    """The box of its centroid, from the isocentre along LPS, before the table's shift."""
+    margin_mm: float
+    """How far shifts take it beyond that box."""
+    crop_px: tuple[int, int, int, int]
+    """The top, left, rows and columns that hold all of it, in every pose."""
+    area_mm2: tuple[float, float]
+    thickness_mm: float
+    looks: list[list[float]] | None = None
+    """Each tube's mean image at 8×8 pixels, where there is one patient in one pose."""
+
+    @property
+    def middle_mm(self) -> Floats:
+        return np.add(self.low_mm, self.high_mm) / 2
+
+    def holds(self, offset_mm: Floats) -> bool:
+        beyond_mm = offset_mm - offset_mm.clip(self.low_mm, self.high_mm)
+        return bool(np.linalg.norm(beyond_mm) <= self.margin_mm)
+
+
+class Outcome(_Record):
+    steps: int
+    samples: int
+    minutes: float
+    device: str
+    precision: str
+    processes: int
+    validation: dict[str, float]
+
+
+class Run(_Record):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    drrsim_version: str
+    settings: dict[str, Any]
+    """The recipe."""
+    seed: int
+    patients: list[PatientRecord] = Field(min_length=1)
+    reach: Reach | None
+    """None for a network that sees no target."""
+    options: dict[str, Any]
+    """The network's: those of the recipe, and those that follow from the images."""
+    patients_at_once: int
+    has_before: bool
+    outcome: Outcome | None = None
+
+    @classmethod
+    def read(cls, folder: PathName) -> "Run":
+        path = existing(folder) / DESCRIPTION
+        if not path.is_file():
+            raise InputError(f"{path.parent} is not a run, which is a folder that drrsim train has written")
+        with reading(path):
+            stored = json.loads(path.read_bytes())
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise InputError(f"{path} is damaged, or does not describe a drrsim run")
+        if stored.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {stored.get('format_version')!r}, and this drrsim reads "
+                f"{FORMAT_VERSION}; upgrade drrsim"
+            )
+        try:
+            run = cls(**stored)
+            if run.recipe.training is None or (run.reach is None) == run.recipe.has_labels:
+                raise InputError("it lacks its training settings or its reach")
+        except (ValidationError, InputError) as error:
+            cause = explained(error, ()) if isinstance(error, ValidationError) else error
+            raise InputError(f"{path} is damaged: {cause}") from None
+        return run
+
+    @classmethod
+    def finished(cls, folder: PathName) -> "Run":
+        run = cls.read(folder)
+        if run.outcome is None:
+            raise InputError(f"the training of {folder} is unfinished; repeat its drrsim train command")
+        return run
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe(**{**self.settings, "base": None})
+
+    @property
+    def training(self) -> Training:
+        assert self.recipe.training is not None
+        return self.recipe.training
+
+    @cached_property
+    def imager(self) -> Imager:
+        return self.recipe.build_imager()
+
+    @cached_property
+    def pixel_mm(self) -> float:
+        """At the isocentre."""
+        return float(self.imager.views().pixel_at_isocenter_mm().mean())
+
+    def build_network(self) -> nn.Module:
+        return models.build(self.training.network, **self.options)
+
+    def load_network(self, folder: Path) -> nn.Module:
+        from safetensors.torch import load_file
+
+        network, path = self.build_network(), existing(folder / WEIGHTS)
+        with reading(path):
+            weights = load_file(path)
+            network.load_state_dict(weights)
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise InputError(f"{path} is damaged: it holds NaN or infinity")
+        return network.eval().requires_grad_(False)

@@ -1,0 +1,121 @@
+"""From what the networks read to a position, or to the reason why there is none."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from drrsim.arguments import Floats
+from drrsim.data.recipes.learning import Tracking
+from drrsim.geometry import Setup, Views
+from drrsim.models.thickness_net import beam_directions
+from drrsim.tracking.run import Run
+
+BLANK, LOST, SIZE = "blank frame", "target not seen", "target of another size"
+WRONG_VIEW, DISAGREE = "not the stated view", "views disagree"
+UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
+
+_LEAST_CONTRAST_GREYS = 1.0
+_THUMBNAIL_PX = 8
+_LEAST_LIKENESS = 0.3
+# Logits. Training shows the target in 6 images of 7, so a view that tells nothing gives 1.8.
+_LEAST_PRESENCE, _LEAST_MEAN_PRESENCE = 0.0, 2.5
+_MOST_TURN_DEG = 15
+
+
+class Verdict(NamedTuple):
+    reason: str | None
+    position_mm: Floats | None = None
+    uncertainty_mm: float | None = None
+
+
+class Judge:
+    def __init__(self, run: Run, limits: Tracking) -> None:
+        assert run.reach is not None
+        self._run, self._reach, self._limits = run, run.reach, limits
+        top, left, rows, columns = run.reach.crop_px
+        self._region = np.s_[..., top : top + rows : 4, left : left + columns : 4]
+        self._in_field = run.imager.views().field_mask()[self._region]
+
+    def objection_to(self, images: NDArray[np.uint8]) -> str | None:
+        """What shows without a network."""
+        if images[self._region][:, self._in_field].std(axis=1).min() < _LEAST_CONTRAST_GREYS:
+            return BLANK
+        if self._reach.looks is not None:
+            likeness = thumbnails(images) @ np.transpose(self._reach.looks)
+            if likeness.diagonal().min() < _LEAST_LIKENESS or _suits_another_order(likeness):
+                return WRONG_VIEW
+        return None
+
+    def verdict(self, reading: dict[str, NDArray[Any]], views: Views, setup: Setup) -> Verdict:
+        if reason := self._objection_to_target(reading):
+            return Verdict(reason)
+        isocenter_mm, uncertainty_mm = views.isocenter_mm(setup)[0], None
+        if "target_px" in reading:
+            pixels, matrices = reading["target_px"].astype(float), views.matrices(setup)
+            if "direction" in reading and self._is_another_view(reading["direction"], matrices, pixels):
+                return Verdict(WRONG_VIEW)
+            position_mm = views.triangulate(pixels, setup)
+            scaled = matrices @ np.append(position_mm, 1)
+            misses_px = pixels - scaled[:, :2] / scaled[:, 2:]
+            if (
+                not 2 * np.linalg.norm(misses_px, axis=1).max() * self._run.pixel_mm
+                <= self._limits.max_miss_mm
+            ):
+                return Verdict(DISAGREE)
+            if "error_px" in reading:
+                slopes = (matrices[:, :2, :3] - pixels[..., None] * matrices[:, 2:, :3]) / scaled[:, 2:, None]
+                move_mm, uncertainty_mm = _weighted_move(slopes, misses_px, reading["error_px"])
+                if not uncertainty_mm <= self._limits.max_uncertainty_mm:
+                    return Verdict(UNCERTAIN, None, uncertainty_mm)
+                position_mm += move_mm
+        if "position_mm" in reading:
+            position_mm = isocenter_mm + reading["position_mm"]
+        if not self._reach.holds(position_mm - isocenter_mm):
+            return Verdict(OUTSIDE)
+        return Verdict(None, position_mm, uncertainty_mm)
+
+    def _objection_to_target(self, reading: dict[str, NDArray[Any]]) -> str | None:
+        if not all(np.isfinite(values).all() for values in reading.values() if values.dtype != bool):
+            return LOST
+        presence = reading.get("presence")
+        if presence is not None and (
+            presence.min() < _LEAST_PRESENCE or presence.mean() < _LEAST_MEAN_PRESENCE
+        ):
+            return LOST
+        if "masks" in reading:
+            areas_mm2 = (
+                np.array([np.count_nonzero(mask) for mask in reading["masks"]]) * self._run.pixel_mm**2
+            )
+            if not areas_mm2.all():
+                return LOST
+            if areas_mm2.min() < self._reach.area_mm2[0] or areas_mm2.max() > self._reach.area_mm2[1]:
+                return SIZE
+        return None
+
+    def _is_another_view(self, seen: NDArray[Any], matrices: Floats, pixels: Floats) -> bool:
+        cosines = seen @ beam_directions(torch.from_numpy(matrices), torch.from_numpy(pixels)).numpy().T
+        # On a patient that it has never seen, the network tells the tubes apart but not the angles.
+        is_turned = cosines.diagonal().min() < np.cos(np.radians(_MOST_TURN_DEG))
+        return _suits_another_order(cosines) or (is_turned and len(self._run.patients) == 1)
+
+
+def thumbnails(images: NDArray[Any]) -> Floats:
+    """`[N, 64]`, scaled so that their products are correlations."""
+    greys = torch.nn.functional.adaptive_avg_pool2d(torch.from_numpy(images).float(), _THUMBNAIL_PX)
+    offsets = (greys - greys.mean(dim=(1, 2), keepdim=True)).flatten(1)
+    return torch.nn.functional.normalize(offsets, dim=1).double().numpy()
+
+
+def _suits_another_order(likeness: Floats) -> bool:
+    """Whether two images would be no less like their tubes if they changed places."""
+    gains = likeness + likeness.T - np.add.outer(likeness.diagonal(), likeness.diagonal())
+    return bool((gains[np.triu_indices(len(gains), 1)] >= 0).any())
+
+
+def _weighted_move(slopes: Floats, misses_px: Floats, errors_px: NDArray[Any]) -> tuple[Floats, float]:
+    """Least squares that trusts each view as the network does, and the largest standard error that is left."""
+    system = (slopes / errors_px[..., None]).reshape(-1, 3)
+    move_mm, _, _, gains = np.linalg.lstsq(system, (misses_px / errors_px).ravel())
+    return move_mm, float(1 / gains.min())

@@ -1,0 +1,226 @@
+"""One network, from its patients to a finished run."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from safetensors.torch import save
+
+import drrsim
+from drrsim import models
+from drrsim.data.cohort import Cohort
+from drrsim.data.loader import Loader
+from drrsim.data.ranks import find_rank, local_ranks
+from drrsim.data.recipes import Recipe
+from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
+from drrsim.data.stored.manifest import describe_patient, differences
+from drrsim.data.subjects import Subjects
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.io.output.staging import staged_file
+from drrsim.io.paths import PathName, reading
+from drrsim.progress import Progress
+from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Run
+from drrsim.training.curves import draw_curves, scores_in
+from drrsim.training.lesson import Lesson, Watcher
+from drrsim.training.survey import binning_for, survey
+
+PRECISIONS = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
+_VALIDATION_SAMPLES = 128
+# For writing the weights and drawing the curves.
+_CLOSING_S = 1.5
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What the stages of a pipeline share."""
+
+    cohort: Cohort
+    seed: int
+    backend: Backend
+    device: torch.device
+    precision: str
+    cache_gib: float | None
+    progress: Progress
+    watcher: Watcher
+    phantoms: dict[int, str] = field(default_factory=dict)
+    """The names of those patients that can be made again, by their places."""
+
+
+def fit(
+    shop: Workshop,
+    recipe: Recipe,
+    folder: Path,
+    earlier: Run | None,
+    deadline: tuple[float, float],
+    has_before: bool,
+    weights: PathName | None,
+) -> Run:
+    """`earlier` is an unfinished run to resume. `deadline` is a `time.monotonic` and the seconds from it."""
+    torch.manual_seed(shop.seed)
+    published = None if weights is None else models.load_restormer(weights, grey=True)
+    subjects = Sampler(Stream.of(recipe, shop.cohort, shop.seed, None), shop.backend, shop.cache_gib).subjects
+    run = _planned(shop, recipe, subjects, earlier, has_before, published.sizes if published else {})
+    network, rank = published or run.build_network(), find_rank()
+    if not rank.number:
+        _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
+
+    def loader(split: str, samples: int, **rank: Any) -> Loader:
+        # On a CPU a thread that renders ahead would only take cores from the network.
+        prefetch = 0 if shop.device.type == "cpu" else 2
+        return Loader(
+            _feed(run),
+            shop.cohort,
+            run.training.batch_size,
+            shop.seed,
+            samples=samples,
+            split=split,
+            backend=shop.backend,
+            prefetch=prefetch,
+            _subjects=subjects,
+            **rank,
+        )
+
+    validation = loader("validation", _VALIDATION_SAMPLES, rank=0, world_size=1)
+    lesson = Lesson(run, network, folder, validation, deadline[1] - _CLOSING_S, deadline[0], shop.watcher)
+    checkpoint = folder / CHECKPOINT if earlier and (folder / CHECKPOINT).exists() else None
+    if checkpoint:
+        with reading(checkpoint):
+            torch.load(checkpoint, "meta", weights_only=True)["standing"]
+    with _quiet():
+        trainer = _trainer(shop, run, folder)
+        trainer.fit(lesson, loader("training", MAX_SAMPLES), ckpt_path=checkpoint, weights_only=True)
+    standing = lesson.standing
+    if standing.share < 1:
+        raise InputError(f"training stopped at step {trainer.global_step}; repeat the command to resume")
+    outcome = Outcome(
+        steps=trainer.global_step,
+        samples=standing.samples,
+        minutes=standing.seconds / 60,
+        device=torch.cuda.get_device_name(shop.device) if shop.device.type == "cuda" else "cpu",
+        precision=shop.precision,
+        processes=rank.world_size,
+        validation=scores_in(standing.points[-1]),
+    )
+    run = run.model_copy(update={"outcome": outcome})
+    if not rank.number:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+        _write(folder / WEIGHTS, save(tensors))
+        draw_curves(standing.points, folder)
+        _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    return run
+
+
+def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
+    found = earlier.model_dump(mode="json")
+    if causes := [text for name, value in wanted.items() for text in differences(name, found[name], value)]:
+        raise InputError(
+            f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "
+            "resume it, choose another folder, or pass --overwrite"
+        )
+
+
+def _planned(
+    shop: Workshop,
+    recipe: Recipe,
+    subjects: Subjects,
+    earlier: Run | None,
+    has_before: bool,
+    published_options: dict[str, Any],
+) -> Run:
+    cohort, patients = shop.cohort, []
+    for place in shop.progress(range(len(cohort)), "Preparing patients"):
+        with subjects.using(place) as subject:
+            described = describe_patient(cohort.numbers[place], subject.held)
+            patients.append(PatientRecord(**described, phantom=shop.phantoms.get(place)))
+            subject.prepare()
+    if earlier is not None:
+        if earlier.patients != patients:
+            raise InputError(
+                "the unfinished training there has other patients; pass --overwrite to start anew"
+            )
+        return earlier
+    assert recipe.training is not None
+    reach, imager = None, recipe.build_imager()
+    if recipe.has_labels:
+        reach = survey(recipe, cohort, shop.seed, shop.backend, subjects, shop.progress)
+    derived: dict[str, Any] = {
+        "tracker": {"binning": reach and binning_for(reach.crop_px[2:])},
+        "transunet": {"side_px": imager.shape[0]},
+        "resnet50": {"channels": len(imager.tubes)},
+    }
+    # Mixing all patients trains better, and costs nothing while they all stay prepared.
+    all_fit = all(place in subjects for place in range(len(cohort)))
+    return Run(
+        drrsim_version=drrsim.__version__,
+        settings=recipe.to_dict(),
+        seed=shop.seed,
+        patients=patients,
+        reach=reach,
+        options=published_options or derived.get(recipe.training.network, {}) | recipe.training.options,
+        patients_at_once=len(cohort) if all_fit else recipe.order.patients_at_once,
+        has_before=has_before,
+    )
+
+
+def _feed(run: Run) -> Recipe:
+    recipe = run.recipe.changed(order={"patients_at_once": run.patients_at_once})
+    if run.training.network != "tracker":
+        return recipe
+    assert run.reach is not None
+    top, left, *shape = run.reach.crop_px
+    if tuple(shape) != run.imager.shape:
+        recipe = recipe.changed(imager=run.imager.cropped(top, left, (shape[0], shape[1])), size_px=None)
+    return recipe.changed(label={"thickness": True})
+
+
+def _trainer(shop: Workshop, run: Run, folder: Path) -> Trainer:
+    world_size = find_rank().world_size
+    own_devices = [shop.device.index or 0] if shop.device.type == "cuda" else 1
+    return Trainer(
+        accelerator=shop.device.type,
+        devices=local_ranks() if world_size > 1 else own_devices,
+        num_nodes=max(world_size // local_ranks(), 1),
+        strategy="ddp" if world_size > 1 else "auto",
+        # Or Lightning would take a single process in a Slurm or MPI job for one of many.
+        plugins=[TorchElasticEnvironment() if world_size > 1 else LightningEnvironment()],
+        precision=PRECISIONS[shop.precision],  # type: ignore[arg-type]
+        gradient_clip_val=run.training.clip_norm,
+        max_epochs=1,
+        default_root_dir=folder,
+        benchmark=not run.training.patches,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def _write(path: Path, content: bytes) -> None:
+    with staged_file(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Lightning's hints are about choices that are not the user's."""
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)

@@ -1,0 +1,168 @@
+"""The Lightning module. It paces its schedule, validations and checkpoints by steps or by the clock."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor, nn, optim
+
+from drrsim.data.batches import Batch
+from drrsim.data.loader import Loader
+from drrsim.errors import InputError
+from drrsim.tracking.run import CHECKPOINT, Run
+from drrsim.training.curves import Point, write_curves
+from drrsim.training.objectives import scores_of
+from drrsim.training.optimizers import learning_rate, optimizer_for
+
+Watcher = Callable[[str, float, Point | None], None]
+"""Hears the network's name, the share of its run that is done, and the last validation."""
+
+# Checkpoints and validations each take about this share of the time at most.
+_CHECKPOINT_SHARE, _VALIDATION_SHARE = 0.02, 0.1
+_CHECKPOINT_EVERY_S = 10.0
+# ReduceLROnPlateau's defaults.
+_PATIENCE, _CUT = 10, 0.1
+
+
+@dataclass
+class Standing:
+    """What a checkpoint keeps, beside Lightning's own state."""
+
+    share: float = 0
+    seconds: float = 0
+    samples: int = 0
+    validation_batches: int = 0
+    points: list[Point] = field(default_factory=list)
+
+
+class Lesson(LightningModule):
+    """`started_s` is the `time.monotonic` from which `seconds` count."""
+
+    def __init__(
+        self,
+        run: Run,
+        network: nn.Module,
+        folder: Path,
+        validation: Loader,
+        seconds: float,
+        started_s: float,
+        watcher: Watcher,
+    ) -> None:
+        super().__init__()
+        self.network, self.standing = network, Standing()
+        self._run, self._folder, self._watcher = run, folder, watcher
+        self._unseen, self._held_out = iter(validation), list[Batch]()
+        self._most_batches = len(validation)
+        self._budget_s, self._started_s = seconds, started_s
+        self._losses: list[Tensor] = []
+        self._closing_s = 0.0
+
+    def configure_optimizers(self) -> optim.Optimizer:
+        return optimizer_for(self._run.training, self.network, self.trainer.precision)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["standing"] = asdict(self.standing)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.standing = Standing(**checkpoint["standing"])
+        self._started_s -= self.standing.seconds
+
+    def on_train_start(self) -> None:
+        self._stepped_s = time.monotonic()
+        self._checkpoint_due_s = self._stepped_s + _CHECKPOINT_EVERY_S
+
+    def training_step(self, batch: Batch) -> Tensor:
+        training = self._run.training
+        rate = learning_rate(training, self.standing.share) * _CUT ** self._plateaus()
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = rate
+        batch = self._patches(batch)
+        self.standing.samples += len(batch["image"]) * self.trainer.world_size
+        loss = scores_of(self._run, self.network, batch)["loss"]
+        self._losses.append(loss.detach())
+        return loss
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        standing, training, before = self.standing, self._run.training, self.standing.share
+        # Every process must validate, save and stop at the same step, so all follow the first one's clock.
+        standing.share, is_due = self.trainer.strategy.broadcast(self._pace())
+        if int(standing.share * training.validations) > int(before * training.validations):
+            self._validate(standing.share - before)
+        standing.seconds = time.monotonic() - self._started_s
+        if standing.share >= 1:
+            self.trainer.should_stop = True
+        elif is_due:
+            self._save()
+        if self.trainer.is_global_zero:
+            self._watcher(training.network, standing.share, standing.points[-1] if standing.points else None)
+
+    def _pace(self) -> tuple[float, bool]:
+        now_s, share = time.monotonic(), self.standing.share
+        step_s, left_s = now_s - self._stepped_s, self._started_s + self._budget_s - self._closing_s - now_s
+        self._stepped_s = now_s
+        by_clock = 1 if left_s < step_s else share + (1 - share) * step_s / (step_s + left_s)
+        return max(self.global_step / self._run.training.steps, by_clock), now_s > self._checkpoint_due_s
+
+    def _validate(self, share_per_step: float) -> None:
+        standing, start_s = self.standing, time.monotonic()
+        if not standing.validation_batches:
+            # A forward pass costs about a third of a step.
+            room = 3 * _VALIDATION_SHARE / share_per_step / self._run.training.validations
+            standing.validation_batches = min(math.ceil(room), self._most_batches)
+        while len(self._held_out) < standing.validation_batches:
+            self._held_out.append(self.transfer_batch_to_device(next(self._unseen), self.device, 0))
+        self.network.eval()
+        with torch.no_grad(), self.trainer.precision_plugin.forward_context():
+            scores = [scores_of(self._run, self.network, batch) for batch in self._held_out]
+        self.network.train()
+        means = {name: torch.stack([one[name] for one in scores]).mean() for name in scores[0]}
+        means = {"training_loss": torch.stack(self._losses).mean(), **means}
+        shared = self.trainer.strategy.reduce(torch.stack(list(means.values()))).tolist()
+        if not all(map(math.isfinite, shared)):
+            raise InputError(f"training diverged by step {self.global_step}; lower training.learning_rate")
+        self._losses.clear()
+        standing.points.append(
+            {
+                "step": self.global_step,
+                "minutes": (time.monotonic() - self._started_s) / 60,
+                "learning_rate": self.trainer.optimizers[0].param_groups[0]["lr"],
+                **dict(zip(means, shared, strict=True)),
+            }
+        )
+        if self.trainer.is_global_zero:
+            write_curves(standing.points, self._folder)
+        self._closing_s = time.monotonic() - start_s
+
+    def _plateaus(self) -> int:
+        """How often the validation loss has stalled for longer than the patience."""
+        count, best, stalled = 0, math.inf, 0
+        for point in self.standing.points if self._run.training.schedule.kind == "plateau" else ():
+            best, stalled = (point["loss"], 0) if point["loss"] < best else (best, stalled + 1)
+            if stalled > _PATIENCE:
+                count, stalled = count + 1, 0
+        return count
+
+    def _patches(self, batch: Batch) -> Batch:
+        patch = next((one for one in self._run.training.patches if self.standing.share < one.until), None)
+        if patch is None:
+            return batch
+        generator = torch.Generator().manual_seed(self.global_step)
+        top, left = (
+            int(torch.randint(max(side - patch.side_px, 0) + 1, (), generator=generator))
+            for side in batch["image"].shape[2:]
+        )
+        rows, columns = slice(top, top + patch.side_px), slice(left, left + patch.side_px)
+        return {name: batch[name][: patch.samples, :, rows, columns] for name in ("image", "clean")}
+
+    def _save(self) -> None:
+        start_s, draft = time.monotonic(), self._folder / f".{CHECKPOINT}"
+        self.trainer.save_checkpoint(draft, weights_only=False)
+        if self.trainer.is_global_zero:
+            draft.replace(self._folder / CHECKPOINT)
+        now_s = time.monotonic()
+        self._checkpoint_due_s = now_s + max(_CHECKPOINT_EVERY_S, (now_s - start_s) / _CHECKPOINT_SHARE)

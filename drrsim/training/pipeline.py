@@ -1,0 +1,145 @@
+"""`train`: a recipe's network, after the one that comes before it in its pipeline."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from drrsim.arguments import one_of, positive
+from drrsim.data.cohort import Cohort, Patients
+from drrsim.data.ranks import find_rank, own_backend, own_threads
+from drrsim.data.recipes import BUILT_IN, Recipe
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.io.output.staging import nearest_folder
+from drrsim.io.paths import PathName
+from drrsim.progress import Progress, unreported
+from drrsim.tracking.devices import torch_device
+from drrsim.tracking.readers import check_before
+from drrsim.tracking.run import BEFORE, CHECKPOINT, CURVES, CURVES_PICTURE, DESCRIPTION, WEIGHTS, Run
+from drrsim.training.fitting import PRECISIONS, Workshop, fit, refuse_another
+from drrsim.training.lesson import Watcher
+
+_FILES = (WEIGHTS, CHECKPOINT, f".{CHECKPOINT}", CURVES, CURVES_PICTURE, DESCRIPTION)
+# The stages of a pipeline see the same images.
+_SHARED_SETTINGS = ("imager", "size_px", "pose", "motion")
+
+
+def train(
+    recipe: PathName | Recipe,
+    patients: Patients,
+    output: PathName,
+    *,
+    minutes: float | None = None,
+    seed: int = 0,
+    after: PathName | None = None,
+    weights: PathName | None = None,
+    precision: str = "auto",
+    backend: str | Backend = "auto",
+    device: object = None,
+    threads: int | None = None,
+    cache_gib: float | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    watcher: Watcher | None = None,
+    _started_s: float | None = None,
+    _phantoms: Mapping[int, str] | None = None,
+) -> Run:
+    """Writes a run to the folder `output`, or resumes the one there.
+
+    `minutes` bounds the whole time, preparation included. `after` is a finished run to use as the pipeline's
+    first network, in place of training `training.after`. `weights` is a published Restormer to start from.
+    """
+    started_s = time.monotonic() if _started_s is None else _started_s
+    recipe, folder, is_first = Recipe.load(recipe), Path(output).expanduser(), not find_rank().number
+    seconds = math.inf if minutes is None else 60 * float(positive("minutes", minutes, ()))
+    before = _recipe_before(recipe, after)
+    networks = [one.training.network for one in (before, recipe) if one and one.training]
+    if weights is not None and networks[0] != "restormer":
+        raise InputError("published weights are for a recipe that trains restormer")
+    if after is not None and Path(after).expanduser().resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{after} is an input, so it cannot lie in the output")
+    has_before = before is not None or after is not None
+    earlier = None if overwrite else _unfinished(folder, recipe, seed, has_before)
+
+    renderer = own_backend(backend, None if str(device).casefold() == "cpu" else device, threads)
+    trains_on = torch_device(renderer.device_name if renderer.name != "cpu" and device is None else device)
+    torch.set_num_threads(own_threads(threads))
+    shop = Workshop(
+        Cohort(patients),
+        seed,
+        renderer,
+        trains_on,
+        _precision(precision, trains_on),
+        cache_gib,
+        progress if progress and is_first else unreported,
+        watcher or (lambda *_: None),
+        dict(_phantoms or {}),
+    )
+    if overwrite and is_first:
+        _clear(folder)
+    if after is not None and is_first:
+        _clear(folder / BEFORE)
+        (folder / BEFORE).mkdir(parents=True, exist_ok=True)
+        for name in (WEIGHTS, DESCRIPTION):
+            shutil.copyfile(Path(after).expanduser() / name, folder / BEFORE / name)
+    elif before is not None:
+        first = None if overwrite else _stored(folder / BEFORE, before, seed, False)
+        if first is None or first.outcome is None:
+            first = fit(shop, before, folder / BEFORE, first, (started_s, seconds / 2), False, weights)
+            started_s = time.monotonic()
+        assert first.outcome is not None
+        seconds, weights = seconds - 60 * first.outcome.minutes, None
+    return fit(shop, recipe, folder, earlier, (started_s, seconds), has_before, weights)
+
+
+def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
+    """That of the pipeline's first network, if it has one that is yet to be trained."""
+    if recipe.training is None:
+        names = [name for name in BUILT_IN if Recipe.load(name).training]
+        raise InputError(f"this recipe has no training section; start from one of {', '.join(names)}")
+    if after is not None or recipe.training.after is None:
+        check_before(recipe, None if after is None else Run.finished(after).recipe)
+        return None
+    settings, name = recipe.to_dict(), one_of("training.after", recipe.training.after, BUILT_IN)
+    before = Recipe(**Recipe.load(name).to_dict() | {key: settings[key] for key in _SHARED_SETTINGS})
+    check_before(recipe, before)
+    return before
+
+
+def _stored(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
+    nearest_folder(folder)
+    if not (folder / DESCRIPTION).exists():
+        if taken := [name for name in _FILES if (folder / name).exists()]:
+            raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
+        return None
+    run = Run.read(folder)
+    refuse_another(folder, run, settings=recipe.to_dict(), seed=seed, has_before=has_before)
+    return run
+
+
+def _unfinished(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
+    run = _stored(folder, recipe, seed, has_before)
+    if run is not None and run.outcome is not None:
+        raise InputError(f"{folder} holds a finished run; choose another folder, or pass --overwrite")
+    return run
+
+
+def _clear(folder: Path) -> None:
+    """Only a run's own files go."""
+    for name in _FILES:
+        (folder / name).unlink(missing_ok=True)
+    if (folder / BEFORE / DESCRIPTION).exists():
+        _clear(folder / BEFORE)
+
+
+def _precision(name: str, device: torch.device) -> str:
+    if (name := one_of("precision", name, ("auto", *PRECISIONS))) != "auto":
+        return name
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    # Without these instructions bfloat16 is slower than float32.
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"

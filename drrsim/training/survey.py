@@ -1,0 +1,98 @@
+"""A look at the patients before training, which settles where the target can be and how large it is."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from drrsim.arguments import Floats
+from drrsim.data.cohort import Cohort
+from drrsim.data.recipes import Recipe
+from drrsim.data.samples import Sampler, Stream
+from drrsim.data.subjects import Subjects
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.geometry.views import ANGLES
+from drrsim.progress import Progress
+from drrsim.tracking.run import Reach
+from drrsim.tracking.verdict import thumbnails
+
+_SCENES, _AT_ONCE = 64, 8
+_LONGEST_SIDE_PX = 192
+# A few dozen scenes miss the tails of the motion, and a treatment day has its own baseline.
+_SPARE_SHARE, _SPARE_MM = 0.2, 3.0
+_LEAST_SHIFT_MM = 5.0
+_AREA_FACTORS = (0.5, 1.6)
+# The network works on about this many pixels a side, and halves them four times.
+_SIDES_PX, _MULTIPLE_PX = (96, 144), 16
+
+
+def survey(
+    recipe: Recipe, cohort: Cohort, seed: int, backend: Backend, subjects: Subjects, progress: Progress
+) -> Reach:
+    imager = recipe.build_imager()
+    if len(imager.tubes) < 2:
+        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
+    # A label's opening is in pixels, and a circular field needs its proportions.
+    is_fixed = recipe.label.opening_px or recipe.label.closing_px or imager.field_radius_px
+    coarse = np.maximum(
+        np.array(imager.shape) // (1 if is_fixed else -(-max(imager.shape) // _LONGEST_SIDE_PX)), 2
+    )
+    plain = recipe.unspoilt().changed(size_px=coarse, pose={"max_shift_mm": 0}, label={"thickness": True})
+    sampler = Sampler(Stream.of(plain, cohort, seed, "training"), backend, None, subjects=subjects)
+    count = max(_SCENES, len(cohort))
+    positions_mm, areas_px, thicknesses_mm, covered = [], [], [], np.zeros(coarse, bool)
+    looks: list[Floats] = []
+    for first in progress(range(0, count, _AT_ONCE), "Finding the target's reach"):
+        layers, facts = sampler.make(np.arange(first, min(first + _AT_ONCE, count)))
+        label, thickness = (backend.to_numpy(layers[name]) for name in ("label", "thickness"))
+        looks += list(thumbnails(backend.to_numpy(layers["image"]).reshape(-1, *coarse)))
+        covered |= label.any(axis=(0, 1))
+        positions_mm += list(facts["position_mm"])
+        areas_px += list(label.sum(axis=(2, 3)))
+        thicknesses_mm += list(thickness.max(axis=(2, 3)))
+    if not covered.any():
+        raise InputError(
+            "every label is empty; the target is smaller than a pixel, or than the label's opening"
+        )
+
+    low_mm, high_mm = np.min(positions_mm, axis=0), np.max(positions_mm, axis=0)
+    spare_mm = _SPARE_SHARE * (high_mm - low_mm) / 2
+    pixel_mm, zoom = float(imager.views().pixel_at_isocenter_mm().mean()), imager.shape / coarse
+    warp_mm = max(map(abs, recipe.augmentation.shift)) * max(imager.shape) * pixel_mm
+    margin_mm = max(recipe.pose.max_shift_mm + warp_mm, _LEAST_SHIFT_MM) + _SPARE_MM
+    pixels = np.argwhere(covered)
+    margin_px = (margin_mm + spare_mm.max()) / pixel_mm
+    box_px = pixels.min(axis=0) * zoom - margin_px, (pixels.max(axis=0) + 1) * zoom + margin_px
+    areas_mm2 = np.array([np.min(areas_px), np.max(areas_px)]) * zoom.prod() * pixel_mm**2
+    # The tracker network tells the views apart by itself.
+    has_one_look = len(cohort) == 1 and all(
+        getattr(recipe.pose, name)[0] == getattr(recipe.pose, name)[1] for name in ANGLES
+    )
+    needs_looks = has_one_look and recipe.training is not None and recipe.training.network != "tracker"
+    usual_looks = np.mean(np.reshape(looks, (count, len(imager.tubes), -1)), axis=0)
+    return Reach(
+        looks=(usual_looks / np.linalg.norm(usual_looks, axis=1, keepdims=True)).round(3).tolist()
+        if needs_looks
+        else None,
+        low_mm=(low_mm - spare_mm).tolist(),
+        high_mm=(high_mm + spare_mm).tolist(),
+        margin_mm=margin_mm,
+        crop_px=(0, 0, *imager.shape)
+        if imager.field_radius_px
+        else _crop_px(*box_px, np.array(imager.shape)),
+        area_mm2=(areas_mm2 * _AREA_FACTORS).tolist(),
+        thickness_mm=float(np.median(thicknesses_mm)),
+    )
+
+
+def binning_for(shape: Iterable[float]) -> int:
+    return int(np.ceil(max(shape) / _SIDES_PX[1]))
+
+
+def _crop_px(start_px: np.ndarray, stop_px: np.ndarray, panel: np.ndarray) -> tuple[int, int, int, int]:
+    """Grown to what the network takes without padding, where the panel has room."""
+    needed = np.minimum(stop_px - start_px, panel)
+    multiple = _MULTIPLE_PX * binning_for(needed)
+    shape = np.minimum(np.ceil(np.maximum(needed, _SIDES_PX[0]) / multiple) * multiple, panel).astype(int)
+    top, left = np.rint((start_px + stop_px - shape) / 2).clip(0, panel - shape).astype(int).tolist()
+    return top, left, int(shape[0]), int(shape[1])
