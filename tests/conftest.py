@@ -1,3 +1,4 @@
+import os
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +34,28 @@ def lung_patient(shared_data):
 @pytest.fixture(scope="session")
 def small_thorax():
     return drrsim.phantoms.thorax(0, spacing_mm=4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tracker_run(small_thorax, tmp_path_factory):
+    """A small tracker of the small thorax. The first of pytest's processes to need it trains it for all."""
+    from filelock import FileLock
+
+    from tests.training.recipes import small_tracker
+
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "tracker-run"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "weights.safetensors").exists():
+            drrsim.train(small_tracker(), [small_thorax], folder, threads=1)
+    return folder
 
 
 def _backend_choices():

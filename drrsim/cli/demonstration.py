@@ -2,10 +2,15 @@
 
 import time
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from drrsim.cli import opening, options
+from drrsim.cli.demo_training import train_and_report
 from drrsim.cli.display import print_json, printable
 from drrsim.cli.rendering import render_still
+from drrsim.errors import InputError
 
 _FPS = 10
 _DURATION_S = 8
@@ -14,6 +19,11 @@ _SHAPE = (256, 256)
 
 def demo(
     output: options.Output = Path("drrsim-demo"),
+    train: Annotated[
+        bool,
+        typer.Option("--train", help="Instead train a tracker on it and test that, within five minutes."),
+    ] = False,
+    minutes: Annotated[float | None, typer.Option(help="For the training itself. By default 3.")] = None,
     backend: options.BackendName = "auto",
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
@@ -22,6 +32,11 @@ def demo(
 
     Example: drrsim demo -o demo/
     """
+    if train:
+        train_and_report(opening.expanded(output), minutes, backend, overwrite, as_json)
+        return
+    if minutes is not None:
+        raise InputError("--minutes belongs to --train")
     from drrsim import phantoms
     from drrsim.cli.driving import open_drive
     from drrsim.cli.exposure import Exposure, Technique

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -98,12 +98,12 @@ def evaluate(
     if as_json:
         print_json({**findings.figures, "report": str(page)})
     else:
-        show(findings)
+        show(findings.figures)
         print(f"Wrote {printable(page)} and {printable(page.with_suffix('.json').name)}.")
 
 
 def report_path(path: Path, replaces_reports: bool) -> Path:
-    """An earlier report in the usual place is replaced unasked, since it can be made again. No other file is."""
+    """A report in the usual place is replaced unasked, since it can be made again. No other file is."""
     from drrsim.evaluation.findings import FORMAT
     from drrsim.io.output.staging import nearest_folder
     from drrsim.io.paths import new_file
@@ -132,10 +132,9 @@ def save_report(findings: "Findings", page: Path) -> None:
         figures.write_text(json.dumps(findings.figures, indent=2, allow_nan=False))
 
 
-def show(findings: "Findings") -> None:
+def show(figures: dict[str, Any]) -> None:
     from drrsim.evaluation import report, tables
 
-    figures = findings.figures
     if "test" not in figures:
         print_table(*tables.errors(figures))
         return

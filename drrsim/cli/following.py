@@ -61,7 +61,7 @@ def follow(tracker: Tracker, film: Film, is_causal: bool, progress: Progress) ->
         images, views = film.images_of(frame), film.views[frame * len(tubes) : (frame + 1) * len(tubes)]
         start_s = time.perf_counter()
         try:
-            result = tracker(images, views, film.time_s[frame] if is_causal else None)
+            result = tracker(images, views, float(film.time_s[frame]) if is_causal else None)
         except InputError as error:
             raise InputError(f"frame {frame}: {error}") from None
         seconds.append(time.perf_counter() - start_s)

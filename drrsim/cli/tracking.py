@@ -88,7 +88,8 @@ def track(
         return
     refusals = Counter(figures["refusals"]).most_common()
     print(
-        f"Found the target in {figures['found']:,} of {figures['frames']:,} frames, in {figures['median_ms']:.1f} ms each."
+        f"Found the target in {figures['found']:,} of {figures['frames']:,} frames, in "
+        f"{figures['median_ms']:.1f} ms each."
     )
     for reason, count in refusals:
         print(f"  {count:,} gave no position: {reason}")

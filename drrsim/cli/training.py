@@ -115,8 +115,9 @@ def train(
         print_json({"output": str(output), **outcome.model_dump(), "seconds": seconds})
         return
     print(
-        f"Trained {run.training.network} for {outcome.steps:,} steps on {outcome.device} in {outcome.precision}, "
-        f"in {seconds / 60:.1f} min. Validation: {_listed(outcome.validation)}.\nWrote {printable(output)}."
+        f"Trained {run.training.network} for {outcome.steps:,} steps on {outcome.device} in "
+        f"{outcome.precision}, in {seconds / 60:.1f} min. Validation: {_listed(outcome.validation)}.\nWrote "
+        f"{printable(output)}."
     )
     if run.reach is not None:
         print(f"Test it with: drrsim evaluate {printable(output)}")

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     ABSENCE = 10
     STRAYING = 11
     SPARING = 12
+    TRANSPLANT = 13
 
 
 class Draws:

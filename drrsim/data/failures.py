@@ -1,12 +1,17 @@
 """What makes trackers fail: the liver, megavoltage scatter, a full inhale, and a target that is not there."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from drrsim.arguments import Floats
 from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
 from drrsim.data.recipes.variation import Absent, Astray, Failures, Liver
 from drrsim.data.subjects import Subject
+from drrsim.engine import Renderer
 from drrsim.engine.backends import Array
+from drrsim.engine.deformation import Deformation
 from drrsim.geometry import Views
 
 # The dome's top points this far from the head at most.
@@ -39,6 +44,32 @@ def strayed(astray: Astray, draws: Draws, scenes: Numbers, shifts_mm: Floats) ->
     chance, distance, *direction = draws.uniform(Purpose.STRAYING, scenes, 4)
     far_mm = between(astray.shift_mm, distance)[:, None] * in_unit_ball(np.ones(len(scenes)), *direction)
     return np.where(chance[:, None] < astray.probability, far_mm, shifts_mm)
+
+
+def cast_transplanted(
+    failures: Failures,
+    draws: Draws,
+    scenes: Numbers,
+    subject: Subject,
+    renderer: Renderer,
+    views: Views,
+    fields: Sequence[Deformation] | None,
+) -> tuple[Array, dict[str, Array]]:
+    """As `Renderer.cast`. Line integrals add, so the target is taken out of each ray and put into another."""
+    chance, lung, *place = draws.uniform(Purpose.TRANSPLANT, scenes, 5)
+    is_moved, count = chance < failures.transplant.probability, len(views) // len(scenes)
+    vectors = views.vectors.copy()
+    moves_mm = failures.transplant.max_shift_mm * in_unit_ball(*place) * is_moved[:, None]
+    vectors[:, :2] -= moves_mm.repeat(count, axis=0)[:, None]
+    integral, old = renderer.cast(
+        replace(views, vectors=vectors), fields, subject.label_options, field_only=True
+    )
+    layers = renderer.cast_target(views, fields, subject.label_options)
+    for scene in np.flatnonzero(is_moved).tolist():
+        images = slice(scene * count, (scene + 1) * count)
+        excess_per_mm = subject.target_excess_per_mm(float(between(failures.absent.lung_hu, lung[scene])))
+        integral[images] += excess_per_mm * (layers["thickness"][images] - old["thickness"][images])
+    return integral, layers
 
 
 def remove_targets(

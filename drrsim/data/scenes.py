@@ -106,7 +106,11 @@ class Studio:
         of_image = np.tile(np.arange(len(posed)), recipe.frames_per_scene)
         views = posed[of_image]
         fields = moved.deformations and [field for field in moved.deformations for _ in range(per_frame)]
-        integral, layers = renderer.cast(views, fields, subject.label_options, field_only=True)
+        if recipe.failures.transplant.probability:
+            cast = recipe.failures, self._draws, scenes, subject, renderer, views, fields
+            integral, layers = failures.cast_transplanted(*cast)
+        else:
+            integral, layers = renderer.cast(views, fields, subject.label_options, field_only=True)
         if recipe.has_labels:
             target_mm = layers.pop("target_mm")[::per_frame]
             if recipe.failures.absent.probability:

@@ -130,9 +130,20 @@ class Renderer:
         With `field_only`, the line integrals hold only inside the field.
         """
         self._check_views(views, _RENDER_BYTES_PER_PIXEL)
-        backend, shape = self.backend, (len(views), *views.shape)
+        integral = self.backend.empty((len(views), *views.shape), "float32")
+        return integral, self.cast_target(views, displacement, options, integral, field_only)
+
+    def cast_target(
+        self,
+        views: Views,
+        displacement: Displacement | None,
+        options: LabelOptions,
+        integral: Array | None = None,
+        field_only: bool = False,
+    ) -> dict[str, Array]:
+        """The target's part of `cast`. The CT is traversed only if there is an `integral` to fill."""
+        backend, shape, target = self.backend, (len(views), *views.shape), {}
         grid, pixel_mm = self._grid_for(views)
-        integral, target = backend.empty(shape, "float32"), {}
         if self._target is not None:
             target = {
                 "thickness": backend.empty(shape, "float32"),
@@ -141,12 +152,13 @@ class Renderer:
             }
         for run, bend in self._runs(views, displacement, pixel_mm):
             some = views[run]
-            grid.project(self.method, some, bend, integral[run], field_only)
+            if integral is not None:
+                grid.project(self.method, some, bend, integral[run], field_only)
             if self._target is not None:
                 target["target_mm"][run] = self._target.render(
                     some, bend, pixel_mm, options, target["thickness"][run], target["label"][run]
                 )
-        return integral, target
+        return target
 
     def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
         """With the size of the pixels that it is blurred for."""

@@ -1,4 +1,4 @@
-"""What a run is tested on: whole frames from the test stream, with a table shift that the tracker is not told."""
+"""What a run is tested on: whole frames from the test stream, with a table shift that it is not told."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -181,9 +181,13 @@ class Cases:
             frames, setup = subject.renderer(0).render(views), subject.setup
         offset_mm = to_numpy(frames.target_mm)[0] - setup.isocenter
         travel_mm = np.abs(np.subtract([self._reach.low_mm, self._reach.high_mm], offset_mm)).max()
-        pictures = (to_numpy(layer) for layer in (frames.image, frames.label, frames.target_px))
+        image, label, target_px = (
+            to_numpy(layer) for layer in (frames.image, frames.label, frames.target_px)
+        )
         return Plan(
-            setup, offset_mm, TemplateMatcher(*pictures, views, setup, travel_mm + self._reach.margin_mm)
+            setup,
+            offset_mm,
+            TemplateMatcher(image, label, target_px, views, setup, travel_mm + self._reach.margin_mm),
         )
 
 

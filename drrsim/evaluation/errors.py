@@ -19,7 +19,7 @@ _PHASE_BINS = 5
 
 
 def position_figures(errors_mm: Floats) -> Figures:
-    """`errors_mm` is `[N, 3]`. The shares found and successful are of all frames, and the rest of found ones."""
+    """`errors_mm` is `[N, 3]`. Found and success are shares of all frames, and the rest of found ones."""
     found_mm = _found(errors_mm)
     lengths_mm, count = np.linalg.norm(found_mm, axis=1), len(errors_mm)
     shares = {

@@ -17,7 +17,7 @@ def dice_and_iou(mask: Mask, label: Mask) -> tuple[float, float]:
 
 
 def hd95_px(mask: Mask, label: Mask) -> float:
-    """The larger of the two 95th percentiles of the distances between the outlines. NaN if either is empty."""
+    """The larger 95th percentile of the distances from one outline to the other. NaN if either is empty."""
     if not mask.any() or not label.any():
         return np.nan
     either = mask | label

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from drrsim.arguments import Floats
 from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures
 from drrsim.evaluation.findings import Example
+from drrsim.io.output.trace_plot import stretches
 
 _WIDTH_IN = 9
 _COLOURS = {
@@ -24,7 +25,7 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
     lost = np.isnan(drawn["tracker"]).any(axis=1)
     known_mm = np.vstack([drawn["tracker"][~lost], *([] if truth_mm is None else [truth_mm])])
     step_s = np.median(np.diff(times_s)) if len(times_s) > 1 else 1
-    starts, stops = np.flatnonzero(np.diff(lost, prepend=False, append=False)).reshape(-1, 2).T
+    starts, stops = stretches(lost).T
     spells_s = np.column_stack([times_s[starts] - step_s / 2, times_s[stops - 1] - times_s[starts] + step_s])
     for axis, axes in enumerate(figure.subplots(3, sharex=True)):
         if truth_mm is not None:

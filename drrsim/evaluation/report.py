@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from drrsim.evaluation import plots, tables
 from drrsim.evaluation.errors import Figures
-from drrsim.evaluation.findings import Findings
+from drrsim.evaluation.findings import FORMAT, Findings
 
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #212529; background: white; max-width: 56rem; margin: 2rem auto;
-  padding: 0 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #212529; background: white;
+  max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #dee2e6 }
 img { width: 100% }
 div { overflow-x: auto; margin: 1rem 0 }
@@ -24,14 +24,15 @@ thead th { font-weight: normal; color: #495057 }
 tbody th { text-align: left; font-weight: normal; padding-left: 0; white-space: nowrap }
 """
 _TERMS = (
-    "RMS is over the three axes, which is the Euclidean RMS divided by √3. The median and the 95th percentile are "
-    "Euclidean. Found and within 2 mm are shares of all frames; the other figures are of the found frames. Aligned "
-    "errors have their mean taken off, which hides any constant offset. The constant guess is the mean true position."
+    "RMS is over the three axes, which is the Euclidean RMS divided by √3. The median and the 95th "
+    "percentile are Euclidean. Found and within 2 mm are shares of all frames; the other figures are of "
+    "the found frames. Aligned errors have their mean taken off, which hides any constant offset. The "
+    "constant guess is the mean true position."
 )
 _GRADES = (
-    "A grade is Yan et al.'s: the largest aligned RMS error along a row or column of SyncTraX's 256 px images. Below "
-    "3 px it is excellent, below 8 high, and below 13 moderate. It is low otherwise, or if a tenth of the frames are "
-    "lost."
+    "A grade is Yan et al.'s: the largest aligned RMS error along a row or column of SyncTraX's 256 px "
+    "images. Below 3 px it is excellent, below 8 high, and below 13 moderate. It is low otherwise, or if a "
+    "tenth of the frames are lost."
 )
 _MOST_PLOTTED_SEQUENCES = 8
 
@@ -41,7 +42,7 @@ def html_of(findings: Findings) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>drrsim evaluation</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
+        f"<title>{FORMAT}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
     )
 
 
@@ -51,9 +52,10 @@ def circumstances(figures: Figures) -> str:
         test["noise_scale"] != 1
     )
     return (
-        f"Measured on {figures['tracker']['frames']:,} simulated pairs of {test['shape'][0]}×{test['shape'][1]} pixels, "
-        f"at {test['energy_kev']:g} keV, with {'no noise' if test['condition'] == 'clean' else noise}. They show "
-        f"{count} patient{'s' * (count > 1)}, of whom training did not see {test['unseen_patients']}. The table is "
+        f"Measured on {figures['tracker']['frames']:,} simulated pairs of "
+        f"{test['shape'][0]}×{test['shape'][1]} pixels, at {test['energy_kev']:g} keV, with "
+        f"{'no noise' if test['condition'] == 'clean' else noise}. They show {count} "
+        f"patient{'s' * (count > 1)}, of whom training did not see {test['unseen_patients']}. The table is "
         f"shifted by up to {test['max_shift_mm']:g} mm, which the tracker is not told."
     )
 
@@ -64,8 +66,8 @@ def latency(figures: Figures) -> str:
         return "No pair gave a position, so there is no latency to report."
     where = f"{times['threads']} CPU threads" if times["device"] == "cpu" else times["device"]
     return (
-        f"From a pair to a position takes {times['median_ms']:.1f} ms at the median and {times['p99_ms']:.1f} ms at "
-        f"the 99th percentile, on {where}."
+        f"From a pair to a position takes {times['median_ms']:.1f} ms at the median and "
+        f"{times['p99_ms']:.1f} ms at the 99th percentile, on {where}."
     )
 
 
@@ -75,7 +77,8 @@ def _of_run(findings: Findings) -> Iterator[str]:
     yield _text("p", f"{circumstances(figures)} No deformation, breath or noise is one that training drew.")
     yield _text(
         "p",
-        f"It was trained for {training['steps']:,} steps in {training['minutes']:.1f} min. {latency(figures)}",
+        f"It was trained for {training['steps']:,} steps in {training['minutes']:.1f} min. "
+        f"{latency(figures)}",
     )
     yield from _positions(findings)
     yield _text("h2", "Masks")
@@ -140,9 +143,11 @@ def _table(table: tables.Table) -> str:
         f"<tr>{_text('th', name)}{''.join(_text('td', cell) for cell in cells)}</tr>"
         for name, *cells in table.rows
     )
-    return f"<div><table>{_text('caption', table.title)}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
+    caption = _text("caption", table.title)
+    return f"<div><table>{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
 
 
 def _picture(figure: Figure, description: str) -> str:
     figure.savefig(file := BytesIO(), format="png", dpi=130)
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    content = base64.b64encode(file.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{content}">'

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import fft
+from scipy import fft, ndimage
 
 from drrsim.arguments import Floats
 from drrsim.geometry import Setup, Views
 
-MARGIN_MM = 5.0
+# The best of 5 to 30 mm on three tumours. With less around it, a small one is lost in the noise.
+MARGIN_MM = 20.0
+_BLUR_PX = 1.0
 
 
 class TemplateMatcher:
@@ -49,7 +51,7 @@ class _Template:
             np.maximum(pixels.min(axis=0) - margin_px, 0),
             np.minimum(pixels.max(axis=0) + margin_px, last) + 1,
         )
-        patch = image[start[0] : stop[0], start[1] : stop[1]].astype(np.float32)
+        patch = _smoothed(image)[start[0] : stop[0], start[1] : stop[1]]
         # Beyond the panel, its edge is repeated.
         self._searched = np.ix_(
             *(
@@ -63,7 +65,7 @@ class _Template:
 
     def move_px(self, image: NDArray[Any]) -> Floats:
         """Column and row."""
-        region, span = image[self._searched].astype(np.float32), 2 * self._reach_px + 1
+        region, span = _smoothed(image[self._searched]), 2 * self._reach_px + 1
         region -= region.mean()
         products = fft.irfft2(fft.rfft2(region, self._padded) * self._spectrum, self._padded)[:span, :span]
         sums, squares = (self._window_sums(values) for values in (region, region**2))
@@ -78,6 +80,10 @@ class _Template:
         totals = np.pad(values.cumsum(axis=0, dtype=float), ((1, 0), (0, 0)))
         totals = np.pad((totals[rows:] - totals[:-rows]).cumsum(axis=1), ((0, 0), (1, 0)))
         return totals[:, columns:] - totals[:, :-columns]
+
+
+def _smoothed(image: NDArray[Any]) -> NDArray[np.float32]:
+    return ndimage.gaussian_filter(image, _BLUR_PX, output=np.float32, truncate=2)
 
 
 def _peak(scores: Floats, place: int) -> float:

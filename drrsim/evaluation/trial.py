@@ -44,7 +44,7 @@ def evaluate_run(
     threads: int | None = None,
     progress: Progress = unreported,
 ) -> Findings:
-    """The full set of figures is for degraded frames if the pipeline learnt from such, or `degrade` names a noise."""
+    """The main figures are for degraded frames if the pipeline learnt from such, or `degrade` names one."""
     renderer = select_backend(backend, tracker.device.index, threads)
     cases = Cases(tracker.run, Cohort(patients), seed, renderer, energy_kev, degrade, noise_scale)
     has_restorer = getattr(tracker.reader, "restorer", None) is not None
@@ -178,7 +178,7 @@ class Trial:
         }
         hd95_px = np.array(self._hd95_px)[np.isfinite(self._hd95_px)]
         trained_on = {patient.voxels_sha256 for patient in run.patients}
-        latency_ms = 1000 * np.percentile(self._seconds, [50, 99, 100]) if self._seconds else []
+        latency_ms = (1000 * np.percentile(self._seconds, [50, 99, 100])).tolist() if self._seconds else []
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -215,7 +215,7 @@ class Trial:
             "sequences": [one.figures() for one in trajectories],
             "filter_delay_ms": 1000 * tracker.delay_s(SEQUENCE_RATE_HZ),
             "latency": {
-                **dict(zip(("median_ms", "p99_ms", "max_ms"), map(float, latency_ms), strict=False)),
+                **dict(zip(("median_ms", "p99_ms", "max_ms"), latency_ms, strict=False)),
                 "calls": len(self._seconds),
                 "device": str(tracker.device),
                 "threads": torch.get_num_threads(),

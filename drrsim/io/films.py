@@ -1,4 +1,4 @@
-"""Reading a sequence of frames: what `drrsim simulate` has written, or a folder of PNG files for each tube."""
+"""Reading frames: what `drrsim simulate` has written, or a folder of PNG files for each tube."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -40,8 +40,8 @@ def read_simulated(path: Path, tubes: Sequence[int]) -> Film:
     """A folder or an NPZ file, through the given tubes."""
     if not (path / "settings.json").is_file() and path.suffix.lower() != ".npz":
         raise InputError(
-            f"{path} is not a folder or NPZ file from drrsim simulate; for other frames, name a folder of PNG "
-            f"files for each of the {len(tubes)} tubes"
+            f"{path} is not a folder or NPZ file from drrsim simulate; for other frames, name a folder of "
+            f"PNG files for each of the {len(tubes)} tubes"
         )
     with reading(path):
         settings, facts = _folder_contents(path) if path.is_dir() else _archive_contents(path)

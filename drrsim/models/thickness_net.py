@@ -1,5 +1,6 @@
 """The compact network of the `tracker` recipe, which reads one view of the target's region."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from drrsim.arguments import whole
+from drrsim.arguments import positive, whole
 from drrsim.models.shapes import check_images, padded
 
 # Each level's width, in halves of the first.
@@ -34,10 +35,16 @@ class Sighting(NamedTuple):
 
 
 class ThicknessNet(nn.Module):
-    """A U-Net on pixels that are averaged in squares of `binning`. It ignores brightness and contrast."""
+    """A U-Net on pixels that are averaged in squares of `binning`. It ignores brightness and contrast.
 
-    def __init__(self, *, width: int = 32, binning: int = 1) -> None:
+    It also ignores all beyond `field_radius_px` from the image's centre.
+    """
+
+    def __init__(self, *, width: int = 32, binning: int = 1, field_radius_px: float | None = None) -> None:
         super().__init__()
+        self._radius_px = (
+            math.inf if field_radius_px is None else float(positive("field_radius_px", field_radius_px, ()))
+        )
         self.binning = whole("binning", binning, 1, 64)
         widths = [whole("width", width, 2, 256) * halves // 2 for halves in _HALF_WIDTHS]
         self.stem = nn.Sequential(_unit(1, width, 4, 2), _unit(width, width))
@@ -58,8 +65,8 @@ class ThicknessNet(nn.Module):
     def forward(self, images: Tensor) -> Sighting:
         check_images(images, 1)
         binned = self.binned(images)
-        spread, level = torch.std_mean(binned, dim=(2, 3), keepdim=True)
-        standard = padded((binned - level) / (spread + 1e-3), 2 ** len(_HALF_WIDTHS))
+        with torch.autocast(images.device.type, enabled=False):
+            standard = padded(self._standardised(binned), 2 ** len(_HALF_WIDTHS))
         levels = [self.stem(standard.contiguous(memory_format=torch.channels_last))]
         for down in self.downs:
             levels.append(down(levels[-1]))
@@ -79,6 +86,17 @@ class ThicknessNet(nn.Module):
             summary = self.summary(torch.cat([part.float() for part in pooled], dim=1))
         center_px = (center_px + 0.5) * self.binning - 0.5
         return Sighting(logits, thickness, center_px, summary[:, :2], summary[:, 2], summary[:, 3:])
+
+    def _standardised(self, binned: Tensor) -> Tensor:
+        rows, columns = (torch.arange(side).to(binned) - (side - 1) / 2 for side in binned.shape[2:])
+        # A binned pixel on the field's edge is partly black.
+        inside = ((rows[:, None] ** 2 + columns**2).sqrt() < self._radius_px / self.binning - 1).to(binned)
+
+        def mean(values: Tensor) -> Tensor:
+            return (values * inside).sum(dim=(2, 3), keepdim=True) / inside.sum()
+
+        offsets = (binned - mean(binned)) * inside
+        return offsets / (mean(offsets**2).sqrt() + 1e-3)
 
     def binned(self, images: Tensor) -> Tensor:
         return functional.avg_pool2d(images, self.binning) if self.binning > 1 else images

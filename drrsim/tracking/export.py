@@ -71,7 +71,7 @@ def export(tracker: Tracker, path: Path) -> dict[str, float]:
 
 def _gap(values: NDArray[Any], truth: NDArray[Any]) -> float:
     if truth.dtype == bool:
-        return float(np.count_nonzero(values != truth) / max(np.count_nonzero(truth), 1 / TOLERANCE))
+        return float((values != truth).sum() / max(int(truth.sum()), 1 / TOLERANCE))
     # An image with no target can give an enormous expected error.
     return float((np.abs(values - truth) / np.maximum(np.abs(truth) / 100, 1)).max())
 

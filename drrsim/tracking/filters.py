@@ -1,4 +1,4 @@
-"""Yan et al.'s Butterworth filter on a trajectory: causal for live frames, and zero-phase for recorded ones."""
+"""Yan et al.'s Butterworth filter on a trajectory: causal when live, and zero-phase afterwards."""
 
 import numpy as np
 from scipy import signal

@@ -45,12 +45,14 @@ def trained_views(run: Run, views: Views) -> Views:
                 else " to ".join(f"{end:g}" for end in dict.fromkeys(angles))
             )
             raise InputError(
-                f"a {name.removesuffix('_deg')} angle of {pose[name]:g}° is outside the training, which had {trained}"
+                f"a {name.removesuffix('_deg')} angle of {pose[name]:g}° is outside the training, which had "
+                f"{trained}"
             )
     assert run.reach is not None
     if (shift_mm := np.linalg.norm(pose["shift_mm"])) > run.reach.margin_mm:
         raise InputError(
-            f"a table shift of {shift_mm:.1f} mm is outside the training, which allows {run.reach.margin_mm:.1f} mm"
+            f"a table shift of {shift_mm:.1f} mm is outside the training, which allows "
+            f"{run.reach.margin_mm:.1f} mm"
         )
     return own
 

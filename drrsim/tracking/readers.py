@@ -37,7 +37,7 @@ class ThicknessReader(nn.Module):
             "target_px": seen.center_px + seen.center_px.new_tensor((left, top)),
             "error_px": seen.log_error_px.exp(),
             "presence": seen.presence,
-            "direction": functional.normalize(seen.direction, dim=1),
+            "direction": seen.direction,
         }
 
 
@@ -88,13 +88,15 @@ def load_reader(folder: Path, run: Run, before: Path | bool = True) -> nn.Module
         )
     first_folder = before if isinstance(before, Path) else folder / BEFORE
     first = Run.finished(first_folder) if isinstance(before, Path) or (before and run.has_before) else None
-    check_before(run.recipe, first and first.recipe)
+    check_before(run.recipe, first.recipe if first else None)
     network = run.load_network(folder)
     if isinstance(network, ThicknessNet):
         return ThicknessReader(run, network).eval()
     if run.training.network == "resnet50":
-        return RegressionReader(run, network, first and load_reader(first_folder, first, False)).eval()
-    return MaskReader(run, network, first and first.load_network(first_folder)).eval()
+        return RegressionReader(
+            run, network, load_reader(first_folder, first, False) if first else None
+        ).eval()
+    return MaskReader(run, network, first.load_network(first_folder) if first else None).eval()
 
 
 def check_before(recipe: Recipe, before: Recipe | None) -> None:

@@ -1,4 +1,4 @@
-"""A run: the folder that training writes and a tracker reads. Nothing in it comes from a file's name or text."""
+"""The folder that training writes and a tracker reads. Nothing in it comes from a file's name or text."""
 
 import json
 from functools import cached_property

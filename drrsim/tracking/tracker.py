@@ -42,7 +42,7 @@ class Result:
 
 
 class Tracker:
-    """Make one with `load`. `views` is its nominal pose, and `setup` the isocentre and the patient's position."""
+    """Make one with `load`. `views` is its nominal pose, and `setup` how its patient lies."""
 
     def __init__(
         self, run: Run, reader: nn.Module, limits: Tracking, setup: Setup, device: torch.device
@@ -56,6 +56,7 @@ class Tracker:
         )
         self.imager, self.views = run.imager, nominal_views(run)
         self._judge, self._full_shape = Judge(run, limits), run.recipe.imager.build().shape
+        self._time_s: float
         self.reset()
 
     @classmethod
@@ -90,7 +91,7 @@ class Tracker:
         return tracker
 
     def __call__(self, images: Any, views: Views | None = None, time_s: float | None = None) -> Result:
-        """One time step: uint8 `[tubes, H, W]`, or RGB `[tubes, H, W, 3]`. Only with `time_s` is it filtered."""
+        """One time step: uint8 `[tubes, H, W]`, or RGB `[tubes, H, W, 3]`. A filter needs `time_s`."""
         views = self.views if views is None else trained_views(self.run, views)
         given = self._checked(images)
         if time_s is not None:
@@ -144,8 +145,8 @@ class Tracker:
         shapes = [(len(self.views), *shape) for shape in dict.fromkeys([self.views.shape, self._full_shape])]
         if array.dtype != np.uint8 or array.shape[:3] not in shapes or array.shape[3:] not in ((), (3,)):
             raise InputError(
-                f"this tracker takes uint8 images {' or '.join(str(list(shape)) for shape in shapes)}, one for each "
-                f"tube, not {array.dtype} {list(array.shape)}"
+                f"this tracker takes uint8 images {' or '.join(str(list(shape)) for shape in shapes)}, one "
+                f"for each tube, not {array.dtype} {list(array.shape)}"
             )
         return array
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from drrsim.arguments import Floats
 from drrsim.data.recipes.learning import Tracking
@@ -19,9 +20,7 @@ UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
 _LEAST_CONTRAST_GREYS = 1.0
 _THUMBNAIL_PX = 8
 _LEAST_LIKENESS = 0.3
-# Logits. Training shows the target in 6 images of 7, so a view that tells nothing gives 1.8.
-_LEAST_PRESENCE, _LEAST_MEAN_PRESENCE = 0.0, 2.5
-_MOST_TURN_DEG = 15
+_LEAST_EVIDENCE, _MOST_TURN_DEG = 0.2, 15
 
 
 class Verdict(NamedTuple):
@@ -80,8 +79,9 @@ class Judge:
         if not all(np.isfinite(values).all() for values in reading.values() if values.dtype != bool):
             return LOST
         presence = reading.get("presence")
+        # Where neither view shows anything, the network says 0.85: the share of targets in its training.
         if presence is not None and (
-            presence.min() < _LEAST_PRESENCE or presence.mean() < _LEAST_MEAN_PRESENCE
+            presence.min() < 0 or expit(presence.mean()) < self._limits.min_presence
         ):
             return LOST
         if "masks" in reading:
@@ -95,10 +95,13 @@ class Judge:
         return None
 
     def _is_another_view(self, seen: NDArray[Any], matrices: Floats, pixels: Floats) -> bool:
-        cosines = seen @ beam_directions(torch.from_numpy(matrices), torch.from_numpy(pixels)).numpy().T
-        # On a patient that it has never seen, the network tells the tubes apart but not the angles.
-        is_turned = cosines.diagonal().min() < np.cos(np.radians(_MOST_TURN_DEG))
-        return _suits_another_order(cosines) or (is_turned and len(self._run.patients) == 1)
+        beams = beam_directions(torch.from_numpy(matrices), torch.from_numpy(pixels)).numpy()
+        # A network that cannot tell gives a direction between the tubes', and that is no evidence for either.
+        if _suits_another_order((seen - _LEAST_EVIDENCE * beams) @ beams.T):
+            return True
+        # On a patient that it has never seen, it tells the tubes apart but not the angles.
+        least = np.cos(np.radians(_MOST_TURN_DEG)) * np.linalg.norm(seen, axis=1)
+        return len(self._run.patients) == 1 and bool((np.vecdot(seen, beams) < least).any())
 
 
 def thumbnails(images: NDArray[Any]) -> Floats:
@@ -115,7 +118,7 @@ def _suits_another_order(likeness: Floats) -> bool:
 
 
 def _weighted_move(slopes: Floats, misses_px: Floats, errors_px: NDArray[Any]) -> tuple[Floats, float]:
-    """Least squares that trusts each view as the network does, and the largest standard error that is left."""
+    """Least squares that trusts each view as the network does, and its largest standard error."""
     system = (slopes / errors_px[..., None]).reshape(-1, 3)
     move_mm, _, _, gains = np.linalg.lstsq(system, (misses_px / errors_px).ravel())
     return move_mm, float(1 / gains.min())

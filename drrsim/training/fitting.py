@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from safetensors.torch import save
 
 import drrsim
@@ -27,7 +27,7 @@ from drrsim.errors import InputError
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, reading
 from drrsim.progress import Progress
-from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Run
+from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Reach, Run
 from drrsim.training.curves import draw_curves, scores_in
 from drrsim.training.lesson import Lesson, Watcher
 from drrsim.training.survey import binning_for, survey
@@ -54,22 +54,29 @@ class Workshop:
     """The names of those patients that can be made again, by their places."""
 
 
-def fit(
-    shop: Workshop,
-    recipe: Recipe,
-    folder: Path,
-    earlier: Run | None,
-    deadline: tuple[float, float],
-    has_before: bool,
-    weights: PathName | None,
-) -> Run:
-    """`earlier` is an unfinished run to resume. `deadline` is a `time.monotonic` and the seconds from it."""
+@dataclass(frozen=True)
+class Stage:
+    recipe: Recipe
+    folder: Path
+    earlier: Run | None
+    """An unfinished run to resume."""
+    started_s: float
+    """The `time.monotonic` from which `seconds` count."""
+    seconds: float
+    has_before: bool
+    weights: PathName | None = None
+    make_room: Callable[[], None] = lambda: None
+
+
+def fit(shop: Workshop, stage: Stage) -> Run:
+    folder, stream = stage.folder, Stream.of(stage.recipe, shop.cohort, shop.seed, None)
     torch.manual_seed(shop.seed)
-    published = None if weights is None else models.load_restormer(weights, grey=True)
-    subjects = Sampler(Stream.of(recipe, shop.cohort, shop.seed, None), shop.backend, shop.cache_gib).subjects
-    run = _planned(shop, recipe, subjects, earlier, has_before, published.sizes if published else {})
+    published = None if stage.weights is None else models.load_restormer(stage.weights, grey=True)
+    subjects = Sampler(stream, shop.backend, shop.cache_gib).subjects
+    run = _planned(shop, stage, subjects, published.sizes if published else {})
     network, rank = published or run.build_network(), find_rank()
     if not rank.number:
+        stage.make_room()
         _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
 
     def loader(split: str, samples: int, **rank: Any) -> Loader:
@@ -89,8 +96,10 @@ def fit(
         )
 
     validation = loader("validation", _VALIDATION_SAMPLES, rank=0, world_size=1)
-    lesson = Lesson(run, network, folder, validation, deadline[1] - _CLOSING_S, deadline[0], shop.watcher)
-    checkpoint = folder / CHECKPOINT if earlier and (folder / CHECKPOINT).exists() else None
+    lesson = Lesson(
+        run, network, folder, validation, stage.seconds - _CLOSING_S, stage.started_s, shop.watcher
+    )
+    checkpoint = folder / CHECKPOINT if stage.earlier and (folder / CHECKPOINT).exists() else None
     if checkpoint:
         with reading(checkpoint):
             torch.load(checkpoint, "meta", weights_only=True)["standing"]
@@ -128,15 +137,23 @@ def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
         )
 
 
-def _planned(
-    shop: Workshop,
-    recipe: Recipe,
-    subjects: Subjects,
-    earlier: Run | None,
-    has_before: bool,
-    published_options: dict[str, Any],
-) -> Run:
-    cohort, patients = shop.cohort, []
+def options_of(recipe: Recipe, reach: Reach | None) -> dict[str, Any]:
+    """The network's: the recipe's own, and those that follow from the images."""
+    assert recipe.training is not None
+    imager = recipe.build_imager()
+    binning = binning_for(reach.crop_px[2:]) if reach else 1
+    derived: dict[str, dict[str, Any]] = {
+        "tracker": {"binning": binning, "field_radius_px": imager.field_radius_px},
+        "transunet": {"side_px": imager.shape[0]},
+        "resnet50": {"channels": len(imager.tubes)},
+    }
+    if recipe.training.network == "transunet" and len({*imager.shape}) > 1:
+        raise InputError("transunet needs square images; set size_px")
+    return derived.get(recipe.training.network, {}) | recipe.training.options
+
+
+def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options: dict[str, Any]) -> Run:
+    recipe, earlier, cohort, patients = stage.recipe, stage.earlier, shop.cohort, []
     for place in shop.progress(range(len(cohort)), "Preparing patients"):
         with subjects.using(place) as subject:
             described = describe_patient(cohort.numbers[place], subject.held)
@@ -148,15 +165,11 @@ def _planned(
                 "the unfinished training there has other patients; pass --overwrite to start anew"
             )
         return earlier
-    assert recipe.training is not None
-    reach, imager = None, recipe.build_imager()
-    if recipe.has_labels:
-        reach = survey(recipe, cohort, shop.seed, shop.backend, subjects, shop.progress)
-    derived: dict[str, Any] = {
-        "tracker": {"binning": reach and binning_for(reach.crop_px[2:])},
-        "transunet": {"side_px": imager.shape[0]},
-        "resnet50": {"channels": len(imager.tubes)},
-    }
+    reach = (
+        survey(recipe, cohort, shop.seed, shop.backend, subjects, shop.progress)
+        if recipe.has_labels
+        else None
+    )
     # Mixing all patients trains better, and costs nothing while they all stay prepared.
     all_fit = all(place in subjects for place in range(len(cohort)))
     return Run(
@@ -165,9 +178,9 @@ def _planned(
         seed=shop.seed,
         patients=patients,
         reach=reach,
-        options=published_options or derived.get(recipe.training.network, {}) | recipe.training.options,
+        options=published_options or options_of(recipe, reach),
         patients_at_once=len(cohort) if all_fit else recipe.order.patients_at_once,
-        has_before=has_before,
+        has_before=stage.has_before,
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from drrsim import models
 from drrsim.arguments import one_of, positive
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, own_backend, own_threads
@@ -20,7 +21,7 @@ from drrsim.progress import Progress, unreported
 from drrsim.tracking.devices import torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, CHECKPOINT, CURVES, CURVES_PICTURE, DESCRIPTION, WEIGHTS, Run
-from drrsim.training.fitting import PRECISIONS, Workshop, fit, refuse_another
+from drrsim.training.fitting import PRECISIONS, Stage, Workshop, fit, options_of, refuse_another
 from drrsim.training.lesson import Watcher
 
 _FILES = (WEIGHTS, CHECKPOINT, f".{CHECKPOINT}", CURVES, CURVES_PICTURE, DESCRIPTION)
@@ -79,21 +80,29 @@ def train(
         watcher or (lambda *_: None),
         dict(_phantoms or {}),
     )
-    if overwrite and is_first:
-        _clear(folder)
-    if after is not None and is_first:
-        _clear(folder / BEFORE)
-        (folder / BEFORE).mkdir(parents=True, exist_ok=True)
-        for name in (WEIGHTS, DESCRIPTION):
-            shutil.copyfile(Path(after).expanduser() / name, folder / BEFORE / name)
-    elif before is not None:
+
+    def make_room() -> None:
+        """Only once the patients have proved usable, so that a mistake costs no earlier run."""
+        if overwrite:
+            _clear(folder)
+        if after is not None:
+            _clear(folder / BEFORE)
+            (folder / BEFORE).mkdir(parents=True, exist_ok=True)
+            for name in (WEIGHTS, DESCRIPTION):
+                shutil.copyfile(Path(after).expanduser() / name, folder / BEFORE / name)
+
+    stage = Stage(recipe, folder, earlier, started_s, seconds, has_before, weights, make_room)
+    if before is not None:
         first = None if overwrite else _stored(folder / BEFORE, before, seed, False)
         if first is None or first.outcome is None:
-            first = fit(shop, before, folder / BEFORE, first, (started_s, seconds / 2), False, weights)
+            first = fit(
+                shop, Stage(before, folder / BEFORE, first, started_s, seconds / 2, False, weights, make_room)
+            )
             started_s = time.monotonic()
         assert first.outcome is not None
-        seconds, weights = seconds - 60 * first.outcome.minutes, None
-    return fit(shop, recipe, folder, earlier, (started_s, seconds), has_before, weights)
+        left_s = seconds - 60 * first.outcome.minutes
+        stage = Stage(recipe, folder, earlier, started_s, left_s, has_before)
+    return fit(shop, stage)
 
 
 def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
@@ -101,6 +110,11 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
     if recipe.training is None:
         names = [name for name in BUILT_IN if Recipe.load(name).training]
         raise InputError(f"this recipe has no training section; start from one of {', '.join(names)}")
+    if recipe.has_labels and len(recipe.build_imager().tubes) < 2:
+        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
+    # Wrong options show now, and not after the first network's training.
+    with torch.device("meta"):
+        models.build(recipe.training.network, **options_of(recipe, None))
     if after is not None or recipe.training.after is None:
         check_before(recipe, None if after is None else Run.finished(after).recipe)
         return None

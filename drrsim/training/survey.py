@@ -30,8 +30,6 @@ def survey(
     recipe: Recipe, cohort: Cohort, seed: int, backend: Backend, subjects: Subjects, progress: Progress
 ) -> Reach:
     imager = recipe.build_imager()
-    if len(imager.tubes) < 2:
-        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
     # A label's opening is in pixels, and a circular field needs its proportions.
     is_fixed = recipe.label.opening_px or recipe.label.closing_px or imager.field_radius_px
     coarse = np.maximum(

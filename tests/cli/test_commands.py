@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from drrsim.bench import accuracy
+from drrsim.cli import app
 from drrsim.cli.display import print_table
 from drrsim.io import read_trace
 from tests.emulation.build import ROOT
@@ -14,7 +15,7 @@ from tests.emulation.build import ROOT
 
 @pytest.mark.parametrize(
     "command",
-    [[], ["demo"], ["inspect"], ["render"], ["simulate"], ["recipe"], ["generate"], ["check"], ["bench"]],
+    [[], *([command.callback.__name__] for command in app.registered_commands)],
 )
 def test_help_has_an_example(run, command):
     status, text, _ = run(*command, "--help")

@@ -60,11 +60,12 @@ tracker:
 tracker-cohort:
   base: tracker
   imager: synctrax
-  pose: {couch_deg: [0, 360], max_shift_mm: 20}
+  pose: {max_shift_mm: 20}
   motion: still
-  augmentation: {scale: [0.8, 1.25], rotation_deg: [-10, 10]}
+  failures: {scatter: {brightness: [0.8, 1.1], contrast: [0.7, 1]}, transplant: {probability: 0.7}}
+  augmentation: {noise_probability: 0.2}
   reuse: 4
-  training: {options: {binning: 4, width: 48}, batch_size: 16}
+  training: {options: {binning: 4, width: 40}, batch_size: 16, steps: 50000}
   tracking: {max_miss_mm: 4, max_uncertainty_mm: 2}
 
 # The papers' settings, under the names of the networks that they train.
@@ -117,6 +118,7 @@ restormer-gaussian:
 transunet:
   imager: orthogonal
   size_px: 224
+  render: {antialias: true}
   pose: {max_shift_mm: 5}
   motion: {kind: hybrid, model: end-exhale}
   training:

@@ -38,7 +38,7 @@ class Patch(Section):
 
 class Training(Section):
     network: Annotated[str, named("network", TASKS_BY_NETWORK)]
-    options: dict[str, int | float | tuple[int, ...]] = {}
+    options: dict[str, int | float | tuple[int, ...]] = Field(default_factory=dict)
     """those of models.build"""
     reads: Annotated[str, named("input", ("images", "masks"))] = "images"
     """or masks, for resnet50"""
@@ -76,6 +76,8 @@ class Tracking(Section):
     """give no position if the views' rays pass farther apart"""
     max_uncertainty_mm: float = Field(default=1.5, gt=0)
     """or if the network's own standard error is larger along any direction"""
+    min_presence: float = Field(default=0.95, gt=0, lt=1)
+    """or if it is less sure than this that the target is there"""
     cutoff_hz: float | None = Field(default=None, gt=0)
     """of a Butterworth filter on the trajectory; null for none"""
     filter_order: int = Field(default=4, ge=1, le=8)

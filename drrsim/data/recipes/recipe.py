@@ -201,8 +201,8 @@ class Recipe(Section):
             raise InputError("restoration needs a degradation, such as synctrax")
         if not self.has_labels and self.label != Label():
             raise InputError(f"{self.task} has no labels, so it takes no label settings")
-        if not self.has_labels and self.failures.absent.probability:
-            raise InputError(f"{self.task} has no labels, so it cannot take the target away")
+        if not self.has_labels and (self.failures.absent.probability or self.failures.transplant.probability):
+            raise InputError(f"{self.task} has no labels, so it cannot remove or transplant the target")
         if self.training and self.task not in (tasks := TASKS_BY_NETWORK[self.training.network]):
             raise InputError(
                 f"{self.training.network} learns from {' or '.join(tasks)}; for {self.task} samples, set "

@@ -104,12 +104,19 @@ class Astray(Section):
     shift_mm: Annotated[Pair, rising(0, 500)] = (20, 150)
 
 
+class Transplant(Section):
+    probability: Probability = 0
+    """that the anatomy is shifted while the target stays, which gives the target new surroundings"""
+    max_shift_mm: float = Field(default=50, ge=0, le=500)
+
+
 class Failures(Section):
     scatter: Scatter = Scatter()
     inhale: Inhale = Inhale()
     liver: Liver = Liver()
     absent: Absent = Absent()
     astray: Astray = Astray()
+    transplant: Transplant = Transplant()
 
 
 class Augmentation(Section):

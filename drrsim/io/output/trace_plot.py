@@ -1,6 +1,7 @@
 """A strip that shows a trajectory against time."""
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from drrsim.arguments import Floats
@@ -14,6 +15,11 @@ _MARGINS_PX = (34, 26, 10, 20)
 _ZOOM = 3
 _MOST_POINTS = 100_000
 _DOT_PX = 3
+
+
+def stretches(flags: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """`[N, 2]`: where each run of true values starts and stops."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
 class TracePlot:
@@ -33,8 +39,8 @@ class TracePlot:
         large = Image.new("RGB", (width * _ZOOM, height * _ZOOM))
         for y, colour in zip(self._y, colours, strict=True):
             points = np.column_stack([self._x, y])[:: -(-len(y) // _MOST_POINTS)] * _ZOOM
-            for stretch in np.ma.clump_unmasked(np.ma.masked_invalid(points[:, 1])):
-                ImageDraw.Draw(large).line(points[stretch].ravel().tolist(), colour, _ZOOM + 1)
+            for start, stop in stretches(np.isfinite(points[:, 1])):
+                ImageDraw.Draw(large).line(points[start:stop].ravel().tolist(), colour, _ZOOM + 1)
         self.picture = large.reduce(_ZOOM)
         x = left + write(self.picture, (left, 4), "mm", _GREY)
         for name, colour in zip(curves_mm, colours, strict=True):

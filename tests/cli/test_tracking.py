@@ -1,0 +1,158 @@
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import drrsim
+from drrsim.cli import main, opening
+from drrsim.io.trajectories import read_positions
+from drrsim.tracking.run import Run
+from tests.training.recipes import small_tracker
+
+ONE_THREAD = ("--threads", 1)
+
+
+@pytest.fixture(scope="module")
+def patient(small_thorax, tmp_path_factory):
+    drrsim.save(small_thorax, path := tmp_path_factory.mktemp("patient") / "ct.drrsim")
+    return path
+
+
+@pytest.fixture(scope="module")
+def film(patient, tracker_run):
+    """Simulates through the small tracker's imager."""
+
+    def simulate(output, *options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(opening, "open_imager", lambda *_: Run.read(tracker_run).imager)
+            arguments = [patient, "--duration", 2, "--degrade", "synctrax", "--shift", "3,2,-4", *options]
+            assert main(["simulate", *map(str, arguments), "-o", str(output)]) == 0
+        return output
+
+    return simulate
+
+
+@pytest.fixture(scope="module")
+def sequence(film, tmp_path_factory):
+    return film(tmp_path_factory.mktemp("sequence"))
+
+
+def rows_of(name):
+    with Path(name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_tracked_sequence_meets_its_true_trajectory(run, tracker_run, sequence):
+    status, output, _ = run("track", tracker_run, sequence, "-o", "out/track.csv", "--json", *ONE_THREAD)
+    assert (status, json.loads(output)["found"]) == (0, 30)
+    assert Image.open("out/track.webp").n_frames == 30
+    assert Image.open("out/track.png").width > 600
+    tracked, truth = rows_of("out/track.csv")[7], rows_of(sequence / "trajectory.csv")[7]
+    assert [float(tracked[name]) for name in truth] == pytest.approx([*map(float, truth.values())], abs=1.5)
+
+    status, output, _ = run("evaluate", "out/track.csv", "--reference", sequence / "trajectory.csv", "--json")
+    figures = json.loads(output)
+    assert figures["tracker"]["rms_mm"] < min(0.8, figures["constant_guess"]["rms_mm"] / 2)
+    assert figures["tracker"]["grade"] == "excellent"
+    assert "excellent" in Path("out/track.html").read_text()
+    assert "exists" in run("track", tracker_run, sequence, "-o", "out/track.csv")[2]
+
+
+def test_an_archive_and_colour_frames_are_tracked_too(run, tracker_run, sequence, film, tmp_path):
+    sources = {"a": sequence, "b": film(tmp_path / "one.npz"), "c": film(tmp_path / "colour", "--colour")}
+    assert Image.open(tmp_path / "colour/colour_tube1/0000.png").mode == "RGB"
+    for name, source in sources.items():
+        assert run("track", tracker_run, source, "-o", f"{name}.csv", *ONE_THREAD)[0] == 0
+    heights_mm = {name: read_positions(f"{name}.csv").position_mm[:, 2] for name in sources}
+    assert heights_mm["b"] == pytest.approx(heights_mm["a"], abs=1e-3)
+    assert np.isfinite(heights_mm["c"]).mean() > 0.8
+    assert 0 < np.nanmax(abs(heights_mm["c"] - heights_mm["a"])) < 1.5
+
+
+@pytest.mark.parametrize("lost", [range(0, 3), range(1, 29), range(30)])
+def test_lost_frames_have_empty_cells(run, tracker_run, sequence, lost):
+    folder = shutil.copytree(sequence, Path("copy"))
+    for frame in lost:
+        Image.new("L", (120, 104)).save(folder / f"degraded_tube2/{frame:04}.png")
+    assert (
+        f"{len(lost)} gave no position: blank frame"
+        in run("track", tracker_run, folder, "-o", "t.csv", *ONE_THREAD)[1]
+    )
+    row = rows_of("t.csv")[lost[0]]
+    assert (row["found"], row["left_mm"], row["tube1_row"], row["reason"]) == ("0", "", "", "blank frame")
+    figures = json.loads(run("evaluate", "t.csv", "--reference", folder / "trajectory.csv", "--json")[1])
+    assert figures["tracker"]["found_share"] == pytest.approx(1 - len(lost) / 30)
+
+
+def test_folders_of_pictures_need_a_rate_and_the_right_order(run, tracker_run, sequence):
+    tubes = [sequence / f"degraded_tube{tube}" for tube in (1, 2)]
+    assert "give --fps" in run("track", tracker_run, *tubes, "-o", "t.csv", *ONE_THREAD)[2]
+    for folders, found in ((tubes, 30), (tubes[::-1], 0)):
+        options = ("--fps", 15, "-o", "t.csv", "--overwrite", "--json", *ONE_THREAD)
+        assert json.loads(run("track", tracker_run, *folders, *options)[1])["found"] == found
+
+
+def test_what_cannot_be_tracked_writes_nothing(run, tracker_run, sequence, film, patient, tmp_path):
+    assert run("simulate", patient, "--duration", 0.2, "--size", 64, "-o", "other")[0] == 0
+    for frames, cause in (
+        ("other", "another imager"),
+        (film(tmp_path / "turned", "--gantry", 30, "--duration", 0.2), "gantry angle of 30° is outside"),
+        (patient, "not a folder or NPZ file from drrsim simulate"),
+    ):
+        assert cause in run("track", tracker_run, frames, "-o", "t.csv", *ONE_THREAD)[2]
+    assert not list(tmp_path.glob("t.*"))
+    errors = run("track", tracker_run, sequence, "-o", sequence / "trajectory.csv", "--overwrite")[2]
+    assert "belongs to the sequence" in errors
+    assert "is not a run" in run("track", sequence, sequence, "-o", "t.csv")[2]
+
+
+def test_a_run_is_tested_beside_both_baselines(run, tracker_run, patient, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert "name the PATIENT" in run("evaluate", tracker_run, "-o", "r.html", *ONE_THREAD)[2]
+    options = ("--samples", 24, "--sequences", 1, "-o", "r.html", *ONE_THREAD)
+    status, output, _ = run("evaluate", tracker_run, patient, *options)
+    assert status == 0
+    assert "24 simulated pairs" in output
+    figures = json.loads(Path("r.json").read_text())
+    own, matched, constant = (figures[name] for name in ("tracker", "template_matching", "constant_guess"))
+    assert own["rms_mm"] < matched["rms_mm"] < constant["rms_mm"]
+    assert constant["rms_mm"] > 3
+    assert own["found_share"] > 0.9
+    assert 0.7 < own["iou"] < own["dice"]
+    assert 0 < own["hd95_mm"] < 5
+    assert sum(phase["frames"] for phase in figures["by_phase"]) == 24
+    assert len({one["rms_mm"] for one in figures["by_condition"].values()}) == 6
+    assert figures["wrongly_found"] == {
+        name: {"frames": 24, "found": 0} for name in ("removed", "outside", "swapped", "blank")
+    }
+    assert figures["sequences"][0]["tracker"]["grade"] == "excellent"
+    assert (figures["test"]["patients"], figures["test"]["unseen_patients"]) == (1, 0)
+    page = Path("r.html").read_text()
+    assert {source[:22] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {
+        "data:image/png;base64,"
+    }
+    assert f"{own['rms_mm']:.2f}" in page
+
+
+def test_a_run_finds_its_patient_again_and_keeps_other_files(run, patient):
+    Path("mine.yaml").write_text(small_tracker(steps=2).changed(motion="still").to_yaml())
+    options = ("--gantry", "-20:20", "--couch", "0:30:10", "--degrade", "none", *ONE_THREAD)
+    assert run("train", "mine.yaml", patient, "-o", "run", *options)[0] == 0
+    recipe = Run.finished("run").recipe
+    assert (recipe.pose.gantry_deg, recipe.pose.couch_deg, recipe.degradation) == (
+        (-20, 20),
+        (0, 30, 10),
+        None,
+    )
+    for _ in range(2):
+        figures = json.loads(
+            run("evaluate", "run", "--samples", 2, "--sequences", 0, "--json", *ONE_THREAD)[1]
+        )
+    assert (figures["tracker"]["found_share"], figures["test"]["condition"]) == (0, "clean")
+    assert np.isfinite(figures["template_matching"]["rms_mm"])
+    assert "no report of drrsim's" in run("evaluate", "run", "-o", "run/run.html", "--overwrite")[2]

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from drrsim import Imager, InputError, Renderer
+from drrsim.evaluation.errors import by_phase, graded, position_figures
+from drrsim.evaluation.findings import compare
+from drrsim.evaluation.overlap import dice_and_iou, hd95_px
+from drrsim.evaluation.template import TemplateMatcher
+from drrsim.io.trajectories import Positions
+
+LOST = [np.nan] * 3
+
+
+def test_errors_worked_by_hand():
+    figures = position_figures(np.array([[1, 0, 0], [1, 2, 2], [1, -2, -2], [1, 4, 8], LOST]))
+    assert (figures["found_share"], figures["success_share"], figures["beyond_3_mm_share"]) == (
+        0.8,
+        0.2,
+        0.25,
+    )
+    assert figures["rms_mm"] == pytest.approx((100 / 12) ** 0.5)
+    assert (figures["euclidean_mean_mm"], figures["euclidean_median_mm"], figures["euclidean_max_mm"]) == (
+        4,
+        3,
+        9,
+    )
+    assert figures["euclidean_p95_mm"] == pytest.approx(8.1)
+    assert figures["bias_by_axis_mm"] == {"left": 1, "posterior": 1, "superior": 2}
+    assert figures["rms_by_axis_mm"]["posterior"] == pytest.approx(6**0.5)
+    assert figures["mean_aligned"]["rms_mm"] == pytest.approx((76 / 12) ** 0.5)
+    assert position_figures(np.array([LOST])) == {"frames": 1, "found_share": 0, "success_share": 0}
+
+
+def test_phases_divide_the_frames():
+    phases = by_phase(np.outer([1, 1, 5], np.ones(3)), np.array([0, 0.19, 1]))
+    assert [(one["inhale"], one["frames"], one["rms_mm"]) for one in phases] == [
+        ([0, 0.2], 2, 1),
+        ([0.8, 1], 1, 5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("error_px", "grade"), [(2.9, "excellent"), (3.1, "high"), (8.1, "moderate"), (13.1, "low")]
+)
+def test_grades_are_in_synctrax_pixels_and_ignore_an_offset(error_px, grade):
+    views = Imager.preset("synctrax").views()
+    x, y, z = views.vectors[0, 2] / np.linalg.norm(views.vectors[0, 2]) * views.pixel_at_isocenter_mm()[0]
+    found = graded(np.outer([error_px, -error_px], [x, -z, y]) + 20)
+    assert (found["grade"], found["grade_error_px"]) == (grade, pytest.approx(error_px, rel=1e-3))
+
+
+def test_a_patchy_sequence_gets_the_lowest_grade():
+    assert graded(np.array([[0, 0, 0], LOST]))["grade"] == graded(np.array([LOST]))["grade"] == "low"
+
+
+def test_overlaps():
+    rows, columns = np.indices((60, 80))
+    mask, label = np.hypot(rows - 30, columns - 30) < 12, np.hypot(rows - 33, (columns - 36) / 1.5) < 10
+    dice, iou = dice_and_iou(mask, label)
+    assert iou == (mask & label).sum() / (mask | label).sum() == pytest.approx(dice / (2 - dice))
+    edges = [one & ~ndimage.binary_erosion(one) for one in (mask, label)]
+    distances = [ndimage.distance_transform_edt(~other)[own] for own, other in (edges, edges[::-1])]
+    assert hd95_px(mask, label) == pytest.approx(max(np.percentile(one, 95) for one in distances))
+    assert np.isnan(hd95_px(mask, mask & False))
+
+
+def test_template_matching_finds_a_shift_to_a_part_of_a_pixel(small_thorax):
+    imager, renderer = Imager.preset("orthogonal").resized((256, 256)), Renderer(small_thorax)
+    plan = renderer.render(imager.views())
+    matcher = TemplateMatcher(plan.image, plan.label, plan.target_px, plan.views, small_thorax, 15)
+    dimmer = renderer.render(imager.views(shift_mm=(4.6, -7.3, 2))).image // 2 + 20
+    # A pixel is 1.3 mm, and ribs nearer to the source move farther than the target does.
+    assert matcher(dimmer) - plan.target_mm[0] == pytest.approx([4.6, -2, -7.3], abs=0.6)
+
+
+def test_a_reference_is_interpolated_but_not_across_its_gaps():
+    known_s = np.array([0, 1, 2, 3, 4, 5, 6, 7.0])
+    reference = Positions(
+        known_s, np.outer(np.where((known_s > 2) & (known_s < 6), np.nan, known_s), (1, 2, 3))
+    )
+    times_s = np.array([-1, 0, 0.5, 2, 4, 6.5, 7.0001, 9])
+    figures = compare(Positions(times_s, np.outer(times_s, (1, 2, 3)) + 1), reference).figures
+    assert (figures["frames_without_reference"], figures["tracker"]["frames"]) == (3, 5)
+    assert figures["tracker"]["rms_mm"] == pytest.approx(1, abs=1e-3)
+    with pytest.raises(InputError, match="one clock"):
+        compare(Positions(times_s + 100, np.zeros((8, 3))), reference)

@@ -1,0 +1,175 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import drrsim
+import drrsim.cli
+from drrsim import InputError
+from drrsim.data import Recipe
+from drrsim.tracking.run import Run
+from drrsim.training.optimizers import Muon, learning_rate
+from tests.training.recipes import small_tracker
+
+
+def curves(folder):
+    return np.genfromtxt(folder / "curves.csv", delimiter=",", names=True, ndmin=1)
+
+
+@pytest.fixture(scope="module")
+def saved(small_thorax, tmp_path_factory):
+    """The arguments of a short training."""
+    folder = tmp_path_factory.mktemp("Jane Doe")
+    drrsim.save(small_thorax, folder / "ct.drrsim")
+    (folder / "recipe.yaml").write_text(small_tracker(steps=12, batch_size=2).to_yaml())
+    return [folder / "recipe.yaml", folder / "ct.drrsim", "--threads", "1"]
+
+
+class Interruption(Exception):
+    pass
+
+
+def test_a_run_holds_its_weights_curves_and_outcome(tracker_run):
+    names = {file.name for file in tracker_run.iterdir()}
+    assert names == {"run.json", "weights.safetensors", "curves.csv", "curves.png"}
+    run, points = Run.finished(tracker_run), curves(tracker_run)
+    assert (run.format_version, run.outcome.steps, run.outcome.samples) == (1, 700, 5600)
+    assert points["step"].tolist() == [175, 350, 525, 700]
+    assert points["error_mm"][-1] < 0.6 * points["error_mm"][0]
+
+
+def test_the_region_is_smaller_than_the_panel_and_holds_the_target(tracker_run, small_thorax):
+    run = Run.read(tracker_run)
+    top, left, rows, columns = run.reach.crop_px
+    assert rows * columns < 104 * 120
+    batch = next(iter(drrsim.data.Loader(run.recipe.unspoilt(), [small_thorax], 64, seed=5, split="test")))
+    assert batch["label"][..., top : top + rows, left : left + columns].sum() == batch["label"].sum() > 0
+    assert all(map(run.reach.holds, batch["position_mm"].numpy()))
+
+
+def test_a_resumed_training_ends_with_the_same_weights(small_thorax, tmp_path, monkeypatch):
+    monkeypatch.setattr("drrsim.training.lesson._CHECKPOINT_EVERY_S", 0)
+    monkeypatch.setattr("drrsim.training.lesson._CHECKPOINT_SHARE", np.inf)
+    recipe, shares = small_tracker(steps=12, batch_size=2), []
+
+    def interrupt(network, share, point):
+        if share > 0.55:
+            raise Interruption
+
+    drrsim.train(recipe, [small_thorax], tmp_path / "whole", threads=1)
+    with pytest.raises(Interruption):
+        drrsim.train(recipe, [small_thorax], tmp_path / "parts", threads=1, watcher=interrupt)
+    with pytest.raises(InputError, match="unfinished"):
+        drrsim.Tracker.load(tmp_path / "parts")
+    with pytest.raises(InputError, match=r"another training: its training\.steps is 12, not 13"):
+        drrsim.train(recipe.changed(training={"steps": 13}), [small_thorax], tmp_path / "parts")
+    with pytest.raises(InputError, match="other patients"):
+        drrsim.train(recipe, [drrsim.phantoms.thorax(1, spacing_mm=6)], tmp_path / "parts", threads=1)
+    drrsim.train(
+        recipe, [small_thorax], tmp_path / "parts", threads=1, watcher=lambda *told: shares.append(told[1])
+    )
+
+    assert len(shares) == 5
+    whole, parts = (load_file(tmp_path / name / "weights.safetensors") for name in ("whole", "parts"))
+    assert all(torch.equal(whole[name], parts[name]) for name in whole)
+    assert curves(tmp_path / "parts")["step"].tolist() == [3, 6, 9, 12]
+
+
+def test_a_killed_command_resumes(saved, tmp_path):
+    prelude = "import sys, drrsim.training.lesson as lesson; lesson._CHECKPOINT_EVERY_S = 0"
+    program = f"{prelude}; from drrsim.cli import run_program; run_program()"
+    command = [sys.executable, "-c", program, "train", *saved, "--steps", "60", "-o", tmp_path, "--json"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not (tmp_path / "checkpoint.ckpt").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGKILL)
+    assert not (tmp_path / "weights.safetensors").exists()
+    assert drrsim.cli.main([*map(str, command[3:])]) == 0
+    assert Run.finished(tmp_path).outcome.samples == 120
+
+
+def test_two_processes_train_one_run_that_names_no_path(saved, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    done = subprocess.run(
+        [*launcher, "--nproc-per-node", "2", "-m", "drrsim", "train", *saved, "-o", tmp_path, "--json"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    outcome = json.loads(done.stdout)
+    assert (outcome["processes"], outcome["steps"], outcome["samples"]) == (2, 12, 48)
+    assert not any(b"Jane" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+def test_minutes_shorten_the_schedule(small_thorax, tmp_path):
+    run = drrsim.train(small_tracker(steps=10**7), [small_thorax], tmp_path, minutes=0.1, threads=1)
+    assert 1 <= run.outcome.steps < 10**4
+    assert curves(tmp_path)["step"][-1] == run.outcome.steps
+
+
+def test_finished_work_is_replaced_only_on_request(small_thorax, tmp_path):
+    recipe = small_tracker(steps=1)
+    (tmp_path / "notes.txt").write_text("mine")
+    drrsim.train(recipe, [small_thorax], tmp_path, threads=1)
+    before = (tmp_path / "weights.safetensors").read_bytes()
+    with pytest.raises(InputError, match="finished run"):
+        drrsim.train(recipe, [small_thorax], tmp_path, threads=1)
+    with pytest.raises(InputError, match="no target"):
+        drrsim.train(recipe, [small_thorax.replace(target=None)], tmp_path, threads=1, overwrite=True)
+    assert (tmp_path / "weights.safetensors").read_bytes() == before
+    drrsim.train(recipe, [small_thorax], tmp_path, threads=1, seed=1, overwrite=True)
+    assert (tmp_path / "weights.safetensors").read_bytes() != before
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "cause"),
+    [
+        (Recipe("segmentation"), {}, "no training section"),
+        (Recipe("duck-net-small", imager="truebeam", size_px=64), {}, "two tubes"),
+        (Recipe("resnet50-small", training={"after": None}), {}, "needs a run of transunet"),
+        (Recipe("tracker", training={"after": "restormer"}), {}, "no other network"),
+        (Recipe("tracker"), {"weights": "published.pth"}, "trains restormer"),
+        (Recipe("tracker"), {"minutes": 0}, "above zero"),
+        (Recipe("tracker"), {"precision": "int8"}, "unknown precision"),
+        (small_tracker(options={"depth": 3}), {}, "no option 'depth'"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_before_anything_is_written(
+    recipe, options, cause, small_thorax, tmp_path
+):
+    with pytest.raises(InputError, match=cause):
+        drrsim.train(recipe, [small_thorax], tmp_path / "run", threads=1, **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_papers_schedules():
+    def rates(name, *shares):
+        return [learning_rate(Recipe(name).training, share) for share in shares]
+
+    epochs = np.array([0, 1, 100, 199, 700])
+    by_equation_7 = np.maximum(1e-5, 2e-3 - 1e-5 * epochs)
+    assert rates("duck-net", *epochs / 700) == pytest.approx(by_equation_7, rel=2e-3)
+    assert rates("restormer", 0, 0.3, (1 + 0.307) / 2, 1) == pytest.approx([3e-4, 3e-4, 1.505e-4, 1e-6])
+    assert rates("transunet", 0, 1) == [0.01, 0.01]
+
+
+def test_muon_steps_equally_along_every_direction():
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(16, 16, 3)
+    before = layer.weight.detach().clone(), layer.bias.detach().clone()
+    layer.weight.grad = torch.randn(16, 16, 3, 3) * torch.logspace(0, -1.5, 16)[:, None, None, None]
+    layer.bias.grad = torch.ones(16)
+    Muon(layer, torch.float32, lr=0.01, weight_decay=0).step()
+    gains = torch.linalg.svdvals((before[0] - layer.weight.detach()).flatten(1)) / (0.2 * 0.01 * 12)
+    assert 0.6 < gains.min() <= gains.max() < 1.3
+    assert (before[1] - layer.bias.detach()).tolist() == pytest.approx([0.01] * 16, abs=1e-6)
