@@ -25,6 +25,10 @@ def is_rehearsal(pytestconfig):
     return pytestconfig.getoption("side_px") < 256
 
 
+# These make the same kind of samples as the recipes that they vary.
+VARIANTS = ("-small", "-images", "-rcnn", "-cohort", "tracker")
+
+
 def shrunk(recipe, side_px):
     shorter = {"motion": {"frames": 13}} if recipe.task == "forecasting" and side_px < 16 else {}
     return recipe.changed(size_px=side_px, **shorter)
@@ -89,7 +93,7 @@ def row(work, pairs_s, samples, target):
     return [*cells, f"{target} {'met' if share >= target else 'MISSED'}"]
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.endswith(VARIANTS)])
 def test_beside_the_kernels(name, patient, backend, report, pytestconfig, is_rehearsal, tmp_path):
     """Times are for one sample. That of `generate` leaves out its first block, which holds its set-up."""
     recipe = shrunk(Recipe(name, order={"scenes_at_once": 1}), 8) if is_rehearsal else Recipe.load(name)

@@ -29,6 +29,10 @@ def _singly(layer: Tensor) -> Tensor:
     return layer.flatten(0, 1)[:, None]
 
 
+def _mean_where(is_counted: Tensor, values: Tensor) -> Tensor:
+    return (values.mean(dim=1) * is_counted).sum() / is_counted.sum().clamp(min=1)
+
+
 def _dice(masks: Tensor, labels: Tensor) -> Tensor:
     return 2 * (masks * labels).sum() / (masks.sum() + labels.sum()).clamp(min=1)
 
@@ -79,8 +83,13 @@ def _tracking(run: Run, network: nn.Module, batch: Batch) -> Scores:
         in_image = ((target_px > 0) & (target_px < target_px.new_tensor(images.shape[:1:-1]))).all(dim=1)
         is_present = (in_image & (areas > 0)).float()
 
-        def mean_where_present(values: Tensor) -> Tensor:
-            return (values.mean(dim=1) * is_present).sum() / is_present.sum().clamp(min=1)
+        # A target that has strayed may be cut by the image's edge, and then has no centroid to learn.
+        offsets_mm, ends_mm = (
+            batch["position_mm"],
+            target_px.new_tensor([run.reach.low_mm, run.reach.high_mm]),
+        )
+        is_near = (offsets_mm - offsets_mm.clamp(*ends_mm)).norm(dim=1) <= run.reach.margin_mm
+        is_usual = is_present * is_near.repeat_interleave(batch["image"].shape[1])
 
         # Sums over the target's own size weigh a 10 mm target as they do a 60 mm one.
         usual_area = sum(run.reach.area_mm2) / 2 / (run.pixel_mm * network.binning) ** 2
@@ -94,17 +103,17 @@ def _tracking(run: Run, network: nn.Module, batch: Batch) -> Scores:
         # Laplace's likelihood, whose scale is the standard error over √2.
         surprise = seen.log_error_px + (2**0.5 * errors_px.abs() / seen.log_error_px.exp()).clamp(max=30)
         checks = (
-            mean_where_present(surprise)
+            _mean_where(is_present, surprise)
             + 2 * functional.binary_cross_entropy_with_logits(seen.presence, is_present)
-            + mean_where_present(
-                (seen.direction - beam_directions(batch["matrix"].flatten(0, 1), target_px)) ** 2
+            + _mean_where(
+                is_present, (seen.direction - beam_directions(batch["matrix"].flatten(0, 1), target_px)) ** 2
             )
         )
-        loss = entropy + _THICKNESS_WEIGHT * shape + _CENTER_WEIGHT * mean_where_present(center)
+        loss = entropy + _THICKNESS_WEIGHT * shape + _CENTER_WEIGHT * _mean_where(is_usual, center)
         return {
             "loss": loss + _CHECKS_WEIGHT * checks,
             "dice": _dice(seen.logits > 0, labels > 0.5),
-            "error_mm": mean_where_present(errors_px.abs()) * run.pixel_mm,
+            "error_mm": _mean_where(is_usual, errors_px.abs()) * run.pixel_mm,
         }
 
 

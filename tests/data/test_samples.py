@@ -22,12 +22,13 @@ def centroids_px(weights):
     return np.stack([(weights * at).sum((-2, -1)) / weights.sum((-2, -1)) for at in (columns, rows)], axis=-1)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.endswith("-small")])
 def test_built_in_recipes_give_their_tensors(name, cohort):
     (batch,) = Loader(
         name, phantoms.thorax(0, spacing_mm=(2, 2, 8)) if name == "duck-net" else cohort[0], samples=2
     )
-    side = {"transunet": 224, "resnet50": 224, "forecasting": 64, "trajvivit": 64}.get(name, 256)
+    side = {"tracker": 512, "forecasting": 64, "trajvivit": 64}.get(name, 256)
+    side = 224 if name.startswith(("transunet", "resnet50", "faster-rcnn")) else side
     expected = {
         "segmentation": {"image": (1, side, side), "label": (1, side, side), "target_px": (2,)},
         "restoration": {"image": (1, side, side), "clean": (1, side, side)},
@@ -36,7 +37,7 @@ def test_built_in_recipes_give_their_tensors(name, cohort):
     }[Recipe.load(name).task]
     for key, shape in expected.items():
         assert batch[key].shape == (2, *shape) and batch[key].dtype == torch.float32
-    assert 0 <= batch["image"].min() < 0.2 and 0.5 < batch["image"].max() <= 1
+    assert 0 <= batch["image"].min() < (0.5 if name == "tracker" else 0.2) and 0.5 < batch["image"].max() <= 1
     assert "label" not in batch or batch["label"].unique().tolist() == [0, 1]
 
 
@@ -237,3 +238,39 @@ def test_each_scanned_phase_comes_with_its_own_contour():
     # Registration carries the contour to a phase that has none.
     carried = drawn(small(), both.replace(phase_targets=[patient.target, None]))
     assert_allclose(carried["target_mm"], batch["target_mm"], atol=2)
+
+
+def test_an_absent_target_looks_like_one_cut_out_of_the_ct(backend, small_thorax):
+    plain = Recipe(imager="orthogonal", size_px=128, task="regression", label={"thickness": True})
+    there = drawn(plain, [small_thorax], 1, backend=backend)
+    gone = drawn(
+        plain.changed(failures={"absent": {"probability": 1, "lung_hu": -800}}),
+        [small_thorax],
+        1,
+        backend=backend,
+    )
+    cut_out = Renderer(phantoms.remove_tumor(small_thorax)).render(plain.build_imager().views()).image
+    assert not gone["label"].any() and not gone["thickness"].any()
+    gaps = [abs(255 * batch["image"][0] - cut_out)[there["label"][0] > 0].mean() for batch in (gone, there)]
+    assert gaps[0] < gaps[1] / 5
+
+
+def test_a_transplanted_target_keeps_its_place_and_its_shadow(backend, small_thorax):
+    plain = Recipe(imager="orthogonal", size_px=128, task="regression", pose={"max_shift_mm": 10})
+    moved = plain.changed(failures={"transplant": {"probability": 1}})
+    recipes = plain, moved, moved.changed(failures={"absent": {"probability": 1}})
+    usual, transplanted, bare = (drawn(recipe, [small_thorax], 4, backend=backend) for recipe in recipes)
+    assert np.array_equal(usual["label"], transplanted["label"])
+    assert abs(usual["image"] - transplanted["image"]).mean() > 0.02
+    shadows = (bare["image"] - transplanted["image"]).clip(0.012) - 0.012
+    assert abs(centroids_px(shadows) - transplanted["target_px"]).max() < 1
+
+
+def test_shares_of_the_samples_stray_and_stay_clean(small_thorax):
+    plain = Recipe(size_px=16, failures={"astray": {"probability": 0.2, "shift_mm": [60, 70]}})
+    clean = drawn(plain, [small_thorax], 300)
+    distances_mm = np.linalg.norm(clean["shift_mm"], axis=1)
+    assert ((distances_mm == 0) | (abs(distances_mm - 65) <= 5)).all()
+    assert (distances_mm > 0).mean() == pytest.approx(0.2, abs=0.07)
+    mixed = drawn(plain.changed(degradation="synctrax", degraded_share=0.7), [small_thorax], 300)
+    assert (mixed["image"] != clean["image"]).any(axis=(1, 2, 3)).mean() == pytest.approx(0.7, abs=0.08)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from drrsim.errors import InputError
-from drrsim.geometry import Imager
+from drrsim.geometry import Imager, Setup
 
 PATIENT = SimpleNamespace(isocenter=np.zeros(3), position="HFS")
 # The 4×4 map from the fixed frame to that patient's coordinates.
@@ -143,3 +143,13 @@ def test_distances_that_end_the_rays_early_are_refused():
 def test_bad_choices_of_tubes(tubes):
     with pytest.raises(InputError, match="tube"):
         Imager.preset("synctrax", tubes)
+
+
+@pytest.mark.parametrize("name", ["orthogonal", "coronal", "exactrac"])
+def test_a_cropped_imager_sees_what_the_crop_of_its_views_does(name):
+    imager, setup = Imager.preset(name), Setup(np.zeros(3))
+    whole, part = (
+        one.views(couch=20).project((9, -14, 30), setup)
+        for one in (imager, imager.cropped(40, 100, (90, 64)))
+    )
+    assert part == pytest.approx(whole - (100, 40))
