@@ -13,7 +13,7 @@ from drrsim.errors import InputError
 
 if TYPE_CHECKING:
     from drrsim.anatomy import Patient
-    from drrsim.tracking.run import Run
+    from drrsim.tracking.run import PatientRecord, Run
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,13 @@ class Source:
     position: str | None = None
     center_on_target: bool = False
     still: bool = False
+    isocenter_mm: tuple[float, ...] | None = None
 
     def __call__(self) -> "Patient":
         choices = (None, None) if named_phantom(self.path) else (self.series, self.label)
         patient = open_patient(self.path, self.target, *choices, None, self.position, still=self.still)
+        if self.isocenter_mm is not None:
+            return patient.replace(isocenter=self.isocenter_mm)
         return patient.replace(isocenter=None) if self.center_on_target else patient
 
 
@@ -64,16 +67,20 @@ def remember(run: "Run", sources: list[Source]) -> None:
                 note.write_text(json.dumps(asdict(placed)))
 
 
-def recall(run: "Run") -> list[Source]:
+def recall(patients: "list[PatientRecord]", still: bool) -> list[Source]:
     sources = []
-    for patient in run.patients:
-        if patient.phantom is not None and named_phantom(patient.phantom):
-            sources.append(Source(patient.phantom, position=patient.position))
-            continue
+    for patient in patients:
         try:
-            sources.append(Source(**json.loads(_note(patient.voxels_sha256).read_bytes())))
+            if patient.phantom is not None and named_phantom(patient.phantom):
+                source = Source(patient.phantom)
+            else:
+                source = Source(**json.loads(_note(patient.voxels_sha256).read_bytes()))
         except (OSError, ValueError, TypeError):
             raise InputError("a run holds no patient's data or path; name the PATIENT after it") from None
+        # Another run may have set the same scan up otherwise.
+        sources.append(
+            replace(source, position=patient.position, isocenter_mm=patient.isocenter_mm, still=still)
+        )
     return sources
 
 

@@ -83,7 +83,9 @@ def evaluate(
         shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
         findings = evaluate_run(
             tracker,
-            cohorts.sources_of(patients, target, shared) if patients else cohorts.recall(tracker.run),
+            cohorts.sources_of(patients, target, shared)
+            if patients
+            else cohorts.recall(tracker.run.patients, is_still),
             samples=samples,
             sequences=sequences,
             seed=seed,

@@ -30,7 +30,7 @@ def train(
     minutes: Annotated[
         float | None, typer.Option(help="Finish in this time, preparation included, with fewer steps.")
     ] = None,
-    steps: Annotated[int | None, typer.Option(help="In place of the recipe's.")] = None,
+    steps: Annotated[int | None, typer.Option(help="For each network, in place of the recipe's.")] = None,
     imager: Annotated[str | None, typer.Option(help="orthogonal, synctrax or exactrac.")] = None,
     tubes: options.Tubes = None,
     size: options.Size = None,
@@ -78,9 +78,8 @@ def train(
         changes["degradation"] = degrade
         changes["augmentation"] = {"noise_probability": 0} if degrade.casefold() == "none" else {}
     is_alone = str(after).casefold() == "none"
-    if found.training is not None:
-        changes["training"] = {"after": None} if after else {}
-        changes["training"] |= {} if steps is None else {"steps": steps}
+    if found.training is not None and after:
+        changes["training"] = {"after": None}
     found = found.changed(**changes)
     shared = cohorts.Source("", None, series, label, position, center_on_target, found.motion.kind == "still")
     sources = cohorts.sources_of(patients, target, shared)
@@ -92,6 +91,7 @@ def train(
             sources,
             output,
             minutes=minutes,
+            steps=steps,
             seed=seed,
             after=None if is_alone else after,
             weights=weights,

@@ -74,7 +74,9 @@ def latency(figures: Figures) -> str:
 def _of_run(findings: Findings) -> Iterator[str]:
     figures, training = findings.figures, findings.figures["training"]
     yield _text("h1", f"Evaluation of {figures['network']}")
-    yield _text("p", f"{circumstances(figures)} No deformation, breath or noise is one that training drew.")
+    is_scanned = figures["test"]["motion"] in ("still", "phases")
+    novelty = "The scans are not deformed, and the poses and" if is_scanned else "The deformations, poses and"
+    yield _text("p", f"{circumstances(figures)} {novelty} noise are drawn apart from those of training.")
     yield _text(
         "p",
         f"It was trained for {training['steps']:,} steps in {training['minutes']:.1f} min. "

@@ -12,15 +12,16 @@ import torch
 import drrsim
 from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort, Patients
-from drrsim.engine.backends import Backend, select_backend
+from drrsim.engine.backends import Backend
 from drrsim.evaluation.cases import CONDITIONS, SEQUENCE_FRAMES, SEQUENCE_RATE_HZ, Case, Cases, Images, Plan
 from drrsim.evaluation.errors import Figures, by_phase, position_figures
 from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Example, Findings, Trajectory
 from drrsim.evaluation.overlap import dice_and_iou, hd95_px
-from drrsim.fluoro.colour import colourise
+from drrsim.fluoro.colour import colourise, corr_c2g
 from drrsim.geometry.views import ANGLES
 from drrsim.progress import Progress, unreported
 from drrsim.tracking import Result, Tracker
+from drrsim.tracking.devices import backend_beside
 from drrsim.tracking.filters import LowPass
 
 _AT_ONCE = 8
@@ -45,7 +46,7 @@ def evaluate_run(
     progress: Progress = unreported,
 ) -> Findings:
     """The main figures are for degraded frames if the pipeline learnt from such, or `degrade` names one."""
-    renderer = select_backend(backend, tracker.device.index, threads)
+    renderer = backend_beside(tracker.device, backend, threads)
     cases = Cases(tracker.run, Cohort(patients), seed, renderer, energy_kev, degrade, noise_scale)
     has_restorer = getattr(tracker.reader, "restorer", None) is not None
     is_degraded = degrade.casefold() != "none" if degrade else has_restorer or tracker.run.recipe.degradation
@@ -114,10 +115,12 @@ class Trial:
         self._inhale.append(case.inhale)
         for condition in (*CONDITIONS, "colour"):
             images = self._cases.seen(case.images, case.number, condition.replace("colour", "degraded"))
-            result, offset_mm = self._track(case, colourise(images) if condition == "colour" else images)
+            images = colourise(images) if condition == "colour" else images
+            result, offset_mm = self._track(case, images)
             tally = self._tallies[condition]
             tally.errors_mm.append(offset_mm - case.offset_mm)
-            tally.template_errors_mm.append(plan.matcher(images) - plan.setup.isocenter - case.offset_mm)
+            greys = images if images.ndim == 3 else np.stack([*map(corr_c2g, images)])
+            tally.template_errors_mm.append(plan.matcher(greys) - plan.setup.isocenter - case.offset_mm)
             tally.overlaps += map(dice_and_iou, result.masks, case.labels)
             tally.reasons.update([result.reason] if result.reason else [])
             if condition == self._condition:

@@ -4,6 +4,8 @@ import os
 
 import torch
 
+from drrsim.data.ranks import own_backend
+from drrsim.engine.backends import Backend
 from drrsim.errors import BackendError, InputError
 
 
@@ -21,3 +23,16 @@ def torch_device(name: object = None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise BackendError(f"torch finds no {device} on this machine")
     return device
+
+
+def backend_beside(device: torch.device, backend: str | Backend, threads: int | None) -> Backend:
+    """`auto` renders where the network runs, if it can."""
+    is_auto = str(backend).casefold() == "auto"
+    if str(backend).casefold() == "cpu" or (is_auto and device.type == "cpu"):
+        return own_backend("cpu", None, threads)
+    try:
+        return own_backend(backend, device.index, threads)
+    except BackendError:
+        if not is_auto:
+            raise
+        return own_backend("cpu", None, threads)

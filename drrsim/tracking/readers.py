@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -93,9 +94,7 @@ def load_reader(folder: Path, run: Run, before: Path | bool = True) -> nn.Module
     if isinstance(network, ThicknessNet):
         return ThicknessReader(run, network).eval()
     if run.training.network == "resnet50":
-        return RegressionReader(
-            run, network, load_reader(first_folder, first, False) if first else None
-        ).eval()
+        return RegressionReader(run, network, load_reader(first_folder, first) if first else None).eval()
     return MaskReader(run, network, first.load_network(first_folder) if first else None).eval()
 
 
@@ -109,8 +108,6 @@ def check_before(recipe: Recipe, before: Recipe | None) -> None:
     suitable = _SEGMENTERS if reads_masks else ("restormer",) * (network in _SEGMENTERS)
     if before.training is None or before.training.network not in suitable:
         raise InputError(f"{network} can come after {' or '.join(suitable) or 'no other network'}")
-    shapes = [one.build_imager().shape for one in (before, recipe)]
-    if reads_masks and shapes[0] != shapes[1]:
-        raise InputError(
-            "the masks have {}×{} pixels, and {} reads {}×{}".format(*shapes[0], network, *shapes[1])
-        )
+    imagers = [one.build_imager() for one in (before, recipe)]
+    if reads_masks and not np.array_equal(imagers[0].vectors, imagers[1].vectors):
+        raise InputError(f"the masks are of another imager or size than {network} reads")

@@ -70,7 +70,14 @@ class Judge:
                     return Verdict(UNCERTAIN, None, uncertainty_mm)
                 position_mm += move_mm
         if "position_mm" in reading:
-            position_mm = isocenter_mm + reading["position_mm"]
+            regressed_mm = isocenter_mm + reading["position_mm"]
+            # A regressor stays within its training, wherever its masks lie.
+            if (
+                "target_px" in reading
+                and np.linalg.norm(regressed_mm - position_mm) > self._limits.max_miss_mm
+            ):
+                return Verdict(DISAGREE)
+            position_mm = regressed_mm
         if not self._reach.holds(position_mm - isocenter_mm):
             return Verdict(OUTSIDE)
         return Verdict(None, position_mm, uncertainty_mm)

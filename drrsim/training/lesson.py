@@ -81,6 +81,8 @@ class Lesson(LightningModule):
         rate = learning_rate(training, self.standing.share) * _CUT ** self._plateaus()
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = rate
+        # Dropout and patches then depend on neither a resume nor the other processes.
+        torch.manual_seed(hash((self._run.seed, self.global_step, self.global_rank)) % 2**63)
         batch = self._patches(batch)
         self.standing.samples += len(batch["image"]) * self.trainer.world_size
         loss = scores_of(self._run, self.network, batch)["loss"]
@@ -121,7 +123,9 @@ class Lesson(LightningModule):
             scores = [scores_of(self._run, self.network, batch) for batch in self._held_out]
         self.network.train()
         means = {name: torch.stack([one[name] for one in scores]).mean() for name in scores[0]}
-        means = {"training_loss": torch.stack(self._losses).mean(), **means}
+        # In float16 a step now and then overflows, and is skipped.
+        losses = torch.stack(self._losses)
+        means = {"training_loss": losses[losses.isfinite()].mean(), **means}
         shared = self.trainer.strategy.reduce(torch.stack(list(means.values()))).tolist()
         if not all(map(math.isfinite, shared)):
             raise InputError(f"training diverged by step {self.global_step}; lower training.learning_rate")
@@ -151,10 +155,8 @@ class Lesson(LightningModule):
         patch = next((one for one in self._run.training.patches if self.standing.share < one.until), None)
         if patch is None:
             return batch
-        generator = torch.Generator().manual_seed(self.global_step)
         top, left = (
-            int(torch.randint(max(side - patch.side_px, 0) + 1, (), generator=generator))
-            for side in batch["image"].shape[2:]
+            int(torch.randint(max(side - patch.side_px, 0) + 1, ())) for side in batch["image"].shape[2:]
         )
         rows, columns = slice(top, top + patch.side_px), slice(left, left + patch.side_px)
         return {name: batch[name][: patch.samples, :, rows, columns] for name in ("image", "clean")}

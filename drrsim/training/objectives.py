@@ -15,9 +15,13 @@ from drrsim.tracking.run import Run
 
 Scores = dict[str, Tensor]
 
-_DICE = DiceLoss(sigmoid=True, batch=True)
+_DICE_LOSSES = {
+    "duck-net": DiceLoss(sigmoid=True, batch=True),
+    "transunet": DiceLoss(sigmoid=True, batch=True, squared_pred=True),
+}
 # The centroid's loss is quadratic up to this error, so that a few lost targets do not drown the rest.
 _FINE_ERROR_MM = 1.0
+_GROSS_MISS = 30
 _CENTER_WEIGHT, _THICKNESS_WEIGHT, _CHECKS_WEIGHT = 0.5, 2.0, 0.2
 
 
@@ -41,7 +45,7 @@ def _segmentation(run: Run, network: nn.Module, batch: Batch) -> Scores:
     logits, labels = network(_singly(batch["image"])).float(), _singly(batch["label"])
     entropy, weight = functional.binary_cross_entropy_with_logits(logits, labels), run.training.dice_weight
     return {
-        "loss": weight * _DICE(logits, labels) + (1 - weight) * entropy,
+        "loss": weight * _DICE_LOSSES[run.training.network](logits, labels) + (1 - weight) * entropy,
         "dice": _dice(logits > 0, labels),
     }
 
@@ -100,8 +104,9 @@ def _tracking(run: Run, network: nn.Module, batch: Batch) -> Scores:
             seen.center_px * run.pixel_mm, target_px * run.pixel_mm, reduction="none", beta=_FINE_ERROR_MM
         )
         errors_px = (seen.center_px - target_px).detach()
-        # Laplace's likelihood, whose scale is the standard error over √2.
-        surprise = seen.log_error_px + (2**0.5 * errors_px.abs() / seen.log_error_px.exp()).clamp(max=30)
+        # Laplace's likelihood, whose scale is the standard error over √2, with a gentler tail.
+        misses = 2**0.5 * errors_px.abs() / seen.log_error_px.exp()
+        surprise = seen.log_error_px + _GROSS_MISS * (misses / _GROSS_MISS).log1p()
         checks = (
             _mean_where(is_present, surprise)
             + 2 * functional.binary_cross_entropy_with_logits(seen.presence, is_present)

@@ -11,14 +11,14 @@ import torch
 from drrsim import models
 from drrsim.arguments import one_of, positive
 from drrsim.data.cohort import Cohort, Patients
-from drrsim.data.ranks import find_rank, own_backend, own_threads
+from drrsim.data.ranks import find_rank, local_ranks, own_threads
 from drrsim.data.recipes import BUILT_IN, Recipe
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.staging import nearest_folder
 from drrsim.io.paths import PathName
 from drrsim.progress import Progress, unreported
-from drrsim.tracking.devices import torch_device
+from drrsim.tracking.devices import backend_beside, torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, CHECKPOINT, CURVES, CURVES_PICTURE, DESCRIPTION, WEIGHTS, Run
 from drrsim.training.fitting import PRECISIONS, Stage, Workshop, fit, options_of, refuse_another
@@ -26,7 +26,9 @@ from drrsim.training.lesson import Watcher
 
 _FILES = (WEIGHTS, CHECKPOINT, f".{CHECKPOINT}", CURVES, CURVES_PICTURE, DESCRIPTION)
 # The stages of a pipeline see the same images.
-_SHARED_SETTINGS = ("imager", "size_px", "pose", "motion")
+_SHARED_SETTINGS = ("imager", "size_px", "pose", "motion", "render")
+# A regressor of masks sees no image itself, so what its recipe says of images is for its masker.
+_MASKER_SETTINGS = ("label", "failures", "degradation", "degraded_share", "augmentation")
 
 
 def train(
@@ -35,6 +37,7 @@ def train(
     output: PathName,
     *,
     minutes: float | None = None,
+    steps: int | None = None,
     seed: int = 0,
     after: PathName | None = None,
     weights: PathName | None = None,
@@ -51,23 +54,42 @@ def train(
 ) -> Run:
     """Writes a run to the folder `output`, or resumes the one there.
 
-    `minutes` bounds the whole time, preparation included. `after` is a finished run to use as the pipeline's
+    `minutes` bounds the whole time, preparation included. `steps` replaces those of each network.
+    `after` is a finished run to use as the pipeline's
     first network, in place of training `training.after`. `weights` is a published Restormer to start from.
     """
     started_s = time.monotonic() if _started_s is None else _started_s
     recipe, folder, is_first = Recipe.load(recipe), Path(output).expanduser(), not find_rank().number
     seconds = math.inf if minutes is None else 60 * float(positive("minutes", minutes, ()))
     before = _recipe_before(recipe, after)
+    if steps is not None:
+        recipe = recipe.changed(training={"steps": steps})
+        before = before and before.changed(training={"steps": steps})
     networks = [one.training.network for one in (before, recipe) if one and one.training]
     if weights is not None and networks[0] != "restormer":
         raise InputError("published weights are for a recipe that trains restormer")
     if after is not None and Path(after).expanduser().resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{after} is an input, so it cannot lie in the output")
+    if (
+        after is not None
+        and not overwrite
+        and (folder / BEFORE / DESCRIPTION).exists()
+        and Run.read(folder / BEFORE).model_dump() != Run.read(after).model_dump()
+    ):
+        raise InputError(f"{folder / BEFORE} holds another first network; pass --overwrite to replace it")
     has_before = before is not None or after is not None
     earlier = None if overwrite else _unfinished(folder, recipe, seed, has_before)
 
-    renderer = own_backend(backend, None if str(device).casefold() == "cpu" else device, threads)
-    trains_on = torch_device(renderer.device_name if renderer.name != "cpu" and device is None else device)
+    trains_on = torch_device(device)
+    if (
+        trains_on.type == "cuda"
+        and find_rank().world_size > 1
+        and (device or torch.cuda.device_count() < local_ranks())
+    ):
+        raise InputError(
+            "under torchrun each process takes the GPU of its rank; let all see every GPU, and give no device"
+        )
+    renderer = backend_beside(trains_on, backend, threads)
     torch.set_num_threads(own_threads(threads))
     shop = Workshop(
         Cohort(patients),
@@ -87,9 +109,7 @@ def train(
             _clear(folder)
         if after is not None:
             _clear(folder / BEFORE)
-            (folder / BEFORE).mkdir(parents=True, exist_ok=True)
-            for name in (WEIGHTS, DESCRIPTION):
-                shutil.copyfile(Path(after).expanduser() / name, folder / BEFORE / name)
+            copy_run(Path(after).expanduser(), folder / BEFORE)
 
     stage = Stage(recipe, folder, earlier, started_s, seconds, has_before, weights, make_room)
     if before is not None:
@@ -119,7 +139,8 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
         check_before(recipe, None if after is None else Run.finished(after).recipe)
         return None
     settings, name = recipe.to_dict(), one_of("training.after", recipe.training.after, BUILT_IN)
-    before = Recipe(**Recipe.load(name).to_dict() | {key: settings[key] for key in _SHARED_SETTINGS})
+    shared = _SHARED_SETTINGS + _MASKER_SETTINGS * (recipe.training.reads == "masks")
+    before = Recipe(**Recipe.load(name).to_dict() | {key: settings[key] for key in shared})
     check_before(recipe, before)
     return before
 
@@ -140,6 +161,14 @@ def _unfinished(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Ru
     if run is not None and run.outcome is not None:
         raise InputError(f"{folder} holds a finished run; choose another folder, or pass --overwrite")
     return run
+
+
+def copy_run(source: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if Run.read(source).has_before:
+        copy_run(source / BEFORE, folder / BEFORE)
+    for name in (WEIGHTS, DESCRIPTION):
+        shutil.copyfile(source / name, folder / name)
 
 
 def _clear(folder: Path) -> None:

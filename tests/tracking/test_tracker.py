@@ -12,6 +12,7 @@ from drrsim.fluoro.colour import colourise
 from drrsim.tracking.export import export
 from drrsim.tracking.poses import nominal_views, trained_views
 from drrsim.tracking.run import Run
+from drrsim.tracking.verdict import Judge
 
 
 @pytest.fixture(scope="module")
@@ -186,3 +187,15 @@ def test_a_damaged_run_is_named(tracker_run, tmp_path, name, spoil, cause):
     (folder / name).write_bytes(spoil((folder / name).read_bytes()))
     with pytest.raises(InputError, match=cause):
         Tracker.load(folder)
+
+
+def test_a_regressor_is_not_believed_against_its_masks(tracker):
+    def verdict(masks_at_mm, regressed_mm):
+        pixels = tracker.views.project(tracker.setup.isocenter + masks_at_mm, tracker.setup)
+        reading = {"target_px": pixels, "position_mm": np.array(regressed_mm)}
+        return Judge(tracker.run, tracker.limits).verdict(reading, tracker.views, tracker.setup)
+
+    assert verdict((0, 0, 5), (0, 1, 6)).position_mm == pytest.approx(
+        tracker.setup.isocenter + np.array([0, 1, 6])
+    )
+    assert verdict((0, 0, 60), (0, 0, 12)).position_mm is None

@@ -37,6 +37,9 @@ def test_yan_et_als_pipeline_learns_and_tracks_colour_frames(small_thorax, tmp_p
     assert curves(tmp_path / "restorer")["psnr_db"][-1] > 25
     assert curves(tmp_path / "run")["dice"][-1] > 0.7
 
+    drrsim.train(restorer, [small_thorax], tmp_path / "other/before", steps=1, **train)
+    with pytest.raises(InputError, match="another first network"):
+        drrsim.train(segmenter, [small_thorax], tmp_path / "other", after=tmp_path / "restorer", **train)
     with pytest.raises(InputError, match="only restores"):
         Tracker.load(tmp_path / "restorer")
     (tmp_path / "restorer").rename(tmp_path / "elsewhere")
