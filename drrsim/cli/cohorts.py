@@ -53,9 +53,10 @@ def sources_of(paths: list[str], targets: list[str] | None, shared: Source) -> l
     ]
 
 
-def remember(run: "Run", sources: list[Source]) -> None:
+def remember(patients: "list[PatientRecord]", sources: list[Source]) -> None:
     """A path may hold a patient's name, so it stays with the user, and out of a run that may be shared."""
-    for patient, source in zip(run.patients, sources, strict=True):
+    for patient in patients:
+        source = sources[patient.patient]
         if patient.phantom is None:
             # A read-only home only means that evaluate will ask for the patient.
             with suppress(OSError):
@@ -82,6 +83,18 @@ def recall(patients: "list[PatientRecord]", still: bool) -> list[Source]:
             replace(source, position=patient.position, isocenter_mm=patient.isocenter_mm, still=still)
         )
     return sources
+
+
+def test_source(
+    run: "Run", own: "PatientRecord | None", paths: list[str], targets: list[str] | None, shared: Source
+) -> Source:
+    """The one patient that is named, or else `own`, or the one that the run left out or has learnt."""
+    own = own or run.left_out or (run.patients[0] if len(run.patients) == 1 else None)
+    if len(paths) == 1:
+        return sources_of(paths, targets, shared)[0]
+    if paths or own is None:
+        raise InputError("name one PATIENT, who is not among those that trained the run")
+    return recall([own], False)[0]
 
 
 def _absolute(name: str) -> str:

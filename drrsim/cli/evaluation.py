@@ -33,7 +33,10 @@ def evaluate(
     ] = None,
     samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="Test pairs.")] = 1000,
     sequences: Annotated[
-        int, typer.Option(min=0, max=1000, help="Breathing sequences of 5 s, to grade.")
+        int,
+        typer.Option(
+            min=0, max=1000, help="Breathing sequences: of 5 s to grade, or for forecasts with no trace."
+        ),
     ] = 3,
     seed: int = 0,
     energy_kev: Annotated[float | None, typer.Option(help="Test at another photon energy.")] = None,
@@ -44,6 +47,19 @@ def evaluate(
         float, typer.Option(min=0, max=10, help="Multiplies the degradation's noise.")
     ] = 1,
     before: options.Before = None,
+    forecast: Annotated[
+        bool,
+        typer.Option("--forecast", help="Test a tracker's forecasts. A forecasting network's always are."),
+    ] = False,
+    trace: Annotated[
+        list[Path] | None, typer.Option(help="Measured breathing for the forecasts. Give any number.")
+    ] = None,
+    columns: options.Columns = None,
+    max_gap_s: options.MaxGap = None,
+    duration: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Of each recording: 300 of a trace, or else 60.")
+    ] = None,
+    second_day: options.SecondDay = None,
     target: options.Targets = None,
     series: options.Series = None,
     label: options.Label = None,
@@ -74,13 +90,43 @@ def evaluate(
 
         findings = compare(read_positions(subject), read_positions(reference))
     else:
+        from drrsim.evaluation.forecasts import evaluate_forecasts
         from drrsim.evaluation.trial import evaluate_run
+        from drrsim.io import read_trace
+        from drrsim.tracking.devices import backend_beside
 
         tracker = opening.open_tracker(subject, before, device, threads)
         if not patients and (target or series or position or center_on_target or label is not None):
             raise InputError("options that choose a patient's parts need the PATIENT too")
         is_still = tracker.run.recipe.motion.kind == "still"
         shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
+        if forecast or trace or tracker.run.recipe.task == "forecasting":
+            if energy_kev is not None or noise_scale != 1:
+                raise InputError("forecasts are tested at the run's own energy and noise level")
+            adapter = getattr(tracker, "adapter", None)
+            findings = evaluate_forecasts(
+                subject,
+                tracker,
+                cohorts.test_source(
+                    tracker.run, adapter and adapter.patient, patients or [], target, shared
+                )(),
+                backend_beside(tracker.device, backend, threads),
+                second_scan=None if second_day is None else cohorts.Source(second_day)(),
+                traces=[read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()],
+                recordings=max(sequences, 1),
+                duration_s=(300 if trace else 60) if duration is None else duration,
+                seed=seed,
+                degrade=degrade,
+                progress=with_progress,
+            )
+            conclude(
+                findings,
+                page.with_name("forecasts.html") if tracker.run.reach and not output else page,
+                as_json,
+            )
+            return
+        if second_day or duration:
+            raise InputError("--second-day and --duration belong to --forecast")
         findings = evaluate_run(
             tracker,
             cohorts.sources_of(patients, target, shared)
@@ -96,6 +142,10 @@ def evaluate(
             threads=threads,
             progress=with_progress,
         )
+    conclude(findings, page, as_json)
+
+
+def conclude(findings: "Findings", page: Path, as_json: bool) -> None:
     save_report(findings, page)
     if as_json:
         print_json({**findings.figures, "report": str(page)})
@@ -126,21 +176,36 @@ def report_path(path: Path, replaces_reports: bool) -> Path:
 
 
 def save_report(findings: "Findings", page: Path) -> None:
-    from drrsim.evaluation.report import html_of
+    from drrsim.evaluation import forecast_report, pages, report
     from drrsim.io.output.staging import staged_file
 
+    kinds = {
+        "studies": forecast_report.of_studies,
+        "methods": forecast_report.of_forecasts,
+        "test": report.of_run,
+    }
+    parts = next((parts for key, parts in kinds.items() if key in findings.figures), report.of_trajectory)
     with staged_file(page) as draft, staged_file(page.with_suffix(".json")) as figures:
-        draft.write_text(html_of(findings), encoding="utf-8")
+        draft.write_text(pages.page(parts(findings)), encoding="utf-8")
         figures.write_text(json.dumps(findings.figures, indent=2, allow_nan=False))
 
 
 def show(figures: dict[str, Any]) -> None:
-    from drrsim.evaluation import report, tables
+    from drrsim.evaluation import forecast_report, report, tables
 
-    if "test" not in figures:
+    if "studies" in figures:
+        print(forecast_report.method_of_studies(figures))
+        for study in forecast_report.studies(figures):
+            print_table(*study)
+    elif "methods" in figures:
+        print(forecast_report.circumstances(figures))
+        for table in (forecast_report.by_horizon, forecast_report.at_last_step, forecast_report.by_recording):
+            print_table(*table(figures))
+        print(forecast_report.interval(figures), report.latency(figures))
+    elif "test" in figures:
+        print(report.circumstances(figures))
+        for table in (tables.errors, tables.by_condition, tables.traps):
+            print_table(*table(figures))
+        print(report.latency(figures))
+    else:
         print_table(*tables.errors(figures))
-        return
-    print(report.circumstances(figures))
-    for table in (tables.errors, tables.by_condition, tables.traps):
-        print_table(*table(figures))
-    print(report.latency(figures))

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from drrsim.cli.parsing import parse_counts, parse_point, parse_size
 from drrsim.errors import InputError
@@ -65,17 +65,22 @@ def open_imager(name: str, tubes: str | None, size: str | None) -> "Imager":
     return imager if size is None else imager.resized(parse_size(size))
 
 
-def open_tracker(
-    run: Path, before: str | None, device: str | None, threads: int | None, **limits: float | None
-) -> "Tracker":
-    from drrsim.data.ranks import own_threads
-    from drrsim.tracking import Tracker
+def limit_torch(threads: int | None) -> None:
+    import torch
 
-    import torch  # isort: skip
+    from drrsim.data.ranks import own_threads
 
     torch.set_num_threads(own_threads(threads))
+
+
+def open_tracker(
+    run: Path, before: str | None, device: str | None, threads: int | None, **limits: Any
+) -> "Tracker":
+    from drrsim.tracking import Tracker
+
+    limit_torch(threads)
     first = before is None or (before.casefold() != "none" and before)
-    return Tracker.load(run, patient=None, before=first, device=device, **limits)
+    return Tracker.load(run, before=first, device=device, **limits)
 
 
 def expanded(name: str | Path) -> Path:

@@ -23,6 +23,16 @@ CenterOnTarget = Annotated[
 CacheGib = Annotated[
     float | None, typer.Option(help="Memory for prepared patients. By default a quarter of the machine's.")
 ]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder from drrsim train.")]
+Fps = Annotated[float | None, typer.Option(help="For folders of PNG files.")]
+Columns = Annotated[
+    str | None, typer.Option(metavar="NAMES", help="The trace's columns, such as time_ms,-,inhale.")
+]
+MaxGap = Annotated[float | None, typer.Option(help="Bridge the trace's gaps up to this long.")]
+SecondDay = Annotated[
+    str | None,
+    typer.Option(metavar="PATIENT", help="The treatment day's scan, from drrsim motion --align-to."),
+]
 Before = Annotated[
     str | None,
     typer.Option(metavar="RUN", help="Another run for the pipeline's first network, or none to do without."),

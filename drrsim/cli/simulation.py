@@ -31,11 +31,9 @@ def simulate(
     period_s: Annotated[float | None, typer.Option(help="The length of a breath. By default 4.")] = None,
     seed: Annotated[int, typer.Option(help="Of the signal and the noise.")] = 0,
     start_s: Annotated[float | None, typer.Option(help="Begin this far into the trace.")] = None,
-    columns: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="The trace's columns, such as time_ms,-,inhale.")
-    ] = None,
+    columns: options.Columns = None,
     rate_hz: Annotated[float | None, typer.Option(help="The rate of a trace that has no times.")] = None,
-    max_gap_s: Annotated[float | None, typer.Option(help="Bridge the trace's gaps up to this long.")] = None,
+    max_gap_s: options.MaxGap = None,
     one_loop: Annotated[
         bool | None, typer.Option(help="End the trace where it repeats itself. By default only Calypso's.")
     ] = None,

@@ -17,13 +17,12 @@ if TYPE_CHECKING:
     from drrsim.io.films import Film
     from drrsim.tracking import Tracker
 
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder from drrsim train.")]
 Angle = Annotated[str | None, typer.Option(metavar="DEGREES", help="For folders of PNG files.")]
 _OF_A_SEQUENCE = ("trajectory", "views", "animation", "contact_sheet")
 
 
 def track(
-    run: RunPath,
+    run: options.RunPath,
     frames: Annotated[
         list[Path],
         typer.Argument(
@@ -41,7 +40,13 @@ def track(
     ] = "zero-phase",
     cutoff_hz: Annotated[float | None, typer.Option(help="Of the Butterworth filter.")] = None,
     before: options.Before = None,
-    fps: Annotated[float | None, typer.Option(help="For folders of PNG files.")] = None,
+    latency_ms: Annotated[
+        float | None, typer.Option(help="Also forecast this far ahead, from past frames only.")
+    ] = None,
+    predictor: Annotated[
+        str | None, typer.Option(help="linear or hold, for a run that does not forecast itself.")
+    ] = None,
+    fps: options.Fps = None,
     gantry: Angle = None,
     couch: Angle = None,
     device: options.Device = None,
@@ -71,8 +76,9 @@ def track(
             and file.stem in _OF_A_SEQUENCE
         ):
             raise InputError(f"{file} belongs to the sequence, so it cannot be the output too")
-    limits = (
-        {"cutoff_hz": None} if filtering == "none" else {} if cutoff_hz is None else {"cutoff_hz": cutoff_hz}
+    given = {"cutoff_hz": cutoff_hz, "latency_ms": latency_ms, "predictor": predictor}
+    limits = {name: value for name, value in given.items() if value is not None} | dict.fromkeys(
+        ["cutoff_hz"] * (filtering == "none")
     )
     tracker = opening.open_tracker(run, before, device, threads, **limits)
     from drrsim.cli.following import follow
@@ -99,7 +105,7 @@ def track(
 
 
 def export(
-    run: RunPath,
+    run: options.RunPath,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="By default model.onnx in RUN.")
     ] = None,
@@ -131,21 +137,14 @@ def _open_film(
     tracker: "Tracker", paths: list[Path], fps: float | None, gantry: str | None, couch: str | None
 ) -> "Film":
     from drrsim.geometry.views import ANGLES
-    from drrsim.io.films import read_pictures, read_simulated
+    from drrsim.io.films import read_film
 
-    tubes = tracker.imager.tubes
-    if len(paths) == 1:
-        film = read_simulated(paths[0], tubes)
-        if (fps, gantry, couch) != (None,) * 3:
-            raise InputError(
-                "a simulated sequence states its own times and angles; leave out --fps, --gantry and --couch"
-            )
+    film = read_film(paths, tracker.imager.tubes, fps)
+    if film.views is not None:
+        if (gantry, couch) != (None, None):
+            raise InputError("a simulated sequence states its own angles; leave out --gantry and --couch")
         return film
-    if len(paths) != len(tubes):
-        raise InputError(f"name a folder for each of the run's tubes, {tubes}, not {len(paths)}")
-    if fps is None:
-        raise InputError("PNG files hold no times; give --fps")
-    film, angles_deg = read_pictures(paths, fps), [tracker.views.poses[0][name] for name in ANGLES]
+    angles_deg = [tracker.views.poses[0][name] for name in ANGLES]
     for place, (name, text) in enumerate({"gantry": gantry, "couch": couch}.items()):
         low, high = getattr(tracker.run.recipe.pose, f"{name}_deg")[:2]
         if text is None and low != high:

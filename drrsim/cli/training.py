@@ -46,6 +46,10 @@ def train(
     weights: Annotated[
         Path | None, typer.Option(help="Restormer's published weights, to start from.")
     ] = None,
+    leave_out: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Keep back this patient as the test, counting from 0, or write none."),
+    ] = None,
     precision: Annotated[str, typer.Option(help="auto, bfloat16, float16 or float32.")] = "auto",
     seed: int = 0,
     series: options.Series = None,
@@ -80,6 +84,11 @@ def train(
     is_alone = str(after).casefold() == "none"
     if found.training is not None and after:
         changes["training"] = {"after": None}
+    left = None
+    if str(leave_out).casefold() == "none" and leave_out and found.training is not None:
+        changes["training"] = changes.get("training", {}) | {"leaves_out": False}
+    elif leave_out is not None:
+        left = int(parsing.parse_numbers("--leave-out", leave_out, 1, "0")[0])
     found = found.changed(**changes)
     shared = cohorts.Source("", None, series, label, position, center_on_target, found.motion.kind == "still")
     sources = cohorts.sources_of(patients, target, shared)
@@ -95,6 +104,7 @@ def train(
             seed=seed,
             after=None if is_alone else after,
             weights=weights,
+            leave_out=left,
             precision=precision,
             backend=backend,
             device=device,
@@ -108,7 +118,7 @@ def train(
         )
     if find_rank().number:
         return
-    cohorts.remember(run, sources)
+    cohorts.remember([*run.patients, *filter(None, [run.left_out])], sources)
     outcome, seconds = run.outcome, time.monotonic() - started_s
     assert outcome is not None
     if as_json:
@@ -119,7 +129,9 @@ def train(
         f"{outcome.precision}, in {seconds / 60:.1f} min. Validation: {_listed(outcome.validation)}.\nWrote "
         f"{printable(output)}."
     )
-    if run.reach is not None:
+    if run.left_out is not None:
+        print(f"{printable(patients[run.left_out.patient])} was left out as the test.")
+    if run.recipe.task != "restoration":
         print(f"Test it with: drrsim evaluate {printable(output)}")
 
 

@@ -56,7 +56,7 @@ def sequence(breathing: Breathing, motion: Breaths, draws: Draws, scene: int) ->
         try:
             course = breathing.follow(
                 signal,
-                baseline_mm=motion.max_baseline_mm * in_unit_ball(*baseline),
+                baseline_mm=motion.baseline_mm + motion.max_baseline_mm * in_unit_ball(*baseline),
                 heartbeat_mm=motion.heartbeat_mm,
             )
         except InputError as error:

@@ -56,7 +56,7 @@ class Stream:
             raise InputError("there are no patients to draw samples from")
         draws = Draws(seed, cohort.role if split is None else split)
         if not draws.is_training:
-            recipe = recipe.changed(augmentation=None, reuse=1)
+            recipe = recipe.changed(augmentation=None, reuse=1, order={"distinct_scenes": None})
         return cls(recipe, cohort, draws)
 
 
@@ -160,7 +160,7 @@ class Sampler:
 
     def _expose(self, takes: Numbers) -> Iterator[tuple[int, Take]]:
         settings, draws = self._stream.recipe.failures, self._stream.draws
-        scenes = self._scenes.fetch(takes // self.schedule.uses, self._shoot)
+        scenes = self._scenes.fetch(self.schedule.scenes(takes), self._shoot)
         images = self.backend.joined([scene.layers["clean"] for scene in scenes])
         count = len(images) // len(takes)
         if settings.scatter.probability or settings.inhale.probability:

@@ -24,7 +24,7 @@ class Schedule:
     def __init__(self, recipe: Recipe, patient_count: int, draws: Draws) -> None:
         self._draws, self._patient_count = draws, patient_count
         self.uses, self._mixed = recipe.reuse, recipe.scenes_at_once
-        self.windows = recipe.windows_per_scene
+        self.windows, self._distinct = recipe.windows_per_scene, recipe.order.distinct_scenes
         groups = -(-patient_count // recipe.order.patients_at_once)
         self._group_edges = np.arange(groups + 1) * patient_count // groups
         # Turns start at one scene each and double, so that even a few samples cover the whole cohort.
@@ -35,13 +35,17 @@ class Schedule:
     def origins(self, samples: Numbers) -> Origins:
         """Scenes go in blocks. Each use of a block gives all its windows, shuffled."""
         if self.uses == self.windows == 1:
-            return Origins(samples, samples, np.zeros_like(samples))
+            return Origins(self.scenes(samples), samples, np.zeros_like(samples))
         size = self._mixed * self.windows
         sweeps, places = np.divmod(samples, size)
         members, frames = np.divmod(self._shuffled(Purpose.SHUFFLE, sweeps, places, size), self.windows)
         blocks, uses = np.divmod(sweeps, self.uses)
-        scenes = blocks * self._mixed + members
-        return Origins(scenes, scenes * self.uses + uses, frames)
+        takes = (blocks * self._mixed + members) * self.uses + uses
+        return Origins(self.scenes(takes), takes, frames)
+
+    def scenes(self, takes: Numbers) -> Numbers:
+        scenes = takes // self.uses
+        return scenes if self._distinct is None else scenes % self._distinct
 
     def patients(self, scenes: Numbers) -> Numbers:
         """Each round shuffles the cohort into groups, whose members then take a scene each in turn."""

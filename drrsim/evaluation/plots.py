@@ -9,21 +9,29 @@ from drrsim.evaluation.findings import Example
 from drrsim.io.output.trace_plot import stretches
 
 _WIDTH_IN = 9
-_COLOURS = {
+COLOURS = {
     "tracker": "#d9480f",
     "causal filter": "#9c36b5",
     "zero-phase filter": "#2b8a3e",
     "template matching": "#1971c2",
     "constant guess": "#868e96",
+    "forecast": "#c2255c",
+    "base model": "#9c36b5",
+    "base model, less its offset": "#e599f7",
+    "mean of the labels": "#f59f00",
+    "hold, true positions": "#1971c2",
+    "linear, true positions": "#2b8a3e",
+    "constant mean": "#868e96",
 }
 
 
 def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Floats | None) -> Figure:
-    """The axes share one scale, and frames with no position are shaded."""
+    """The axes share one scale, and frames with no position in the first estimate are shaded."""
     figure = Figure((_WIDTH_IN, 4.8), layout="constrained")
     drawn = {name: curve for name, curve in estimates_mm.items() if name != "constant guess"}
-    lost = np.isnan(drawn["tracker"]).any(axis=1)
-    known_mm = np.vstack([drawn["tracker"][~lost], *([] if truth_mm is None else [truth_mm])])
+    own_mm = next(iter(drawn.values()))
+    lost = np.isnan(own_mm[:, 0])
+    known_mm = np.vstack([own_mm[~lost], *([] if truth_mm is None else [truth_mm])])
     step_s = np.median(np.diff(times_s)) if len(times_s) > 1 else 1
     starts, stops = stretches(lost).T
     spells_s = np.column_stack([times_s[starts] - step_s / 2, times_s[stops - 1] - times_s[starts] + step_s])
@@ -35,7 +43,7 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
                 times_s,
                 curve_mm[:, axis],
                 ".-",
-                color=_COLOURS[name],
+                color=COLOURS[name],
                 linewidth=0.8,
                 markersize=2,
                 label=name,
@@ -59,7 +67,7 @@ def error_spread(errors_mm: dict[str, Floats]) -> Figure:
     for name, errors in errors_mm.items():
         lengths_mm = np.sort(np.linalg.norm(errors, axis=1))
         overall.plot(
-            lengths_mm, 100 * np.arange(1, len(errors) + 1) / len(errors), color=_COLOURS[name], label=name
+            lengths_mm, 100 * np.arange(1, len(errors) + 1) / len(errors), color=COLOURS[name], label=name
         )
     overall.axvline(SUCCESS_MM, color="black", linewidth=0.6, linestyle="--")
     overall.set(xlim=(0.03, 50), xscale="log", ylim=(0, 101))
@@ -78,7 +86,7 @@ def error_by_phase_and_noise(phases: list[Figures], conditions: dict[str, Figure
     figure = Figure((_WIDTH_IN, 3), layout="constrained")
     by_phase, by_noise = figure.subplots(1, 2, width_ratios=(2, 3))
     heights_mm = [phase.get("rms_mm", np.nan) for phase in phases]
-    by_phase.bar([np.mean(phase["inhale"]) for phase in phases], heights_mm, 0.16, color=_COLOURS["tracker"])
+    by_phase.bar([np.mean(phase["inhale"]) for phase in phases], heights_mm, 0.16, color=COLOURS["tracker"])
     by_phase.set(xlim=(0, 1), xlabel="from exhale to inhale", ylabel="RMS error, mm")
     matched = [one["template_matching"] for one in conditions.values()]
     for name, offset, rows in (
@@ -86,7 +94,7 @@ def error_by_phase_and_noise(phases: list[Figures], conditions: dict[str, Figure
         ("template matching", 0.2, matched),
     ):
         heights_mm = [row.get("rms_mm", np.nan) for row in rows]
-        by_noise.bar(np.arange(len(rows)) + offset, heights_mm, 0.4, color=_COLOURS[name], label=name)
+        by_noise.bar(np.arange(len(rows)) + offset, heights_mm, 0.4, color=COLOURS[name], label=name)
     by_noise.set_xticks(range(len(conditions)), [name.replace(" ", "\n") for name in conditions])
     by_noise.margins(y=0.25)
     by_noise.legend(frameon=False, ncols=2, loc="upper left")
@@ -100,7 +108,7 @@ def examples(shown: list[Example]) -> Figure:
         part.suptitle(example.caption, fontsize=10)
         for axes, image, label, mask in zip(part.subplots(1, tubes), *example[1:], strict=True):
             axes.imshow(image, cmap="gray")
-            for outline, colour in ((label, "#51cf66"), (mask, _COLOURS["tracker"])):
+            for outline, colour in ((label, "#51cf66"), (mask, COLOURS["tracker"])):
                 if outline.any():
                     axes.contour(outline, [0.5], colors=colour, linewidths=0.8)
             axes.set_axis_off()

@@ -1,28 +1,11 @@
-"""One HTML page that needs no other file, and no network."""
+"""The pages of a tracker, and of a trajectory beside its reference."""
 
-import base64
 from collections.abc import Iterator
-from html import escape
-from io import BytesIO
 
-from matplotlib.figure import Figure
-
-from drrsim.evaluation import plots, tables
+from drrsim.evaluation import pages, plots, tables
 from drrsim.evaluation.errors import Figures
-from drrsim.evaluation.findings import FORMAT, Findings
+from drrsim.evaluation.findings import Findings
 
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #212529; background: white;
-  max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #dee2e6 }
-img { width: 100% }
-div { overflow-x: auto; margin: 1rem 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-caption { text-align: left; font-weight: 600; white-space: nowrap }
-th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #e9ecef }
-thead th { font-weight: normal; color: #495057 }
-tbody th { text-align: left; font-weight: normal; padding-left: 0; white-space: nowrap }
-"""
 _TERMS = (
     "RMS is over the three axes, which is the Euclidean RMS divided by √3. The median and the 95th "
     "percentile are Euclidean. Found and within 2 mm are shares of all frames; the other figures are of "
@@ -35,15 +18,6 @@ _GRADES = (
     "tenth of the frames are lost."
 )
 _MOST_PLOTTED_SEQUENCES = 8
-
-
-def html_of(findings: Findings) -> str:
-    parts = _of_run(findings) if "test" in findings.figures else _of_trajectory(findings)
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{FORMAT}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
-    )
 
 
 def circumstances(figures: Figures) -> str:
@@ -63,93 +37,77 @@ def circumstances(figures: Figures) -> str:
 def latency(figures: Figures) -> str:
     times = figures["latency"]
     if not times["calls"]:
-        return "No pair gave a position, so there is no latency to report."
+        return "No frame gave a position, so there is no latency to report."
     where = f"{times['threads']} CPU threads" if times["device"] == "cpu" else times["device"]
     return (
-        f"From a pair to a position takes {times['median_ms']:.1f} ms at the median and "
+        f"From the images to a position takes {times['median_ms']:.1f} ms at the median and "
         f"{times['p99_ms']:.1f} ms at the 99th percentile, on {where}."
     )
 
 
-def _of_run(findings: Findings) -> Iterator[str]:
+def of_run(findings: Findings) -> Iterator[str]:
     figures, training = findings.figures, findings.figures["training"]
-    yield _text("h1", f"Evaluation of {figures['network']}")
+    yield pages.text("h1", f"Evaluation of {figures['network']}")
     is_scanned = figures["test"]["motion"] in ("still", "phases")
     novelty = "The scans are not deformed, and the poses and" if is_scanned else "The deformations, poses and"
-    yield _text("p", f"{circumstances(figures)} {novelty} noise are drawn apart from those of training.")
-    yield _text(
+    yield pages.text("p", f"{circumstances(figures)} {novelty} noise are drawn apart from those of training.")
+    yield pages.text(
         "p",
         f"It was trained for {training['steps']:,} steps in {training['minutes']:.1f} min. "
         f"{latency(figures)}",
     )
     yield from _positions(findings)
-    yield _text("h2", "Masks")
+    yield pages.text("h2", "Masks")
     if "dice" in figures["tracker"]:
-        yield _table(tables.masks(figures))
-    yield _picture(plots.examples(findings.examples), "Test images with their labels and the network's masks")
-    yield _text("p", "The label is green, and the network's mask orange.")
-    yield _text("h2", "Breathing phase and noise")
-    yield _picture(
+        yield pages.table(tables.masks(figures))
+    yield pages.picture(
+        plots.examples(findings.examples), "Test images with their labels and the network's masks"
+    )
+    yield pages.text("p", "The label is green, and the network's mask orange.")
+    yield pages.text("h2", "Breathing phase and noise")
+    yield pages.picture(
         plots.error_by_phase_and_noise(figures["by_phase"], figures["by_condition"]),
         "Error by phase and by noise",
     )
-    yield from map(_table, (tables.by_phase(figures), tables.by_condition(figures)))
-    yield _text(
+    yield from map(pages.table, (tables.by_phase(figures), tables.by_condition(figures)))
+    yield pages.text(
         "p", "Every row shows the same pairs. A variance is that of Gaussian noise, in greys of 0 to 255."
     )
-    yield _text("h2", "Refusals")
+    yield pages.text("h2", "Refusals")
     refusals = ", ".join(f"{reason} ({count})" for reason, count in figures["tracker"]["refusals"].items())
-    yield _text("p", f"Test pairs with no position: {refusals or 'none'}.")
-    yield _table(tables.traps(figures))
+    yield pages.text("p", f"Test pairs with no position: {refusals or 'none'}.")
+    yield pages.table(tables.traps(figures))
     if findings.trajectories:
         delay = f" The causal filter lags by {figures['filter_delay_ms']:.0f} ms." * bool(
             figures["filter_delay_ms"]
         )
-        yield _text("h2", "Breathing sequences") + _text("p", _GRADES + delay)
+        yield pages.text("h2", "Breathing sequences") + pages.text("p", _GRADES + delay)
     for number, (sequence, one) in enumerate(
         zip(figures["sequences"], findings.trajectories, strict=True), 1
     ):
-        yield _table(tables.errors(sequence)._replace(title=f"Sequence {number}, in mm"))
+        yield pages.table(tables.errors(sequence)._replace(title=f"Sequence {number}, in mm"))
         if number <= _MOST_PLOTTED_SEQUENCES:
-            yield _picture(
+            yield pages.picture(
                 plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), f"Sequence {number}"
             )
 
 
-def _of_trajectory(findings: Findings) -> Iterator[str]:
+def of_trajectory(findings: Findings) -> Iterator[str]:
     figures, [one] = findings.figures, findings.trajectories
-    yield _text("h1", "A trajectory beside its reference")
+    yield pages.text("h1", "A trajectory beside its reference")
     left_out = figures["frames_without_reference"]
-    yield _text(
+    yield pages.text(
         "p", f"{len(one.times_s):,} frames are compared; {left_out:,} more have no reference. {_GRADES}"
     )
-    yield _picture(
+    yield pages.picture(
         plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), "The trajectory and its reference"
     )
     yield from _positions(findings)
 
 
 def _positions(findings: Findings) -> Iterator[str]:
-    yield _text("h2", "Position") + _table(tables.errors(findings.figures)) + _text("p", _TERMS)
-    yield _picture(plots.error_spread(findings.errors_mm), "The spread of the errors")
-    yield _table(tables.by_axis(findings.figures))
-
-
-def _text(tag: str, text: str) -> str:
-    return f"<{tag}>{escape(text)}</{tag}>"
-
-
-def _table(table: tables.Table) -> str:
-    head = "".join(_text("th", heading) for heading in table.headings)
-    body = "".join(
-        f"<tr>{_text('th', name)}{''.join(_text('td', cell) for cell in cells)}</tr>"
-        for name, *cells in table.rows
+    yield (
+        pages.text("h2", "Position") + pages.table(tables.errors(findings.figures)) + pages.text("p", _TERMS)
     )
-    caption = _text("caption", table.title)
-    return f"<div><table>{caption}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
-
-
-def _picture(figure: Figure, description: str) -> str:
-    figure.savefig(file := BytesIO(), format="png", dpi=130)
-    content = base64.b64encode(file.getvalue()).decode()
-    return f'<img alt="{escape(description)}" src="data:image/png;base64,{content}">'
+    yield pages.picture(plots.error_spread(findings.errors_mm), "The spread of the errors")
+    yield pages.table(tables.by_axis(findings.figures))

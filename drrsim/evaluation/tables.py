@@ -36,42 +36,42 @@ class Table(NamedTuple):
 def errors(figures: Figures) -> Table:
     columns = _ERRORS | {"aligned RMS": "mean_aligned.rms_mm"}
     columns |= {"grade": "grade", "px": "grade_error_px"} if "grade" in figures["tracker"] else {}
-    return _table("Errors, in mm", _methods(figures), columns)
+    return table_of("Errors, in mm", _methods(figures), columns)
 
 
 def by_axis(figures: Figures) -> Table:
     columns = {
         f"{kind} {axis}": f"{kind.lower()}_by_axis_mm.{axis}" for kind in ("RMS", "bias") for axis in AXES
     }
-    return _table("By axis, in mm", _methods(figures), columns)
+    return table_of("By axis, in mm", _methods(figures), columns)
 
 
 def masks(figures: Figures) -> Table:
-    return _table(
+    return table_of(
         "Masks", {"tracker": figures["tracker"]}, {"Dice": "dice", "IoU": "iou", "HD95, mm": "hd95_mm"}
     )
 
 
 def by_condition(figures: Figures) -> Table:
     columns = _ERRORS | {"Dice": "dice", "template RMS": "template_matching.rms_mm"}
-    return _table("By noise, in mm", figures["by_condition"], columns)
+    return table_of("By noise, in mm", figures["by_condition"], columns)
 
 
 def by_phase(figures: Figures) -> Table:
     rows = {"{:g} to {:g}".format(*phase["inhale"]): phase for phase in figures["by_phase"]}
-    return _table("From exhale, 0, to inhale, 1, in mm", rows, {"pairs": "frames"} | _ERRORS)
+    return table_of("From exhale, 0, to inhale, 1, in mm", rows, {"pairs": "frames"} | _ERRORS)
 
 
 def traps(figures: Figures) -> Table:
     rows = {_TRAPS[name]: counts for name, counts in figures["wrongly_found"].items()}
-    return _table("Frames that must give no position", rows, {"pairs": "frames", "wrongly found": "found"})
+    return table_of("Frames that must give no position", rows, {"pairs": "frames", "wrongly found": "found"})
 
 
 def _methods(figures: Figures) -> dict[str, Figures]:
     return {name: figures[key] for key, name in _METHODS.items() if key in figures}
 
 
-def _table(title: str, rows: dict[str, Figures], columns: dict[str, str]) -> Table:
+def table_of(title: str, rows: dict[str, Figures], columns: dict[str, str]) -> Table:
     cells = [[name, *(_cell(row, key) for key in columns.values())] for name, row in rows.items()]
     return Table(title, ["", *columns], cells)
 
@@ -81,4 +81,6 @@ def _cell(row: Figures, key: str) -> str:
     value = row.get(outer, {}).get(inner) if inner else row.get(outer)
     if not isinstance(value, float):
         return "–" if value is None else str(value)
-    return f"{value:.1%}" if key.endswith("_share") else f"{value:z.{3 if key in ('dice', 'iou') else 2}f}"
+    return (
+        f"{value:.1%}" if key.endswith("_share") else f"{value:z.{3 if key in ('dice', 'iou', 'p') else 2}f}"
+    )

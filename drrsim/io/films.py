@@ -36,7 +36,21 @@ class Film:
     truth_mm: Floats | None = None
 
 
-def read_simulated(path: Path, tubes: Sequence[int]) -> Film:
+def read_film(paths: Sequence[Path], tubes: Sequence[int], fps: float | None) -> Film:
+    """One simulated sequence, or a folder of pictures for each of `tubes`."""
+    if len(paths) == 1 and (len(tubes) > 1 or paths[0].is_file() or (paths[0] / "settings.json").exists()):
+        film = _read_simulated(paths[0], tubes)
+        if fps is not None:
+            raise InputError("a simulated sequence states its own times; leave out --fps")
+        return film
+    if len(paths) != len(tubes):
+        raise InputError(f"name a folder for each of the run's tubes, {tubes}, not {len(paths)}")
+    if fps is None:
+        raise InputError("PNG files hold no times; give --fps")
+    return _read_pictures(paths, fps)
+
+
+def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
     """A folder or an NPZ file, through the given tubes."""
     if not (path / "settings.json").is_file() and path.suffix.lower() != ".npz":
         raise InputError(
@@ -74,7 +88,7 @@ def read_simulated(path: Path, tubes: Sequence[int]) -> Film:
         return Film(finite("time_s", facts["time_s"][rows[:, 0]]), images_of, views, setup, truth_mm)
 
 
-def read_pictures(folders: Sequence[Path], fps: float) -> Film:
+def _read_pictures(folders: Sequence[Path], fps: float) -> Film:
     """The files are taken in the natural order of their names."""
     rate_hz, files = float(positive("fps", fps, ())), []
     for folder in folders:

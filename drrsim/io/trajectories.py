@@ -40,29 +40,13 @@ def read_positions(path: PathName) -> Positions:
 
 
 def write_track(
-    path: Path,
-    positions: Positions,
-    pixels: dict[int, Floats],
-    uncertainty_mm: Floats,
-    reasons: Sequence[str | None],
+    path: Path, positions: Positions, others: dict[str, Floats], reasons: Sequence[str | None]
 ) -> None:
-    """`pixels` has each tube's columns and rows, `[N, 2]`."""
-    in_images = [f"tube{tube}_{axis}" for tube in pixels for axis in ("column", "row")]
-    numbers = np.column_stack([positions.position_mm, *pixels.values(), uncertainty_mm])
+    numbers = np.column_stack([positions.position_mm, *others.values()])
     with path.open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(
-            [
-                "frame",
-                "time_s",
-                "found",
-                "left_mm",
-                "posterior_mm",
-                "superior_mm",
-                *in_images,
-                "uncertainty_mm",
-                "reason",
-            ]
+            ["frame", "time_s", "found", "left_mm", "posterior_mm", "superior_mm", *others, "reason"]
         )
         for frame, (time_s, row, reason) in enumerate(zip(positions.time_s, numbers, reasons, strict=True)):
             cells = (f"{number:.4f}" if np.isfinite(number) else "" for number in row)

@@ -10,6 +10,7 @@ from drrsim.arguments import one_of
 from drrsim.errors import InputError
 from drrsim.models.detector import Detector
 from drrsim.models.duck_net import DuckNet
+from drrsim.models.forecasters import ConvLSTM, TrajViViT, ViT
 from drrsim.models.regressor import resnet
 from drrsim.models.restormer import Restormer
 from drrsim.models.thickness_net import ThicknessNet
@@ -22,6 +23,9 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "transunet": TransUNet,
     "resnet50": resnet,
     "faster-rcnn": Detector,
+    "trajvivit": TrajViViT,
+    "vit": ViT,
+    "convlstm": ConvLSTM,
 }
 NAMES = tuple(_BUILDERS)
 

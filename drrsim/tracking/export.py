@@ -78,8 +78,9 @@ def _gap(values: NDArray[Any], truth: NDArray[Any]) -> float:
 
 def _trial_images(tracker: Tracker, seed: int) -> NDArray[np.uint8]:
     """The shadow of a ball of the target's size on noise. A run holds no image of its patient."""
-    assert tracker.run.reach is not None
     rng, reach, views = np.random.default_rng(seed), tracker.run.reach, tracker.views
+    if reach is None:
+        return rng.normal(128, 4, (1, tracker.run.recipe.window.past_frames, *views.shape)).astype(np.uint8)
     center_px = views.project(tracker.setup.isocenter + reach.middle_mm + rng.normal(0, 2, 3), tracker.setup)
     offsets_mm = (np.indices(views.shape)[::-1] - center_px[..., None, None]) * tracker.run.pixel_mm
     chords = np.sqrt(np.maximum(1 - (offsets_mm**2).sum(axis=1) * np.pi / np.mean(reach.area_mm2), 0))
@@ -87,7 +88,6 @@ def _trial_images(tracker: Tracker, seed: int) -> NDArray[np.uint8]:
 
 
 def _description(tracker: Tracker) -> dict[str, Any]:
-    assert tracker.run.reach is not None
     return {
         "format_version": 1,
         "network": tracker.run.training.network,
@@ -96,6 +96,6 @@ def _description(tracker: Tracker) -> dict[str, Any]:
         "matrices": tracker.views.matrices(tracker.setup).tolist(),
         "pose": tracker.run.settings["pose"],
         "pixel_mm": tracker.run.pixel_mm,
-        "reach": tracker.run.reach.model_dump(exclude={"looks"}),
+        "reach": tracker.run.reach and tracker.run.reach.model_dump(exclude={"looks"}),
         "tracking": tracker.limits.model_dump(),
     }

@@ -35,7 +35,7 @@ def trained_views(run: Run, views: Views) -> Views:
         )
     pose = views.poses[0]
     own = _posed(run.imager, pose)
-    if not _is_same(views, own) and not _is_same(views, _posed(run.recipe.imager.build(), pose)):
+    if not _is_same(views, own) and not _is_same(views, _posed(run.full_imager, pose)):
         raise InputError("these views are of another imager, or another size, than the run was trained for")
     for name in ANGLES:
         if not _covers(angles := getattr(run.recipe.pose, name), pose[name]):
@@ -48,11 +48,9 @@ def trained_views(run: Run, views: Views) -> Views:
                 f"a {name.removesuffix('_deg')} angle of {pose[name]:g}° is outside the training, which had "
                 f"{trained}"
             )
-    assert run.reach is not None
-    if (shift_mm := np.linalg.norm(pose["shift_mm"])) > run.reach.margin_mm:
+    if (shift_mm := np.linalg.norm(pose["shift_mm"])) > run.margin_mm:
         raise InputError(
-            f"a table shift of {shift_mm:.1f} mm is outside the training, which allows "
-            f"{run.reach.margin_mm:.1f} mm"
+            f"a table shift of {shift_mm:.1f} mm is outside the training, which allows {run.margin_mm:.1f} mm"
         )
     return own
 

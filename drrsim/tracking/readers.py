@@ -87,6 +87,8 @@ def load_reader(folder: Path, run: Run, before: Path | bool = True) -> nn.Module
         raise InputError(
             f"{folder} only restores images. To track with it, train duck-net with --after {folder}"
         )
+    if run.recipe.task == "forecasting":
+        raise InputError("a forecasting network comes after no other")
     first_folder = before if isinstance(before, Path) else folder / BEFORE
     first = Run.finished(first_folder) if isinstance(before, Path) or (before and run.has_before) else None
     check_before(run.recipe, first.recipe if first else None)

@@ -15,12 +15,15 @@ from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.fields import explained
 from drrsim.data.recipes.imaging import Vector
 from drrsim.data.recipes.learning import Training
+from drrsim.data.recipes.variation import Breaths
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
 from drrsim.io.paths import PathName, existing, reading
+from drrsim.tracking.scales import RESIDUAL_MM, Scale
 
 FORMAT, FORMAT_VERSION = "drrsim run", 1
 DESCRIPTION, WEIGHTS, CHECKPOINT = "run.json", "weights.safetensors", "checkpoint.ckpt"
+ADAPTER = "adapter.safetensors"
 CURVES, CURVES_PICTURE = "curves.csv", "curves.png"
 # The run of the network that comes first in the pipeline.
 BEFORE = "before"
@@ -36,6 +39,8 @@ class PatientRecord(_Record):
     isocenter_mm: Vector
     position: str
     phantom: str | None = None
+    scale: Scale | None = None
+    """For a forecasting network."""
 
 
 class Reach(_Record):
@@ -70,6 +75,8 @@ class Outcome(_Record):
     precision: str
     processes: int
     validation: dict[str, float]
+    interval_mm: list[float] | None = None
+    """Of a forecasting network, at each step, from its validation."""
 
 
 class Run(_Record):
@@ -80,8 +87,9 @@ class Run(_Record):
     """The recipe."""
     seed: int
     patients: list[PatientRecord] = Field(min_length=1)
+    left_out: PatientRecord | None = None
     reach: Reach | None
-    """None for a network that sees no target."""
+    """None for a network that sees no label."""
     options: dict[str, Any]
     """The network's: those of the recipe, and those that follow from the images."""
     patients_at_once: int
@@ -132,9 +140,27 @@ class Run(_Record):
         return self.recipe.build_imager()
 
     @cached_property
+    def full_imager(self) -> Imager:
+        return self.recipe.imager.build()
+
+    @cached_property
     def pixel_mm(self) -> float:
         """At the isocentre."""
         return float(self.imager.views().pixel_at_isocenter_mm().mean())
+
+    @property
+    def margin_mm(self) -> float:
+        """The largest table shift that it takes."""
+        return self.reach.margin_mm if self.reach else max(self.recipe.pose.max_shift_mm, RESIDUAL_MM)
+
+    @property
+    def rate_hz(self) -> float:
+        assert isinstance(self.recipe.motion, Breaths)
+        return self.recipe.motion.rate_hz
+
+    def refuse_seen(self, voxels_sha256: str) -> None:
+        if len(self.patients) > 1 and any(one.voxels_sha256 == voxels_sha256 for one in self.patients):
+            raise InputError("this patient is one of those that trained the run, and so is no test of it")
 
     def build_network(self) -> nn.Module:
         return models.build(self.training.network, **self.options)

@@ -1,23 +1,23 @@
 """A trained run, at work on one frame after another."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from torch.nn import functional
 
 from drrsim.arguments import Floats, finite
-from drrsim.data.recipes.learning import Tracking
 from drrsim.errors import InputError
-from drrsim.fluoro.colour import corr_c2g
 from drrsim.geometry import Placement, Setup, Views
 from drrsim.io.paths import PathName, existing
 from drrsim.tracking.devices import torch_device
 from drrsim.tracking.filters import LowPass
+from drrsim.tracking.frames import greys_of, masks_at, rescaled
 from drrsim.tracking.poses import nominal_views, trained_views
+from drrsim.tracking.predictors import Forecast, Predictor
 from drrsim.tracking.readers import load_reader
 from drrsim.tracking.run import Run
 from drrsim.tracking.verdict import Judge, Verdict
@@ -39,23 +39,32 @@ class Result:
     """The standard error that the `tracker` network expects along its worst direction."""
     reason: str | None
     """Why the target is not found."""
+    forecast_mm: Floats | None = None
+    """Where the target will be after the latency, in LPS."""
+    forecast_radius_mm: float | None = None
+    """Nine times in ten it is then within this distance of there."""
+
+
+class Sight(NamedTuple):
+    verdict: Verdict
+    masks: NDArray[np.bool_] | None = None
+    forecast: Forecast | None = None
 
 
 class Tracker:
     """Make one with `load`. `views` is its nominal pose, and `setup` how its patient lies."""
 
     def __init__(
-        self, run: Run, reader: nn.Module, limits: Tracking, setup: Setup, device: torch.device
+        self,
+        run: Run,
+        reader: nn.Module,
+        patient: Placement | None,
+        device: torch.device,
+        limits: dict[str, Any],
     ) -> None:
-        self.run, self.reader, self.limits, self.setup, self.device = (
-            run,
-            reader.to(device),
-            limits,
-            setup,
-            device,
-        )
+        self.run, self.reader, self.device = run, reader.to(device), device
+        self.limits, self.setup = run.recipe.changed(tracking=limits).tracking, _setup(run, patient)
         self.imager, self.views = run.imager, nominal_views(run)
-        self._judge, self._full_shape = Judge(run, limits), run.recipe.imager.build().shape
         self._time_s: float
         self.reset()
 
@@ -67,25 +76,22 @@ class Tracker:
         patient: Placement | None = None,
         before: PathName | bool = True,
         device: object = None,
-        **limits: float | None,
+        **limits: float | str | None,
     ) -> "Tracker":
         """Positions are in the coordinates of `patient`: by default the one patient that the run has learnt,
         and after training on several, from the isocentre of a patient who lies as the first did.
 
         `before` is another run for the pipeline's first network, or False for none. `limits` replace the
-        recipe's `tracking` settings, as `cutoff_hz=None` does to turn the filter off.
+        recipe's `tracking` settings, as `cutoff_hz=None` does to turn the filter off, and
+        `latency_ms=300` to forecast.
         """
         folder, found = existing(run), Run.finished(run)
+        if found.recipe.task == "forecasting" and before is True:
+            from drrsim.tracking.forecaster import Forecaster
+
+            return Forecaster(folder, found, patient, torch_device(device), limits)
         reader = load_reader(folder, found, before if isinstance(before, bool) else existing(before))
-        first = found.patients[0]
-        setup = Setup(np.multiply(first.isocenter_mm, len(found.patients) == 1) + 0, first.position)
-        if patient is not None:
-            if not hasattr(patient, "isocenter"):
-                raise InputError(f"patient must be a drrsim.Patient, not {type(patient).__name__}")
-            setup = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
-        tracker = cls(
-            found, reader, found.recipe.changed(tracking=limits).tracking, setup, torch_device(device)
-        )
+        tracker = cls(found, reader, patient, torch_device(device), limits)
         for _ in range(_WARM_UPS * (found.training.network == "tracker")):
             tracker.read(np.zeros((len(tracker.views), *tracker.views.shape), np.uint8))
         return tracker
@@ -93,7 +99,7 @@ class Tracker:
     def __call__(self, images: Any, views: Views | None = None, time_s: float | None = None) -> Result:
         """One time step: uint8 `[tubes, H, W]`, or RGB `[tubes, H, W, 3]`. A filter needs `time_s`."""
         views = self.views if views is None else trained_views(self.run, views)
-        given = self._checked(images)
+        greys, shape = greys_of(self.run, images)
         if time_s is not None:
             time_s = float(finite("time_s", time_s, ()))
             if time_s <= self._time_s:
@@ -101,28 +107,29 @@ class Tracker:
                     f"time_s went from {self._time_s:g} to {time_s:g}; reset() starts a new sequence"
                 )
             self._time_s = time_s
-        greys = np.stack([*map(corr_c2g, given)]) if given.ndim == 4 else given
-        shape = greys.shape[1:]
-        if shape != views.shape:
-            greys = _resized(greys, views.shape, mode="bilinear", antialias=True)
-
-        objection = self._judge.objection_to(greys)
-        reading = {} if objection else self.read(greys)
-        verdict = Verdict(objection) if objection else self._judge.verdict(reading, views, self.setup)
-        masks = reading["masks"] if "masks" in reading else np.zeros(greys.shape, bool)
-        if shape != views.shape:
-            masks = _resized(masks * np.uint8(255), shape, mode="bilinear") > 127
+        verdict, masks, forecast = self._see(greys, views, time_s)
         position_mm, target_px = verdict.position_mm, None
         if position_mm is not None:
             position_mm = position_mm if time_s is None else self._filter(position_mm, time_s)
             target_px = rescaled(views.project(position_mm, self.setup), views.shape, shape)
+        masks = np.zeros((len(views), *shape), bool) if masks is None else masks_at(masks, shape)
+        found = position_mm is not None
         return Result(
-            position_mm is not None, position_mm, masks, target_px, verdict.uncertainty_mm, verdict.reason
+            found, position_mm, masks, target_px, verdict.uncertainty_mm, verdict.reason, *forecast or ()
         )
 
     def reset(self) -> None:
         """Start a new sequence."""
-        self._filter, self._time_s = LowPass(self.limits.cutoff_hz, self.limits.filter_order), -np.inf
+        limits = self.limits
+        self._filter, self._time_s = LowPass(limits.cutoff_hz, limits.filter_order), -np.inf
+        self._predictor = (
+            None if limits.latency_ms is None else Predictor(limits.predictor, limits.latency_ms)
+        )
+
+    @property
+    def latency_ms(self) -> float | None:
+        """How far ahead it forecasts, if it does."""
+        return self.limits.latency_ms
 
     def delay_s(self, rate_hz: float) -> float:
         """How far the filter lags behind breathing at this frame rate."""
@@ -134,26 +141,26 @@ class Tracker:
             reading = self.reader(torch.from_numpy(greys).to(self.device))
         return {name: values.cpu().numpy() for name, values in reading.items()}
 
-    def _checked(self, images: Any) -> NDArray[np.uint8]:
-        try:
-            is_on_gpu = hasattr(images, "__cuda_array_interface__")
-            array = np.array(
-                torch.as_tensor(images).cpu().numpy() if is_on_gpu else np.asarray(images), order="C"
-            )
-        except ValueError:
-            raise InputError("the images of one time step must all have one size") from None
-        shapes = [(len(self.views), *shape) for shape in dict.fromkeys([self.views.shape, self._full_shape])]
-        if array.dtype != np.uint8 or array.shape[:3] not in shapes or array.shape[3:] not in ((), (3,)):
-            raise InputError(
-                f"this tracker takes uint8 images {' or '.join(str(list(shape)) for shape in shapes)}, one "
-                f"for each tube, not {array.dtype} {list(array.shape)}"
-            )
-        return array
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.run, self.limits)
+
+    def _see(self, greys: NDArray[np.uint8], views: Views, time_s: float | None) -> Sight:
+        if self._predictor is not None and time_s is None:
+            raise InputError("a forecast needs the time_s of every frame")
+        if objection := self._judge.objection_to(greys):
+            return Sight(Verdict(objection))
+        reading = self.read(greys)
+        verdict, forecast = self._judge.verdict(reading, views, self.setup), None
+        if self._predictor is not None and time_s is not None and verdict.position_mm is not None:
+            forecast = self._predictor(verdict.position_mm, time_s)
+        return Sight(verdict, reading.get("masks"), forecast)
 
 
-def rescaled(pixels: Floats, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> Floats:
-    return (pixels + 0.5) * np.divide(new_shape, shape)[::-1] - 0.5
-
-
-def _resized(images: NDArray[Any], shape: tuple[int, ...], **method: Any) -> NDArray[np.uint8]:
-    return functional.interpolate(torch.from_numpy(images)[:, None], shape, **method)[:, 0].numpy()
+def _setup(run: Run, patient: Placement | None) -> Setup:
+    if patient is None:
+        own = run.patients[0] if len(run.patients) == 1 else run.left_out
+        return Setup(np.array(own.isocenter_mm) if own else np.zeros(3), (own or run.patients[0]).position)
+    if not hasattr(patient, "isocenter"):
+        raise InputError(f"patient must be a drrsim.Patient, not {type(patient).__name__}")
+    return Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)

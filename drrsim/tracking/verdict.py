@@ -39,7 +39,7 @@ class Judge:
 
     def objection_to(self, images: NDArray[np.uint8]) -> str | None:
         """What shows without a network."""
-        if images[self._region][:, self._in_field].std(axis=1).min() < _LEAST_CONTRAST_GREYS:
+        if is_blank(images[self._region][:, self._in_field]):
             return BLANK
         if self._reach.looks is not None:
             likeness = thumbnails(images) @ np.transpose(self._reach.looks)
@@ -109,6 +109,11 @@ class Judge:
         # On a patient that it has never seen, it tells the tubes apart but not the angles.
         least = np.cos(np.radians(_MOST_TURN_DEG)) * np.linalg.norm(seen, axis=1)
         return len(self._run.patients) == 1 and bool((np.vecdot(seen, beams) < least).any())
+
+
+def is_blank(greys: NDArray[Any]) -> bool:
+    """Whether any of `[tubes, pixels]` is."""
+    return bool(greys.std(axis=1).min() < _LEAST_CONTRAST_GREYS)
 
 
 def thumbnails(images: NDArray[Any]) -> Floats:

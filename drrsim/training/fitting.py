@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from safetensors.torch import save
 
 import drrsim
@@ -21,15 +22,17 @@ from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
 from drrsim.data.stored.manifest import describe_patient, differences
-from drrsim.data.subjects import Subjects
+from drrsim.data.subjects import Subject, Subjects
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, reading
 from drrsim.progress import Progress
 from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Reach, Run
+from drrsim.tracking.scales import Scale
 from drrsim.training.curves import draw_curves, scores_in
 from drrsim.training.lesson import Lesson, Watcher
+from drrsim.training.objectives import interval_mm
 from drrsim.training.survey import binning_for, survey
 
 PRECISIONS = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
@@ -51,7 +54,8 @@ class Workshop:
     progress: Progress
     watcher: Watcher
     phantoms: dict[int, str] = field(default_factory=dict)
-    """The names of those patients that can be made again, by their places."""
+    """The names of those patients that can be made again, by their numbers."""
+    left_out: Cohort | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,12 @@ def fit(shop: Workshop, stage: Stage) -> Run:
             **rank,
         )
 
-    validation = loader("validation", _VALIDATION_SAMPLES, rank=0, world_size=1)
+    validation = loader(
+        "validation",
+        _VALIDATION_SAMPLES * (4 if run.recipe.task == "forecasting" else 1),
+        rank=0,
+        world_size=1,
+    )
     lesson = Lesson(
         run, network, folder, validation, stage.seconds - _CLOSING_S, stage.started_s, shop.watcher
     )
@@ -117,6 +126,7 @@ def fit(shop: Workshop, stage: Stage) -> Run:
         precision=shop.precision,
         processes=rank.world_size,
         validation=scores_in(standing.points[-1]),
+        interval_mm=interval_mm(run, network, lesson.held_out) if run.recipe.task == "forecasting" else None,
     )
     run = run.model_copy(update={"outcome": outcome})
     if not rank.number:
@@ -147,18 +157,31 @@ def options_of(recipe: Recipe, reach: Reach | None) -> dict[str, Any]:
         "transunet": {"side_px": imager.shape[0]},
         "resnet50": {"channels": len(imager.tubes)},
     }
-    if recipe.training.network == "transunet" and len({*imager.shape}) > 1:
-        raise InputError("transunet needs square images; set size_px")
-    return derived.get(recipe.training.network, {}) | recipe.training.options
+    own = derived.get(recipe.training.network, {})
+    if recipe.task == "forecasting":
+        own = {
+            "side_px": imager.shape[0],
+            "frames": recipe.window.past_frames,
+            "horizon": recipe.window.future_frames,
+        }
+    if "side_px" in own and len({*imager.shape}) > 1:
+        raise InputError(f"{recipe.training.network} needs square images; set size_px")
+    return own | recipe.training.options
 
 
 def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options: dict[str, Any]) -> Run:
     recipe, earlier, cohort, patients = stage.recipe, stage.earlier, shop.cohort, []
     for place in shop.progress(range(len(cohort)), "Preparing patients"):
         with subjects.using(place) as subject:
-            described = describe_patient(cohort.numbers[place], subject.held)
-            patients.append(PatientRecord(**described, phantom=shop.phantoms.get(place)))
+            patients.append(_record(shop, recipe, cohort.numbers[place], subject))
             subject.prepare()
+    left_out = None
+    if shop.left_out is not None:
+        left_out = _record(
+            shop, recipe, shop.left_out.numbers[0], Subject(shop.left_out.open(0), recipe, shop.backend)
+        )
+        if any(one.voxels_sha256 == left_out.voxels_sha256 for one in patients):
+            raise InputError(f"{shop.left_out.name(0)} is to be left out, but is among the others too")
     if earlier is not None:
         if earlier.patients != patients:
             raise InputError(
@@ -177,11 +200,18 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
         settings=recipe.to_dict(),
         seed=shop.seed,
         patients=patients,
+        left_out=left_out,
         reach=reach,
         options=published_options or options_of(recipe, reach),
         patients_at_once=len(cohort) if all_fit else recipe.order.patients_at_once,
         has_before=stage.has_before,
     )
+
+
+def _record(shop: Workshop, recipe: Recipe, number: int, subject: Subject) -> PatientRecord:
+    described = describe_patient(number, subject.held)
+    scale = Scale.of(subject.breathing) if recipe.task == "forecasting" else None
+    return PatientRecord(**described, phantom=shop.phantoms.get(number), scale=scale)
 
 
 def _feed(run: Run) -> Recipe:

@@ -56,7 +56,7 @@ class Lesson(LightningModule):
         super().__init__()
         self.network, self.standing = network, Standing()
         self._run, self._folder, self._watcher = run, folder, watcher
-        self._unseen, self._held_out = iter(validation), list[Batch]()
+        self._unseen, self.held_out = iter(validation), list[Batch]()
         self._most_batches = len(validation)
         self._budget_s, self._started_s = seconds, started_s
         self._losses: list[Tensor] = []
@@ -116,11 +116,11 @@ class Lesson(LightningModule):
             # A forward pass costs about a third of a step.
             room = 3 * _VALIDATION_SHARE / share_per_step / self._run.training.validations
             standing.validation_batches = min(math.ceil(room), self._most_batches)
-        while len(self._held_out) < standing.validation_batches:
-            self._held_out.append(self.transfer_batch_to_device(next(self._unseen), self.device, 0))
+        while len(self.held_out) < standing.validation_batches:
+            self.held_out.append(self.transfer_batch_to_device(next(self._unseen), self.device, 0))
         self.network.eval()
         with torch.no_grad(), self.trainer.precision_plugin.forward_context():
-            scores = [scores_of(self._run, self.network, batch) for batch in self._held_out]
+            scores = [scores_of(self._run, self.network, batch) for batch in self.held_out]
         self.network.train()
         means = {name: torch.stack([one[name] for one in scores]).mean() for name in scores[0]}
         # In float16 a step now and then overflows, and is skipped.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from monai.losses.dice import DiceLoss
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from drrsim.data.batches import Batch
 from drrsim.models.detector import Detector, box_masks
 from drrsim.models.regressor import OUTPUT_UNIT_MM
 from drrsim.models.thickness_net import ThicknessNet, beam_directions
+from drrsim.tracking.predictors import radii_mm
 from drrsim.tracking.run import Run
 
 Scores = dict[str, Tensor]
@@ -122,6 +124,33 @@ def _tracking(run: Run, network: nn.Module, batch: Batch) -> Scores:
         }
 
 
+def _misses(run: Run, network: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    """A forecaster's errors `[B, steps, 3]` in each patient's own units, and those units in mm."""
+    by_number = {one.patient: one.scale for one in run.patients if one.scale}
+    scales = [by_number[number] for number in batch["patient"].tolist()]
+    middles_mm, units_mm = (
+        batch["future_mm"].new_tensor(np.array([(one.middle_mm, one.unit_mm) for one in scales])).split(1, 1)
+    )
+    truth = (torch.cat([batch["position_mm"][:, -1:], batch["future_mm"]], dim=1) - middles_mm) / units_mm
+    return network(batch["image"], truth if network.training else None).float() - truth, units_mm
+
+
+def _forecasting(run: Run, network: nn.Module, batch: Batch) -> Scores:
+    misses, units_mm = _misses(run, network, batch)
+    return {
+        "loss": misses.square().mean(dim=(0, 2)).sqrt().mean(),
+        "error_mm": (misses.detach() * units_mm).square().mean().sqrt(),
+    }
+
+
+def interval_mm(run: Run, network: nn.Module, held_out: list[Batch]) -> list[float] | None:
+    """A forecaster's, at each step."""
+    network.to(held_out[0]["image"].device).eval()
+    with torch.no_grad():
+        lengths_mm = torch.cat([torch.mul(*_misses(run, network, batch)).norm(dim=2) for batch in held_out])
+    return radii_mm(lengths_mm.cpu().double().numpy())
+
+
 _OBJECTIVES: dict[str, Callable[[Run, nn.Module, Batch], Scores]] = {
     "tracker": _tracking,
     "duck-net": _segmentation,
@@ -129,4 +158,5 @@ _OBJECTIVES: dict[str, Callable[[Run, nn.Module, Batch], Scores]] = {
     "transunet": _segmentation,
     "resnet50": _regression,
     "faster-rcnn": _detection,
+    **dict.fromkeys(("trajvivit", "vit", "convlstm"), _forecasting),
 }

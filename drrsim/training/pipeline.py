@@ -1,7 +1,6 @@
 """`train`: a recipe's network, after the one that comes before it in its pipeline."""
 
 import math
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 
 from drrsim import models
-from drrsim.arguments import one_of, positive
+from drrsim.arguments import one_of, positive, whole
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, local_ranks, own_threads
 from drrsim.data.recipes import BUILT_IN, Recipe
@@ -20,11 +19,11 @@ from drrsim.io.paths import PathName
 from drrsim.progress import Progress, unreported
 from drrsim.tracking.devices import backend_beside, torch_device
 from drrsim.tracking.readers import check_before
-from drrsim.tracking.run import BEFORE, CHECKPOINT, CURVES, CURVES_PICTURE, DESCRIPTION, WEIGHTS, Run
+from drrsim.tracking.run import BEFORE, DESCRIPTION, Run
 from drrsim.training.fitting import PRECISIONS, Stage, Workshop, fit, options_of, refuse_another
+from drrsim.training.folders import RUN_FILES, clear_run, copy_run
 from drrsim.training.lesson import Watcher
 
-_FILES = (WEIGHTS, CHECKPOINT, f".{CHECKPOINT}", CURVES, CURVES_PICTURE, DESCRIPTION)
 # The stages of a pipeline see the same images.
 _SHARED_SETTINGS = ("imager", "size_px", "pose", "motion", "render")
 # A regressor of masks sees no image itself, so what its recipe says of images is for its masker.
@@ -41,6 +40,7 @@ def train(
     seed: int = 0,
     after: PathName | None = None,
     weights: PathName | None = None,
+    leave_out: int | None = None,
     precision: str = "auto",
     backend: str | Backend = "auto",
     device: object = None,
@@ -57,6 +57,7 @@ def train(
     `minutes` bounds the whole time, preparation included. `steps` replaces those of each network.
     `after` is a finished run to use as the pipeline's
     first network, in place of training `training.after`. `weights` is a published Restormer to start from.
+    `leave_out` is the number of a patient to keep back, in place of the last if the recipe `leaves_out`.
     """
     started_s = time.monotonic() if _started_s is None else _started_s
     recipe, folder, is_first = Recipe.load(recipe), Path(output).expanduser(), not find_rank().number
@@ -91,8 +92,9 @@ def train(
         )
     renderer = backend_beside(trains_on, backend, threads)
     torch.set_num_threads(own_threads(threads))
+    cohort, left_out = _divided(Cohort(patients), recipe, leave_out)
     shop = Workshop(
-        Cohort(patients),
+        cohort,
         seed,
         renderer,
         trains_on,
@@ -101,14 +103,15 @@ def train(
         progress if progress and is_first else unreported,
         watcher or (lambda *_: None),
         dict(_phantoms or {}),
+        left_out,
     )
 
     def make_room() -> None:
         """Only once the patients have proved usable, so that a mistake costs no earlier run."""
         if overwrite:
-            _clear(folder)
+            clear_run(folder)
         if after is not None:
-            _clear(folder / BEFORE)
+            clear_run(folder / BEFORE)
             copy_run(Path(after).expanduser(), folder / BEFORE)
 
     stage = Stage(recipe, folder, earlier, started_s, seconds, has_before, weights, make_room)
@@ -125,6 +128,15 @@ def train(
     return fit(shop, stage)
 
 
+def _divided(cohort: Cohort, recipe: Recipe, number: int | None) -> tuple[Cohort, Cohort | None]:
+    assert recipe.training is not None
+    if number is None and not (recipe.training.leaves_out and len(cohort) > 1):
+        return cohort, None
+    folds = list(cohort.leave_one_out())
+    fold = folds[-1 if number is None else whole("leave_out", number, 0, len(cohort) - 1)]
+    return fold.training, fold.test
+
+
 def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
     """That of the pipeline's first network, if it has one that is yet to be trained."""
     if recipe.training is None:
@@ -132,6 +144,8 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
         raise InputError(f"this recipe has no training section; start from one of {', '.join(names)}")
     if recipe.has_labels and len(recipe.build_imager().tubes) < 2:
         raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
+    if recipe.task == "forecasting" and len(recipe.build_imager().tubes) > 1:
+        raise InputError("a forecasting network reads one tube; choose it with tubes")
     # Wrong options show now, and not after the first network's training.
     with torch.device("meta"):
         models.build(recipe.training.network, **options_of(recipe, None))
@@ -148,7 +162,7 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
 def _stored(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
     nearest_folder(folder)
     if not (folder / DESCRIPTION).exists():
-        if taken := [name for name in _FILES if (folder / name).exists()]:
+        if taken := [name for name in RUN_FILES if (folder / name).exists()]:
             raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
         return None
     run = Run.read(folder)
@@ -161,22 +175,6 @@ def _unfinished(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Ru
     if run is not None and run.outcome is not None:
         raise InputError(f"{folder} holds a finished run; choose another folder, or pass --overwrite")
     return run
-
-
-def copy_run(source: Path, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if Run.read(source).has_before:
-        copy_run(source / BEFORE, folder / BEFORE)
-    for name in (WEIGHTS, DESCRIPTION):
-        shutil.copyfile(source / name, folder / name)
-
-
-def _clear(folder: Path) -> None:
-    """Only a run's own files go."""
-    for name in _FILES:
-        (folder / name).unlink(missing_ok=True)
-    if (folder / BEFORE / DESCRIPTION).exists():
-        _clear(folder / BEFORE)
 
 
 def _precision(name: str, device: torch.device) -> str:

@@ -215,3 +215,56 @@ trajvivit:
   size_px: 64
   motion: {kind: breathing, signal: regular}
   render: {antialias: true}
+  training:
+    network: trajvivit
+    leaves_out: true
+    learning_rate: 0.0001
+    # One of the 25 epochs warms up.
+    schedule: {kind: cosine, warmup: 0.04, span: [0.04, 1], final_rate: 0.000001}
+    steps: 20800
+    batch_size: 12
+
+trajvivit-specific:
+  base: trajvivit
+  training: {leaves_out: false, learning_rate: 0.00005, schedule: {final_rate: 0.0000005}}
+
+vit:
+  base: trajvivit
+  training: &vit
+    network: vit
+    leaves_out: true
+    learning_rate: 0.0001
+    schedule: {kind: cosine, warmup: 0.04, span: [0.04, 1], final_rate: 0.000001}
+    steps: 20800
+    batch_size: 12
+
+convlstm:
+  base: trajvivit
+  training: {<<: *vit, network: convlstm}
+
+# These also vary the breathing and add noise, without which a forecaster fails on measured traces.
+
+trajvivit-small:
+  base: forecasting
+  motion: {max_baseline_mm: 3, frames: 60}
+  order: {scenes_at_once: 64}
+  training: &small
+    network: trajvivit
+    options: {width: 64, layers: 2, heads: 4, motion_gain: 20}
+    leaves_out: true
+    learning_rate: 0.001
+    schedule: {kind: cosine, warmup: 0.04, span: [0.04, 1], final_rate: 0.00001}
+    steps: 3000
+    batch_size: 24
+
+trajvivit-specific-small:
+  base: trajvivit-small
+  training: {leaves_out: false, learning_rate: 0.0005}
+
+vit-small:
+  base: trajvivit-small
+  training: {<<: *small, network: vit}
+
+convlstm-small:
+  base: trajvivit-small
+  training: {<<: *small, network: convlstm, options: {width: 16, layers: 1, motion_gain: 20}}

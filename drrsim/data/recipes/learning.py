@@ -15,8 +15,11 @@ TASKS_BY_NETWORK = {
     "transunet": ("segmentation", "regression"),
     "resnet50": ("regression",),
     "faster-rcnn": ("segmentation", "regression"),
+    **dict.fromkeys(("trajvivit", "vit", "convlstm"), ("forecasting",)),
 }
 MAX_STEPS = 10**8
+PREDICTORS = ("linear", "hold")
+MAX_LATENCY_MS = 2000
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -44,6 +47,8 @@ class Training(Section):
     """or masks, for resnet50"""
     after: str | None = None
     """a built-in recipe whose network comes first in the pipeline"""
+    leaves_out: bool = False
+    """whether one of several patients is kept back as the test"""
     dice_weight: Share = 1
     """of a mask's loss; the rest is cross-entropy"""
     optimizer: Annotated[str, named("optimizer", ("adam", "adamw", "sgd", "muon"))] = "adam"
@@ -81,3 +86,7 @@ class Tracking(Section):
     cutoff_hz: float | None = Field(default=None, gt=0)
     """of a Butterworth filter on the trajectory; null for none"""
     filter_order: int = Field(default=4, ge=1, le=8)
+    latency_ms: float | None = Field(default=None, ge=0, le=MAX_LATENCY_MS)
+    """how far ahead to forecast; if null, a forecasting network's horizon, and otherwise not at all"""
+    predictor: Annotated[str, named("predictor", PREDICTORS)] = "linear"
+    """or hold: what forecasts from tracked positions"""

@@ -42,6 +42,8 @@ class Order(Section):
     """for each patient; if null, 512 images or 16 sequences"""
     scenes_at_once: int | None = Field(default=None, ge=1, le=4096)
     """shuffled together where each serves several samples; if null, 64 images or 8 sequences"""
+    distinct_scenes: int | None = Field(default=None, ge=1, le=2**30)
+    """training repeats its scenes after this many; null for never"""
 
 
 class Recipe(Section):

@@ -47,6 +47,8 @@ class Breaths(Section):
     """the patient's own if null"""
     amplitude_scale: Factors = (1, 1)
     period_s: Annotated[Pair, rising(*signals.PERIOD_LIMITS_S)] = (4, 4)
+    baseline_mm: tuple[float, float, float] = (0, 0, 0)
+    """in LPS; each sequence adds up to max_baseline_mm to it"""
     max_baseline_mm: float = Field(default=0, ge=0, le=20)
     heartbeat_mm: float = Field(default=0, ge=0, le=10)
     rate_hz: float = Field(default=5, ge=0.1, le=1000)

@@ -1,0 +1,203 @@
+"""`drrsim finetune` and `drrsim compare`."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from drrsim.cli import cohorts, evaluation, opening, options
+from drrsim.cli.display import print_json, printable, with_progress
+from drrsim.errors import InputError
+
+if TYPE_CHECKING:
+    from drrsim.anatomy import Patient
+    from drrsim.tracking.run import Run
+    from drrsim.training.finetuning import Labelled
+
+# A label belongs to the frame whose time it has, to this share of the interval between frames.
+_SAME_TIME_SHARE = 0.25
+
+
+def finetune(
+    run: options.RunPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A folder for the adapted run.")],
+    patient: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PATIENT]", help="The planning scan. By default the one that the run left out."
+        ),
+    ] = None,
+    shots: Annotated[int, typer.Option(help="How many labelled windows to learn from, from 1 to 20.")] = 20,
+    frames: Annotated[
+        Path | None,
+        typer.Option(help="Your own frames, as for drrsim track. Without them, the shots are simulated."),
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Times and positions in LPS, for --frames.")
+    ] = None,
+    fps: options.Fps = None,
+    trace: Annotated[Path | None, typer.Option(help="Measured breathing for the simulated shots.")] = None,
+    columns: options.Columns = None,
+    max_gap_s: options.MaxGap = None,
+    second_day: options.SecondDay = None,
+    rank: Annotated[int, typer.Option(help="Of the adapter.")] = 4,
+    steps: int = 100,
+    seed: Annotated[int, typer.Option(help="Of the adapter, and of the simulated day.")] = 0,
+    target: options.Target = None,
+    backend: options.BackendName = "auto",
+    device: options.Device = None,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Adapt a forecasting network to one patient's day, from a few labelled frames. RUN stays as it is.
+
+    Example: drrsim finetune base/ ct-folder/ --target GTV --shots 20 -o adapted/
+    """
+    started_s, folder = time.perf_counter(), opening.expanded(output)
+    if (frames is None) != (labels is None) or (frames and (trace or second_day)):
+        raise InputError("give --frames with --labels for your own shots, or neither for simulated ones")
+    from drrsim.io import read_trace
+    from drrsim.io.output.staging import nearest_folder
+    from drrsim.io.paths import existing
+    from drrsim.tracking.devices import backend_beside, torch_device
+    from drrsim.tracking.run import ADAPTER
+    from drrsim.training import finetuning
+    from drrsim.training.folders import RUN_FILES
+
+    base, trains_on = finetuning.base_run(run), torch_device(device)
+    opening.limit_torch(threads)
+    if nearest_folder(folder).samefile(existing(run)) and folder.exists():
+        raise InputError("the base run is left untouched, so the output must be another folder")
+    if not overwrite and (taken := [name for name in RUN_FILES if (folder / name).exists()]):
+        raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
+    source = None
+    if patient or not frames:
+        source = cohorts.test_source(
+            base, None, [patient] if patient else [], [target] if target else [], cohorts.Source("")
+        )
+    if frames is not None and labels is not None:
+        labelled = _recorded(base, existing(frames), labels, fps, source() if source else None)
+    else:
+        assert source is not None
+        labelled = finetuning.simulated(
+            base,
+            source(),
+            backend_beside(trains_on, backend, threads),
+            second_scan=None if second_day is None else cohorts.Source(second_day)(),
+            trace=None if trace is None else read_trace(trace, columns=columns, max_gap_s=max_gap_s),
+            seed=seed,
+            phantom=source.path if opening.named_phantom(source.path) else None,
+        )
+    adapter = finetuning.finetune(
+        run,
+        labelled,
+        folder,
+        trains_on,
+        shots=shots,
+        rank=rank,
+        steps=steps,
+        seed=seed,
+        progress=with_progress,
+    )
+    if adapter.patient is not None and source is not None:
+        cohorts.remember([adapter.patient], [source])
+    seconds, size_bytes = time.perf_counter() - started_s, (folder / ADAPTER).stat().st_size
+    if as_json:
+        print_json(
+            {"output": str(output), "shots": adapter.shots, "adapter_bytes": size_bytes, "seconds": seconds}
+        )
+        return
+    print(
+        f"Fine-tuned on {adapter.shots} shots in {seconds:.1f} s. Wrote {printable(output)}, whose adapter "
+        f"has {size_bytes / 1000:,.0f} kB."
+    )
+    if adapter.interval_mm is None:
+        print("Too few labels were left over to calibrate an interval, so forecasts come without one.")
+
+
+def compare(
+    recipe: options.RecipeName,
+    patients: options.PatientPaths,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder for the runs and the report, or one to resume.")
+    ],
+    study: Annotated[
+        list[str] | None,
+        typer.Option(help="architectures, strategies, data, shots, upper-bound, image, patch or sequence."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100)] = 5,
+    steps: Annotated[int | None, typer.Option(help="For each training, in place of the recipe's.")] = None,
+    tested: Annotated[
+        int | None, typer.Option(min=1, help="Leave out only the first so many patients.")
+    ] = None,
+    target: options.Targets = None,
+    center_on_target: options.CenterOnTarget = False,
+    backend: options.BackendName = "auto",
+    device: options.Device = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Repeat the forecasting paper's comparisons, leaving each patient out in turn, with paired tests.
+
+    Example: drrsim compare trajvivit-small phantom:0 phantom:1 phantom:2 --study shots --seeds 2 -o study/
+    """
+    from drrsim.arguments import one_of
+    from drrsim.data import Cohort, Recipe
+    from drrsim.evaluation.findings import Findings
+    from drrsim.evaluation.studies import STUDIES, Comparison
+    from drrsim.tracking.devices import backend_beside, torch_device
+
+    studies = list(dict.fromkeys(one_of("study", name, STUDIES) for name in study or STUDIES))
+    found, folder, trains_on = Recipe.load(recipe), opening.expanded(output), torch_device(device)
+    if steps is not None and found.training is not None:
+        found = found.changed(training={"steps": steps})
+    page = evaluation.report_path(folder / "report.html", True)
+    sources = cohorts.sources_of(
+        patients, target, replace(cohorts.Source(""), center_on_target=center_on_target)
+    )
+    opening.limit_torch(threads)
+    renderer = backend_beside(trains_on, backend, threads)
+    figures = Comparison(found, Cohort(sources), folder, renderer, trains_on, with_progress).figures(
+        studies, seeds, tested
+    )
+    evaluation.conclude(Findings(figures, {}, []), page, as_json)
+
+
+def _recorded(
+    run: "Run", frames: Path, labels: Path, fps: float | None, patient: "Patient | None"
+) -> "Labelled":
+    import numpy as np
+
+    from drrsim.geometry import Setup
+    from drrsim.io.films import read_film
+    from drrsim.io.trajectories import read_positions
+    from drrsim.tracking.forecaster import check_pace, scale_for
+    from drrsim.tracking.frames import greys_of
+    from drrsim.tracking.poses import nominal_views, trained_views
+    from drrsim.tracking.scales import Scale
+    from drrsim.training.finetuning import Labelled
+
+    film, (label_s, label_mm) = read_film([frames], run.imager.tubes, fps), read_positions(labels)
+    check_pace(run, film.time_s)
+    label_s, label_mm = (values[np.isfinite(label_mm[:, 0])] for values in (label_s, label_mm))
+    places = np.rint(np.interp(label_s, film.time_s, np.arange(len(film.time_s)))).astype(int)
+    for time_s in label_s[np.abs(film.time_s[places] - label_s) * run.rate_hz > _SAME_TIME_SHARE][:1]:
+        raise InputError(
+            f"the label at {time_s:g} s has no frame; they run from {film.time_s[0]:g} to "
+            f"{film.time_s[-1]:g} s"
+        )
+    if not len(places):
+        raise InputError(f"{labels} holds no position")
+    # With neither a patient nor a simulated sequence, the labels' own middle serves as the origin.
+    placed = film.setup or patient or Setup((label_mm.min(axis=0) + label_mm.max(axis=0)) / 2)
+    setup = Setup(placed.isocenter, placed.position)
+    views = nominal_views(run) if film.views is None else trained_views(run, film.views[:1])
+    offsets_mm = np.full((places.max() + 1, 3), np.nan)
+    offsets_mm[places] = label_mm - views.isocenter_mm(setup)[0]
+    greys = np.array([greys_of(run, film.images_of(frame))[0][0] for frame in range(len(offsets_mm))])
+    return Labelled(
+        greys, offsets_mm, setup, scale_for(run, patient) if patient else Scale.spanning(offsets_mm), {}
+    )

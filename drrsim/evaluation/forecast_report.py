@@ -1,0 +1,127 @@
+"""The tables and pages of forecasts, and of the forecasting paper's comparisons."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from drrsim.evaluation import pages, plots
+from drrsim.evaluation.errors import AXES, Figures
+from drrsim.evaluation.findings import Findings
+from drrsim.evaluation.tables import Table, table_of
+
+_MOST_PLOTTED, _PLOTTED_S = 8, 60
+
+
+def circumstances(figures: Figures) -> str:
+    day, count = figures["day"], len(figures["recordings"])
+    which = (
+        "The test day is a second scan."
+        if day["is_second_scan"]
+        else f"There is no second scan, so the test day is the planning scan with its baseline moved by "
+        f"{np.linalg.norm(day['baseline_mm']):.1f} mm, its amplitude times {day['amplitude_scale']:.2f} "
+        "(unless a trace of three axes has its own), and other breathing."
+    )
+    noise = f"the {day['degradation']} degradation" if day["degradation"] else "no noise"
+    tuned = f", and it is fine-tuned on {figures['shots']} earlier shots" if figures["shots"] else ""
+    return (
+        f"Measured on simulated frames with {noise}, over {count} {day['breathing']} "
+        f"recording{'s' * (count > 1)} that training did not see. The {figures['network']} network has "
+        f"{'' if day['is_trained_patient'] else 'not '}been trained on this patient{tuned}. {which}"
+    )
+
+
+def interval(figures: Figures) -> str:
+    found = figures["interval"]
+    if not found["frames"]:
+        return "There were too few held-out frames for an interval."
+    return (
+        f"The {found['level']:.0%} interval at {figures['ahead_ms'][-1]:g} ms has a median radius of "
+        f"{found['median_radius_mm']:.1f} mm, and held {found['covered_share']:.1%} of the positions."
+    )
+
+
+def by_horizon(figures: Figures) -> Table:
+    rows = {
+        name: {f"{step}": one.get("rms_mm") for step, one in enumerate(method["by_step"])} | method
+        for name, method in figures["methods"].items()
+    }
+    columns = {f"{ahead_ms:g} ms": f"{step}" for step, ahead_ms in enumerate(figures["ahead_ms"])}
+    return table_of("RMS error by horizon, in mm", rows, columns | {"pooled": "pooled.rms_mm"})
+
+
+def at_last_step(figures: Figures) -> Table:
+    columns = {"given": "found_share", "RMS": "rms_mm", **{axis: f"rms_by_axis_mm.{axis}" for axis in AXES}}
+    columns |= {"95th": "euclidean_p95_mm", "beyond 3 mm": "beyond_3_mm_share"}
+    rows = {name: method["last_step"] for name, method in figures["methods"].items()}
+    return table_of(f"{figures['ahead_ms'][-1]:g} ms ahead, in mm", rows, columns)
+
+
+def by_recording(figures: Figures) -> Table:
+    rows = {
+        name: {
+            f"{number}": one["methods"][name]["last_step"].get("rms_mm")
+            for number, one in enumerate(figures["recordings"], 1)
+        }
+        for name in figures["methods"]
+    }
+    return table_of(
+        "RMS error at the last step, by recording, in mm",
+        rows,
+        {key: key for key in next(iter(rows.values()))},
+    )
+
+
+def studies(figures: Figures) -> Iterator[Table]:
+    columns = {"RMS, mm": "rms_mm", "SD": "sd_mm", "from the first": "difference_mm", "p": "p"}
+    return (table_of(study.capitalize(), rows, columns) for study, rows in figures["studies"].items())
+
+
+def method_of_studies(figures: Figures) -> str:
+    return (
+        f"Measured on simulated frames. {figures['tested_patients']} of {figures['patients']} patients are "
+        f"left out in turn, with {figures['seeds']} seeds and {figures['steps']:,} steps each. Errors are "
+        "RMS over axes, pooled over the steps ahead, on ten recordings of 20 s from a day that differs in "
+        "baseline, amplitude and breathing. p is Wilcoxon's over the pairs of a patient and a seed, with "
+        "no correction for the number of comparisons."
+    )
+
+
+def of_forecasts(findings: Findings) -> Iterator[str]:
+    figures = findings.figures
+    yield pages.text("h1", f"Forecasts of {figures['network']}") + pages.text("p", circumstances(figures))
+    yield pages.table(by_horizon(figures)) + pages.picture(_horizons(figures), "Error against the horizon")
+    yield pages.text(
+        "p",
+        "RMS is over the three axes. Pooled is over the steps ahead. The two simple predictors are given "
+        "the true positions, and the constant is each recording's true mean. The first 5 s of each are not "
+        "scored.",
+    )
+    yield pages.table(at_last_step(figures)) + pages.text("p", interval(figures))
+    yield pages.text("h2", "Recordings") + pages.table(by_recording(figures))
+    for number, one in enumerate(findings.trajectories[:_MOST_PLOTTED], 1):
+        shown = one.times_s > one.times_s[-1] - _PLOTTED_S
+        curves_mm = {name: curve_mm[shown] for name, curve_mm in one.estimates_mm.items()}
+        title = f"The end of recording {number}, as forecast {figures['ahead_ms'][-1]:g} ms before"
+        yield pages.text("h3", title) + pages.picture(
+            plots.trajectory(one.times_s[shown], curves_mm, one.truth_mm[shown]), title
+        )
+
+
+def of_studies(findings: Findings) -> Iterator[str]:
+    yield pages.text("h1", "Comparisons of forecasters") + pages.text(
+        "p", method_of_studies(findings.figures)
+    )
+    yield from map(pages.table, studies(findings.figures))
+
+
+def _horizons(figures: Figures) -> Figure:
+    figure = Figure((9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, method in figures["methods"].items():
+        errors_mm = [one.get("rms_mm", np.nan) for one in method["by_step"]]
+        axes.plot(figures["ahead_ms"], errors_mm, "o-", color=plots.COLOURS[name], label=name)
+    axes.set(xlabel="ms ahead", ylabel="RMS error, mm", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure

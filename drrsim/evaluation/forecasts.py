@@ -1,0 +1,212 @@
+"""Forecasts over whole recordings of a treatment day, beside simple predictors that are given the truth."""
+
+import time
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import drrsim
+from drrsim.anatomy import Patient
+from drrsim.arguments import Floats, positive
+from drrsim.data.days import Day, Recording, Treatment
+from drrsim.data.recipes.imaging import Noise
+from drrsim.engine.backends import Backend
+from drrsim.errors import InputError
+from drrsim.evaluation.errors import Figures, position_figures
+from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Findings, Trajectory
+from drrsim.motion import Signal
+from drrsim.progress import Progress, unreported
+from drrsim.tracking import Tracker
+from drrsim.tracking.forecaster import Forecaster
+from drrsim.tracking.predictors import COVERAGE, Predictor
+
+OWN, HOLD, LINEAR, MEAN = "forecast", "hold, true positions", "linear, true positions", "constant mean"
+TRACKER_HORIZON = 5
+# Every method has seen a breath by then.
+_WARM_UP_S = 5
+_TIMED_FRAMES = 100
+
+
+@dataclass(frozen=True)
+class _Played:
+    """Of one recording. Arrays are `[frames, steps, …]`, for the forecasts made at each scored frame."""
+
+    times_s: Floats
+    truth_mm: Floats
+    forecasts_mm: dict[str, Floats]
+    radii_mm: Floats
+
+
+def evaluate_forecasts(
+    folder: Path,
+    tracker: Tracker,
+    patient: Patient,
+    backend: Backend,
+    *,
+    second_scan: Patient | None = None,
+    traces: Sequence[Signal] = (),
+    recordings: int = 3,
+    duration_s: float = 300,
+    seed: int = 0,
+    degrade: str | None = None,
+    progress: Progress = unreported,
+) -> Findings:
+    """`tracker` is that of the run in `folder`. With no `traces` there are `recordings` synthetic ones."""
+    run, adapter = tracker.run, tracker.adapter if isinstance(tracker, Forecaster) else None
+    day = Day.of(patient, second_scan, adapter.day.seed if adapter and adapter.day else seed)
+    run.refuse_seen(day.voxels_sha256)
+    if adapter is not None and adapter.day != day:
+        raise InputError(
+            "the run was fine-tuned on another patient or day; name the same ones"
+            if adapter.day
+            else "the run was fine-tuned on your own frames; test it with drrsim track"
+        )
+    noise: Noise | None = (
+        run.recipe.changed(degradation=degrade).degradation if degrade else run.recipe.degradation
+    )
+    treatment = Treatment(run.recipe, second_scan or patient, day, tracker.views, noise, backend)
+    duration_s = float(positive("the duration", duration_s, ()))
+    breaths = [treatment.measured(trace, duration_s) for trace in traces]
+    breaths = breaths or [treatment.synthetic(1 + number, duration_s) for number in range(recordings)]
+    tracker = copy(tracker)
+    tracker.setup = treatment.setup
+    base = Forecaster(folder, run, None, tracker.device, {}, adapted=False) if adapter else None
+    seconds: list[float] = []
+    played = [_play(tracker, base, treatment, one, seconds) for one in progress(breaths, "Forecasting")]
+
+    pooled = _Played(
+        np.concatenate([one.times_s for one in played]),
+        np.concatenate([one.truth_mm for one in played]),
+        {name: np.concatenate([one.forecasts_mm[name] for one in played]) for name in played[0].forecasts_mm},
+        np.concatenate([one.radii_mm for one in played]),
+    )
+    steps = pooled.truth_mm.shape[1]
+    median_ms, p99_ms = 1000 * np.percentile(seconds or [np.nan], [50, 99])
+    figures = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "drrsim_version": drrsim.__version__,
+        "frames_are": "simulated",
+        "network": run.training.network,
+        "shots": adapter and adapter.shots,
+        "day": {
+            **day.model_dump(include={"baseline_mm", "amplitude_scale"}),
+            "is_second_scan": second_scan is not None,
+            "breathing": "measured" if traces else "synthetic",
+            "degradation": noise and noise.preset,
+            "is_trained_patient": any(one.voxels_sha256 == day.voxels_sha256 for one in run.patients),
+        },
+        "ahead_ms": (1000 * np.arange(steps) / treatment.rate_hz).tolist(),
+        **_figures(pooled),
+        "recordings": [_figures(one) for one in played],
+        "latency": {"calls": len(seconds), "device": str(tracker.device), "threads": torch.get_num_threads()}
+        | ({"median_ms": float(median_ms), "p99_ms": float(p99_ms)} if seconds else {}),
+    }
+    last_mm = {name: one[:, -1] - pooled.truth_mm[:, -1] for name, one in pooled.forecasts_mm.items()}
+    trajectories = [
+        Trajectory(
+            one.times_s + (steps - 1) / treatment.rate_hz,
+            one.truth_mm[:, -1],
+            {name: one.forecasts_mm[name][:, -1] for name in (OWN, HOLD)},
+        )
+        for one in played
+    ]
+    return Findings(figures, last_mm, trajectories)
+
+
+def _play(
+    tracker: Tracker,
+    base: Forecaster | None,
+    treatment: Treatment,
+    recording: Recording,
+    seconds: list[float],
+) -> _Played:
+    rate_hz, is_network = treatment.rate_hz, isinstance(tracker, Forecaster)
+    adapter = tracker.adapter if isinstance(tracker, Forecaster) else None
+    steps = 1 + (tracker.run.recipe.window.future_frames if is_network else TRACKER_HORIZON)
+    first = adapter.last_frame + 1 if adapter and adapter.recording == recording.key else 0
+    times_s = np.arange(first, len(recording.signal)) / rate_hz
+    warm_up = max(round(_WARM_UP_S * rate_hz), tracker.run.recipe.window.past_frames)
+    scored = np.arange(warm_up, len(times_s) - steps + 1)
+    if not len(scored):
+        raise InputError(
+            f"a recording has too few frames: it must last over {(first + warm_up + steps) / rate_hz:g} s"
+        )
+
+    tracker.reset()
+    frames, truths_mm, tracked_mm = [], [], list[Floats]()
+    for images, offsets_mm in treatment.film(recording, first):
+        truths_mm.append(offsets_mm)
+        frames += list(images[:, 0]) * is_network
+        for pair in images[: max(_TIMED_FRAMES - len(tracked_mm), 0) if is_network else None]:
+            start_s = time.perf_counter()
+            result = tracker(pair, None, float(times_s[len(tracked_mm)]))
+            seconds += [time.perf_counter() - start_s] * result.found
+            found_mm = np.full(3, np.nan) if result.position_mm is None else result.position_mm
+            tracked_mm.append(found_mm - treatment.setup.isocenter)
+    truth_mm = np.concatenate(truths_mm)
+
+    def constant(position_mm: Floats) -> Floats:
+        return np.broadcast_to(position_mm, (len(truth_mm), steps, 3))
+
+    if isinstance(tracker, Forecaster):
+        forecasts_mm = {OWN: tracker.ahead_mm(np.array(frames))}
+        radii_mm = np.broadcast_to(tracker.interval_mm or np.nan, (len(truth_mm), steps))
+    else:
+        own_mm, radii_mm = predicted(tracker.limits.predictor, np.array(tracked_mm), times_s, steps, rate_hz)
+        forecasts_mm = {OWN: own_mm}
+    if base is not None and adapter is not None:
+        forecasts_mm["base model"] = base.ahead_mm(np.array(frames))
+        forecasts_mm["base model, less its offset"] = forecasts_mm["base model"] - adapter.base_offset_mm
+        forecasts_mm["mean of the labels"] = constant(np.array(adapter.label_mean_mm))
+    forecasts_mm[HOLD] = constant(truth_mm[:, None])
+    forecasts_mm[LINEAR] = predicted("linear", truth_mm, times_s, steps, rate_hz)[0]
+    forecasts_mm[MEAN] = constant(truth_mm.mean(axis=0))
+    kept_mm = {name: forecast_mm[scored] for name, forecast_mm in forecasts_mm.items()}
+    return _Played(times_s[scored], truth_mm[scored[:, None] + np.arange(steps)], kept_mm, radii_mm[scored])
+
+
+def predicted(
+    kind: str, positions_mm: Floats, times_s: Floats, steps: int, rate_hz: float
+) -> tuple[Floats, Floats]:
+    """A predictor's forecasts `[N, steps, 3]` and radii `[N, steps]`, with NaN where it has none."""
+    forecasts_mm, radii_mm = np.full((len(times_s), steps, 3), np.nan), np.full((len(times_s), steps), np.nan)
+    for step in range(steps):
+        predictor = Predictor(kind, 1000 * step / rate_hz)
+        for frame in np.flatnonzero(np.isfinite(positions_mm[:, 0])).tolist():
+            if forecast := predictor(positions_mm[frame], times_s[frame]):
+                forecasts_mm[frame, step] = forecast.position_mm
+                radii_mm[frame, step] = np.nan if forecast.radius_mm is None else forecast.radius_mm
+    return forecasts_mm, radii_mm
+
+
+def _figures(played: _Played) -> Figures:
+    """`pooled` is of the steps ahead, without the present one unless that is all there is."""
+    ahead = slice(min(played.truth_mm.shape[1] - 1, 1), None)
+    errors_mm = {name: forecast_mm - played.truth_mm for name, forecast_mm in played.forecasts_mm.items()}
+    lengths_mm, radii_mm = np.linalg.norm(errors_mm[OWN][:, -1], axis=1), played.radii_mm[:, -1]
+    is_known = np.isfinite(radii_mm + lengths_mm)
+    interval = {"level": COVERAGE, "frames": int(is_known.sum())}
+    return {
+        "methods": {
+            name: {
+                "by_step": [position_figures(step_mm) for step_mm in errors.swapaxes(0, 1)],
+                "last_step": position_figures(errors[:, -1]),
+                "pooled": position_figures(errors[:, ahead].reshape(-1, 3)),
+            }
+            for name, errors in errors_mm.items()
+        },
+        "interval": interval
+        | (
+            {
+                "covered_share": float((lengths_mm <= radii_mm)[is_known].mean()),
+                "median_radius_mm": float(np.median(radii_mm[is_known])),
+            }
+            if is_known.any()
+            else {}
+        ),
+    }
