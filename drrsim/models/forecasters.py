@@ -14,23 +14,26 @@ _MAX_TOKENS = 16_384
 
 
 class ForecastingNetwork(nn.Module):
-    """`motion_gain` adds that many times each frame's difference from the mean of its window.
+    """`binning` averages squares of pixels. `motion_gain` adds that many times each frame's difference from the
+    mean of its window.
 
-    Breathing changes a few edges by a few greys, which a small network takes long to notice without it.
+    Breathing changes a few edges by a few greys, which a small network is slow to notice without the two.
     """
 
-    def __init__(self, side_px: int, frames: int, horizon: int, motion_gain: float) -> None:
+    def __init__(self, side_px: int, frames: int, horizon: int, binning: int, motion_gain: float) -> None:
         super().__init__()
         self.side_px, self.frames = (
             whole("side_px", side_px, 4, 2048),
             whole("frames", frames, 1, MAX_CHANNELS),
         )
         self.steps = 1 + whole("horizon", horizon, 0, MAX_HORIZON)
+        self.binning = whole("binning", binning, 1, side_px // 4)
         self._motion_gain = float(finite("motion_gain", motion_gain, ()))
 
     def forward(self, images: Tensor, truth: Tensor | None = None) -> Tensor:
         """A decoder is fed `truth`, which has the result's shape, in place of its own earlier steps."""
         check_images(images, self.frames, self.side_px)
+        images = functional.avg_pool2d(images, self.binning) if self.binning > 1 else images
         if self._motion_gain:
             images = images + self._motion_gain * (images - images.mean(dim=1, keepdim=True))
         return self.positions(images, truth)
@@ -52,16 +55,17 @@ class _Encoding(ForecastingNetwork):
         width: int = 512,
         layers: int = 6,
         heads: int = 8,
+        binning: int = 1,
         motion_gain: float = 0,
     ) -> None:
-        super().__init__(side_px, frames, horizon, motion_gain)
+        super().__init__(side_px, frames, horizon, binning, motion_gain)
         self.patch_px = whole("patch_px", patch_px, 1, side_px)
-        if side_px % patch_px:
-            raise InputError(f"side_px must be a multiple of patch_px, {patch_px}, not {side_px}")
+        if side_px % patch_px or patch_px % binning:
+            raise InputError(f"patch_px must divide side_px and be a multiple of binning, unlike {patch_px}")
         if whole("width", width, 8, 4096) % (4 * whole("heads", heads, 1, 64)):
             raise InputError(f"width must be a multiple of {4 * heads}, not {width}")
         patches = whole("the number of tokens", frames * (side_px // patch_px) ** 2, 1, _MAX_TOKENS) // frames
-        self.embedding = nn.Linear(patch_px**2, width)
+        self.embedding = nn.Linear((patch_px // binning) ** 2, width)
         halves = _sinusoids(frames, width // 2)[:, None], _sinusoids(patches, width // 2)[None]
         self.register_buffer(
             "places", torch.cat([half.expand(frames, patches, -1) for half in halves], 2).flatten(0, 1), False
@@ -78,7 +82,7 @@ class _Encoding(ForecastingNetwork):
         raise NotImplementedError
 
     def tokens(self, images: Tensor) -> Tensor:
-        side = self.patch_px
+        side = self.patch_px // self.binning
         patches = torch.unflatten(torch.unflatten(images, 3, (-1, side)), 2, (-1, side)).transpose(3, 4)
         return self.embedding(patches.flatten(4).flatten(1, 3)) + self.places
 
@@ -137,9 +141,10 @@ class ConvLSTM(ForecastingNetwork):
         horizon: int = 5,
         width: int = 64,
         layers: int = 2,
+        binning: int = 1,
         motion_gain: float = 0,
     ) -> None:
-        super().__init__(side_px, frames, horizon, motion_gain)
+        super().__init__(side_px, frames, horizon, binning, motion_gain)
         width = whole("width", width, 2, 1024)
         self.stem = nn.Sequential(
             nn.Conv2d(1, width // 2, 4, 2, 1),

@@ -39,6 +39,3 @@ class Scale(BaseModel):
 
     def normalised(self, offsets_mm: Any) -> Floats:
         return (offsets_mm - np.array(self.middle_mm)) / self.unit_mm
-
-    def offsets_mm(self, normalised: Any) -> Floats:
-        return self.middle_mm + normalised * self.unit_mm

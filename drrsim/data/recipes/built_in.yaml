@@ -246,15 +246,18 @@ convlstm:
 
 trajvivit-small:
   base: forecasting
-  motion: {max_baseline_mm: 3, frames: 60}
+  # No image of another patient shows the offset, so it would only be noise on the labels.
+  pose: {max_shift_mm: 0}
+  motion: {frames: 60, period_s: [2.5, 6]}
+  reuse: 3
   order: {scenes_at_once: 64}
   training: &small
     network: trajvivit
-    options: {width: 64, layers: 2, heads: 4, motion_gain: 20}
+    options: {width: 64, layers: 2, heads: 4, binning: 4, motion_gain: 60}
     leaves_out: true
     learning_rate: 0.001
     schedule: {kind: cosine, warmup: 0.04, span: [0.04, 1], final_rate: 0.00001}
-    steps: 3000
+    steps: 2000
     batch_size: 24
 
 trajvivit-specific-small:
@@ -267,4 +270,4 @@ vit-small:
 
 convlstm-small:
   base: trajvivit-small
-  training: {<<: *small, network: convlstm, options: {width: 16, layers: 1, motion_gain: 20}}
+  training: {<<: *small, network: convlstm, options: {width: 16, layers: 1, binning: 4, motion_gain: 60}}
