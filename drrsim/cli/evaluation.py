@@ -38,6 +38,7 @@ def evaluate(
             min=0, max=1000, help="Breathing sequences: of 5 s to grade, or for forecasts with no trace."
         ),
     ] = 3,
+    sweep: Annotated[bool, typer.Option(help="Also show each pair under the other kinds of noise.")] = True,
     seed: int = 0,
     energy_kev: Annotated[float | None, typer.Option(help="Test at another photon energy.")] = None,
     degrade: Annotated[
@@ -134,6 +135,7 @@ def evaluate(
             else cohorts.recall(tracker.run.patients, is_still),
             samples=samples,
             sequences=sequences,
+            sweep=sweep,
             seed=seed,
             energy_kev=energy_kev,
             degrade=degrade,

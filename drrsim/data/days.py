@@ -100,11 +100,10 @@ class Treatment:
         return self._subject.breathing.amplitude_mm * self.day.amplitude_scale
 
     def synthetic(self, number: int, duration_s: float) -> Recording:
-        rng = Draws(self.day.seed, "test").generator(Purpose.MOTION, number)
-        period_s, seed = (
-            float(between(self._motion.period_s, np.array(rng.random()))),
-            int(rng.integers(2**63)),
-        )
+        """A day's recordings share their usual period."""
+        draws = Draws(self.day.seed, "test")
+        period_s = float(between(self._motion.period_s, np.array(draws.generator(Purpose.POSE, 1).random())))
+        seed = int(draws.generator(Purpose.MOTION, number).integers(2**63))
         signal = signals.by_name(
             self._motion.signal,
             amplitude_mm=self._amplitude_mm,

@@ -37,6 +37,7 @@ def evaluate_run(
     *,
     samples: int = 1000,
     sequences: int = 3,
+    sweep: bool = True,
     seed: int = 0,
     energy_kev: float | None = None,
     degrade: str | None = None,
@@ -50,7 +51,7 @@ def evaluate_run(
     cases = Cases(tracker.run, Cohort(patients), seed, renderer, energy_kev, degrade, noise_scale)
     has_restorer = getattr(tracker.reader, "restorer", None) is not None
     is_degraded = degrade.casefold() != "none" if degrade else has_restorer or tracker.run.recipe.degradation
-    return Trial(copy(tracker), cases, "degraded" if is_degraded else "clean", progress).run(
+    return Trial(copy(tracker), cases, "degraded" if is_degraded else "clean", sweep, progress).run(
         samples, sequences
     )
 
@@ -66,9 +67,12 @@ class _Tally:
 
 
 class Trial:
-    def __init__(self, tracker: Tracker, cases: Cases, condition: str, progress: Progress) -> None:
+    def __init__(
+        self, tracker: Tracker, cases: Cases, condition: str, sweep: bool, progress: Progress
+    ) -> None:
         """`condition` is the one that gets the full set of figures."""
         self._tracker, self._cases, self._condition, self._progress = tracker, cases, condition, progress
+        self._conditions = (*CONDITIONS, "colour") if sweep else dict.fromkeys(("clean", condition))
         self._tallies: dict[str, _Tally] = defaultdict(_Tally)
         self._seconds: list[float] = []
         self._hd95_px: list[float] = []
@@ -113,7 +117,7 @@ class Trial:
         plan = self._plan(case)
         self._rests_mm.append(case.offset_mm - plan.offset_mm)
         self._inhale.append(case.inhale)
-        for condition in (*CONDITIONS, "colour"):
+        for condition in self._conditions:
             images = self._cases.seen(case.images, case.number, condition.replace("colour", "degraded"))
             images = colourise(images) if condition == "colour" else images
             result, offset_mm = self._track(case, images)

@@ -14,8 +14,8 @@ _MAX_TOKENS = 16_384
 
 
 class ForecastingNetwork(nn.Module):
-    """`binning` averages squares of pixels. `motion_gain` adds that many times each frame's difference from the
-    mean of its window.
+    """`binning` averages squares of pixels. `motion_gain` adds that many times each frame's difference from
+    the mean of its window.
 
     Breathing changes a few edges by a few greys, which a small network is slow to notice without the two.
     """

@@ -21,10 +21,11 @@ ONE_THREAD = ("--threads", 1)
 RECIPE = Recipe(
     "trajvivit-small",
     size_px=32,
+    degradation=None,
     motion={"frames": 40},
     order={"scenes_at_once": 24, "distinct_scenes": 24},
     training={
-        "steps": 300,
+        "steps": 500,
         "validations": 2,
         "options": {"width": 32, "layers": 1, "patch_px": 16, "binning": 2},
     },
@@ -58,8 +59,6 @@ def work(tmp_path_factory):
         32,
         "--fps",
         5,
-        "--degrade",
-        "gaussian",
         "--baseline-mm",
         "2,-2,2",
     )
@@ -71,7 +70,7 @@ def frames_of(folder, count):
     from PIL import Image
 
     return np.array(
-        [[Image.open(file)] for file in sorted((folder / "degraded_tube1").iterdir())[:count]], np.uint8
+        [[Image.open(file)] for file in sorted((folder / "image_tube1").iterdir())[:count]], np.uint8
     )
 
 

@@ -8,7 +8,7 @@ from drrsim.tracking.scales import Scale
 
 
 def breath(times_s):
-    return np.outer(np.cos(np.pi * times_s / 3.7) ** 4, (1, -3, 12)) + (50, 100, -900)
+    return np.outer(np.cos(np.pi * times_s / 3.7) ** 4, (1, -3, 12)) + np.array([50, 100, -900])
 
 
 def forecasts(kind, latency_ms, times_s, positions_mm):
