@@ -2,9 +2,10 @@
 # Builds with plain CMake, tests both GPU backends, prints the GPU table and runs compute-sanitizer.
 # It needs no network and no SimpleITK, and each stage has a time limit so that all fit in ten minutes.
 #
-#   benchmarks/gpu.sh prepare    with a network: put the real CT, nanodrr and pydantic in build/gpu, to carry over
+#   benchmarks/gpu.sh prepare    with a network: put the real CT, nanodrr and the libraries in build/gpu, to carry over
 #   benchmarks/gpu.sh            on the GPU machine; without build/gpu it times the phantom, with no peer
 #   benchmarks/gpu.sh data       there too, in ten minutes more: the loaders and generate beside their kernels
+#   benchmarks/gpu.sh train      there too, in ten minutes more: train and test the tracker and the papers' pipelines
 #   benchmarks/gpu.sh rehearse   without a GPU: the same steps on the emulator, at a tiny size
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -16,8 +17,9 @@ if [[ ${1:-} == prepare ]]; then
   install=("$python" -m pip install --quiet --upgrade --no-compile --constraint constraints.txt)
   # Pydantic is compiled, and so is fetched for the GPU machine's Python.
   version=${GPU_PYTHON_VERSION:-3.12}
-  "${install[@]}" --no-deps --target $carried/packages nanodrr jaxtyping wadler-lindig roma platformdirs ruamel.yaml &&
-    "${install[@]}" --only-binary :all: --python-version "$version" --target "$carried/packages-$version" pydantic &&
+  "${install[@]}" --no-deps --target $carried/packages nanodrr jaxtyping wadler-lindig roma platformdirs ruamel.yaml \
+    lightning lightning-utilities torchmetrics monai tqdm &&
+    "${install[@]}" --only-binary :all: --python-version "$version" --target "$carried/packages-$version" pydantic safetensors pyyaml &&
     "$python" -m benchmarks.patients $carried/4d-lung-113.npz
   exit
 fi
@@ -54,6 +56,12 @@ finish() {
   echo "== failed stages: ${failed[*]:-none}"
   exit $((${#failed[@]} > 0))
 }
+
+if [[ ${1:-} == train ]]; then
+  stage train 470 "$python" -m benchmarks.training "$results" 1
+  finish
+fi
+[[ ${1:-} == rehearse ]] && stage train 470 "$python" -m benchmarks.training "$(mktemp -d)" 0.05 tracker
 
 if [[ -n ${1:-} ]]; then
   stage data 470 "$python" -m pytest -q --tb=short benchmarks/test_data.py "${timing[@]}" --rounds 1 \

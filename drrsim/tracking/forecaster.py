@@ -17,12 +17,13 @@ from drrsim.io.paths import reading
 from drrsim.models.lora import merge
 from drrsim.motion import Breathing, build
 from drrsim.tracking.adapter import read_adapter
+from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.predictors import Forecast
 from drrsim.tracking.readers import Reading
 from drrsim.tracking.run import ADAPTER, Run
 from drrsim.tracking.scales import Scale
 from drrsim.tracking.tracker import Sight, Tracker
-from drrsim.tracking.verdict import BLANK, OUTSIDE, Verdict, is_blank
+from drrsim.tracking.verdict import BLANK, OUTSIDE, Verdict
 
 TOO_FEW = "too few frames"
 _RATE_TOLERANCE = 0.1
@@ -65,6 +66,7 @@ class Forecaster(Tracker):
             with reading(folder / ADAPTER):
                 merge(network, stored[1])
         self.scale = self.adapter.scale if self.adapter else scale_for(run, patient)
+        self._appearance = Appearance(run.imager.views().field_mask())
         self.rate_hz, self.window = run.rate_hz, run.recipe.window
         assert run.outcome is not None
         self.interval_mm = self.adapter.interval_mm if self.adapter else run.outcome.interval_mm
@@ -101,7 +103,7 @@ class Forecaster(Tracker):
                 _check_step(self.run, step_s)
                 self._has_kept_pace = True
         self._last_s = time_s
-        if is_blank(greys[:, views.field_mask()]):
+        if self._appearance.is_blank(greys):
             self._frames.clear()
             return Sight(Verdict(BLANK))
         self._frames.append(greys[0])

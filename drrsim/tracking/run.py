@@ -57,6 +57,8 @@ class Reach(_Record):
     thickness_mm: float
     looks: list[list[float]] | None = None
     """Each tube's mean image at 8×8 pixels, where there is one patient in one pose."""
+    least_shadow: float | None = None
+    """Below this, a mask is more like the place of a removed target than like the target."""
 
     @property
     def middle_mm(self) -> Floats:

@@ -20,7 +20,7 @@ from drrsim.tracking.poses import nominal_views, trained_views
 from drrsim.tracking.predictors import Forecast, Predictor
 from drrsim.tracking.readers import load_reader
 from drrsim.tracking.run import Run
-from drrsim.tracking.verdict import Judge, Verdict
+from drrsim.tracking.verdict import LOST, Judge, Verdict
 
 # torch picks and prepares its kernels in the first calls.
 _WARM_UPS = 2
@@ -151,6 +151,8 @@ class Tracker:
         if objection := self._judge.objection_to(greys):
             return Sight(Verdict(objection))
         reading = self.read(greys)
+        if self._judge.lacks_shadow(greys, reading.get("masks")):
+            return Sight(Verdict(LOST), reading["masks"])
         verdict, forecast = self._judge.verdict(reading, views, self.setup), None
         if self._predictor is not None and time_s is not None and verdict.position_mm is not None:
             forecast = self._predictor(verdict.position_mm, time_s)

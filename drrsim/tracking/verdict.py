@@ -11,15 +11,14 @@ from drrsim.arguments import Floats
 from drrsim.data.recipes.learning import Tracking
 from drrsim.geometry import Setup, Views
 from drrsim.models.thickness_net import beam_directions
+from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.run import Run
 
 BLANK, LOST, SIZE = "blank frame", "target not seen", "target of another size"
 WRONG_VIEW, DISAGREE = "not the stated view", "views disagree"
 UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
 
-_LEAST_CONTRAST_GREYS = 1.0
-_THUMBNAIL_PX = 8
-_LEAST_LIKENESS = 0.3
+_LEAST_LIKENESS = 0.6
 _LEAST_EVIDENCE, _MOST_TURN_DEG = 0.2, 15
 
 
@@ -33,19 +32,22 @@ class Judge:
     def __init__(self, run: Run, limits: Tracking) -> None:
         assert run.reach is not None
         self._run, self._reach, self._limits = run, run.reach, limits
-        top, left, rows, columns = run.reach.crop_px
-        self._region = np.s_[..., top : top + rows : 4, left : left + columns : 4]
-        self._in_field = run.imager.views().field_mask()[self._region]
+        self._appearance = Appearance(run.imager.views().field_mask())
 
     def objection_to(self, images: NDArray[np.uint8]) -> str | None:
         """What shows without a network."""
-        if is_blank(images[self._region][:, self._in_field]):
+        if self._appearance.is_blank(images):
             return BLANK
         if self._reach.looks is not None:
-            likeness = thumbnails(images) @ np.transpose(self._reach.looks)
+            likeness = self._appearance.looks(images) @ np.transpose(self._reach.looks)
             if likeness.diagonal().min() < _LEAST_LIKENESS or _suits_another_order(likeness):
                 return WRONG_VIEW
         return None
+
+    def lacks_shadow(self, images: NDArray[np.uint8], masks: NDArray[np.bool_] | None) -> bool:
+        """A network that has only ever seen its target draws it from the anatomy around, there or not."""
+        least = self._reach.least_shadow
+        return least is not None and masks is not None and self._appearance.shadow(images, masks) < least
 
     def verdict(self, reading: dict[str, NDArray[Any]], views: Views, setup: Setup) -> Verdict:
         if reason := self._objection_to_target(reading):
@@ -109,18 +111,6 @@ class Judge:
         # On a patient that it has never seen, it tells the tubes apart but not the angles.
         least = np.cos(np.radians(_MOST_TURN_DEG)) * np.linalg.norm(seen, axis=1)
         return len(self._run.patients) == 1 and bool((np.vecdot(seen, beams) < least).any())
-
-
-def is_blank(greys: NDArray[Any]) -> bool:
-    """Whether any of `[tubes, pixels]` is."""
-    return bool(greys.std(axis=1).min() < _LEAST_CONTRAST_GREYS)
-
-
-def thumbnails(images: NDArray[Any]) -> Floats:
-    """`[N, 64]`, scaled so that their products are correlations."""
-    greys = torch.nn.functional.adaptive_avg_pool2d(torch.from_numpy(images).float(), _THUMBNAIL_PX)
-    offsets = (greys - greys.mean(dim=(1, 2), keepdim=True)).flatten(1)
-    return torch.nn.functional.normalize(offsets, dim=1).double().numpy()
 
 
 def _suits_another_order(likeness: Floats) -> bool:

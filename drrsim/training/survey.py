@@ -1,10 +1,10 @@
 """A look at the patients before training, which settles where the target can be and how large it is."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import Sampler, Stream
@@ -13,8 +13,8 @@ from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.geometry.views import ANGLES
 from drrsim.progress import Progress
+from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.run import Reach
-from drrsim.tracking.verdict import thumbnails
 
 _SCENES, _AT_ONCE = 64, 8
 _LONGEST_SIDE_PX = 192
@@ -39,11 +39,9 @@ def survey(
     sampler = Sampler(Stream.of(plain, cohort, seed, "training"), backend, None, subjects=subjects)
     count = max(_SCENES, len(cohort))
     positions_mm, areas_px, thicknesses_mm, covered = [], [], [], np.zeros(coarse, bool)
-    looks: list[Floats] = []
     for first in progress(range(0, count, _AT_ONCE), "Finding the target's reach"):
         layers, facts = sampler.make(np.arange(first, min(first + _AT_ONCE, count)))
         label, thickness = (backend.to_numpy(layers[name]) for name in ("label", "thickness"))
-        looks += list(thumbnails(backend.to_numpy(layers["image"]).reshape(-1, *coarse)))
         covered |= label.any(axis=(0, 1))
         positions_mm += list(facts["position_mm"])
         areas_px += list(label.sum(axis=(2, 3)))
@@ -62,16 +60,9 @@ def survey(
     margin_px = (margin_mm + spare_mm.max()) / pixel_mm
     box_px = pixels.min(axis=0) * zoom - margin_px, (pixels.max(axis=0) + 1) * zoom + margin_px
     areas_mm2 = np.array([np.min(areas_px), np.max(areas_px)]) * zoom.prod() * pixel_mm**2
-    # The tracker network tells the views apart by itself.
-    has_one_look = len(cohort) == 1 and all(
-        getattr(recipe.pose, name)[0] == getattr(recipe.pose, name)[1] for name in ANGLES
-    )
-    needs_looks = has_one_look and recipe.training is not None and recipe.training.network != "tracker"
-    usual_looks = np.mean(np.reshape(looks, (count, len(imager.tubes), -1)), axis=0)
+    has_own_checks = recipe.training is not None and recipe.training.network == "tracker"
     return Reach(
-        looks=(usual_looks / np.linalg.norm(usual_looks, axis=1, keepdims=True)).round(3).tolist()
-        if needs_looks
-        else None,
+        **({} if has_own_checks else _appearance(recipe, cohort, seed, backend, subjects)),
         low_mm=(low_mm - spare_mm).tolist(),
         high_mm=(high_mm + spare_mm).tolist(),
         margin_mm=margin_mm,
@@ -81,6 +72,31 @@ def survey(
         area_mm2=(areas_mm2 * _AREA_FACTORS).tolist(),
         thickness_mm=float(np.median(thicknesses_mm)),
     )
+
+
+def _appearance(
+    recipe: Recipe, cohort: Cohort, seed: int, backend: Backend, subjects: Subjects
+) -> dict[str, Any]:
+    """Checks for the papers' networks, which have learnt neither swapped tubes nor a missing target."""
+    plain, appearance = recipe.unspoilt(), Appearance(recipe.build_imager().views().field_mask())
+    plain = plain.changed(pose={"max_shift_mm": _LEAST_SHIFT_MM})
+    there, gone = (
+        Sampler(Stream.of(one, cohort, seed, "training"), backend, None, subjects=subjects).make(
+            np.arange(_SCENES // 2)
+        )
+        for one in (plain, plain.changed(failures={"absent": {"probability": 1}}))
+    )
+    images, labels, bare = map(
+        backend.to_numpy, (there.layers["image"], there.layers["label"], gone.layers["image"])
+    )
+    usual, removed = (np.array([*map(appearance.shadow, one, labels)]) for one in (images, bare))
+    gap = np.median(usual - removed)
+    # Where patients or poses differ by more than a target does, real ones must still pass.
+    found: dict[str, Any] = {"least_shadow": float(min(np.median(usual) - gap / 2, usual.min() - gap / 4))}
+    if len(cohort) == 1 and all(len({*getattr(recipe.pose, name)[:2]}) == 1 for name in ANGLES):
+        looks = np.mean([*map(appearance.looks, images)], axis=0)
+        found["looks"] = (looks / np.linalg.norm(looks, axis=1, keepdims=True)).round(3).tolist()
+    return found
 
 
 def binning_for(shape: Iterable[float]) -> int:

@@ -60,6 +60,11 @@ def test_yan_et_als_pipeline_learns_and_tracks_colour_frames(small_thorax, tmp_p
     assert np.median(errors_mm) < 4
     assert results[0].masks.shape == (2, 256, 256)
     assert not tracker(images[0, ::-1]).found
+    views = tracker.run.full_imager.views()
+    assert not tracker(drrsim.Renderer(drrsim.phantoms.remove_tumor(small_thorax)).render(views).image).found
+    assert (
+        tracker(drrsim.Degradation.preset("synctrax")(np.full_like(images[0], 150))).reason == "blank frame"
+    )
     assert not tracker(
         np.full_like(images[0], 90) * tracker.run.recipe.imager.build().views().field_mask()
     ).found
