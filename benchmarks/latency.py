@@ -1,6 +1,6 @@
 """From images at the imager's full size to a position: `python -m benchmarks.latency RUN` prints a table.
 
-RUN is a `tracker` run of the real CT. The papers' networks take one training step, which does not change their time.
+RUN is a `tracker` run of the real CT. The papers' networks are trained for one step only.
 """
 
 import sys

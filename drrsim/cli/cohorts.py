@@ -89,7 +89,7 @@ def test_source(
     run: "Run", own: "PatientRecord | None", paths: list[str], targets: list[str] | None, shared: Source
 ) -> Source:
     """The one patient that is named, or else `own`, or the one that the run left out or has learnt."""
-    own = own or run.left_out or (run.patients[0] if len(run.patients) == 1 else None)
+    own = own or run.own_patient
     if len(paths) == 1:
         return sources_of(paths, targets, shared)[0]
     if paths or own is None:

@@ -8,6 +8,7 @@ import typer
 
 from drrsim.cli import cohorts, opening, options
 from drrsim.cli.display import print_json, print_table, printable, with_progress
+from drrsim.cli.parsing import refuse_unused
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ def evaluate(
     ],
     patients: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATIENT...]", help="By default those that trained the run."),
+        typer.Argument(
+            metavar="[PATIENT...]", help="By default the one left out, or else those that trained it."
+        ),
     ] = None,
     reference: Annotated[
         Path | None, typer.Option(metavar="CSV", help="The true trajectory, for a CSV.")
@@ -31,7 +34,9 @@ def evaluate(
             "--output", "-o", help="The HTML report; the JSON goes beside it. By default in or by RUN|CSV."
         ),
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, max=1_000_000, help="Test pairs.")] = 1000,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, help="Test pairs. By default 1,000.")
+    ] = None,
     sequences: Annotated[
         int,
         typer.Option(
@@ -39,18 +44,18 @@ def evaluate(
         ),
     ] = 3,
     sweep: Annotated[bool, typer.Option(help="Also show each pair under the other kinds of noise.")] = True,
-    seed: int = 0,
+    seed: int | None = None,
     energy_kev: Annotated[float | None, typer.Option(help="Test at another photon energy.")] = None,
     degrade: Annotated[
         str | None, typer.Option(help="synctrax, gaussian or none. By default as in training.")
     ] = None,
     noise_scale: Annotated[
-        float, typer.Option(min=0, max=10, help="Multiplies the degradation's noise.")
-    ] = 1,
+        float | None, typer.Option(min=0, max=10, help="Multiplies the degradation's noise.")
+    ] = None,
     before: options.Before = None,
     forecast: Annotated[
         bool,
-        typer.Option("--forecast", help="Test a tracker's forecasts. A forecasting network's always are."),
+        typer.Option("--forecast", help="Test a tracker's forecasts, or those in a CSV."),
     ] = False,
     trace: Annotated[
         list[Path] | None, typer.Option(help="Measured breathing for the forecasts. Give any number.")
@@ -83,63 +88,78 @@ def evaluate(
         raise InputError(
             "write either: drrsim evaluate RUN [PATIENT...], or: drrsim evaluate CSV --reference CSV"
         )
-    usual = subject / "report.html" if reference is None else subject.with_suffix(".html")
-    page = report_path(opening.expanded(output or usual), overwrite or output is None)
+    choices = {"target": target, "series": series, "label": label, "position": position}
+    if not patients:
+        refuse_unused("needs the PATIENT too", **choices, center_on_target=center_on_target)
+    if not trace:
+        refuse_unused("is for a --trace", columns=columns, max_gap_s=max_gap_s)
+    of_pairs = {"samples": samples, "energy_kev": energy_kev, "noise_scale": noise_scale}
+    of_days = {"trace": trace, "duration": duration, "second_day": second_day}
+    replaces_reports = overwrite or output is None
     if reference is not None:
         from drrsim.evaluation.findings import compare
         from drrsim.io.trajectories import read_positions
 
-        findings = compare(read_positions(subject), read_positions(reference))
-    else:
-        from drrsim.evaluation.forecasts import evaluate_forecasts
-        from drrsim.evaluation.trial import evaluate_run
-        from drrsim.io import read_trace
-        from drrsim.tracking.devices import backend_beside
+        refuse_unused("is for a run, not for a CSV", **of_pairs, **of_days, degrade=degrade, before=before)
+        usual = subject.with_suffix(".forecasts.html" if forecast else ".html")
+        page = report_path(opening.expanded(output or usual), replaces_reports)
+        conclude(
+            compare(read_positions(subject, forecast=forecast), read_positions(reference)), page, as_json
+        )
+        return
+    from drrsim.tracking.run import Run
 
-        tracker = opening.open_tracker(subject, before, device, threads)
-        if not patients and (target or series or position or center_on_target or label is not None):
-            raise InputError("options that choose a patient's parts need the PATIENT too")
-        is_still = tracker.run.recipe.motion.kind == "still"
-        shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
-        if forecast or trace or tracker.run.recipe.task == "forecasting":
-            if energy_kev is not None or noise_scale != 1:
-                raise InputError("forecasts are tested at the run's own energy and noise level")
-            adapter = getattr(tracker, "adapter", None)
-            findings = evaluate_forecasts(
-                subject,
-                tracker,
-                cohorts.test_source(
-                    tracker.run, adapter and adapter.patient, patients or [], target, shared
-                )(),
-                backend_beside(tracker.device, backend, threads),
-                second_scan=None if second_day is None else cohorts.Source(second_day)(),
-                traces=[read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()],
-                recordings=max(sequences, 1),
-                duration_s=(300 if trace else 60) if duration is None else duration,
-                seed=seed,
-                degrade=degrade,
-                progress=with_progress,
-            )
-            conclude(
-                findings,
-                page.with_name("forecasts.html") if tracker.run.reach and not output else page,
-                as_json,
-            )
-            return
-        if second_day or duration:
-            raise InputError("--second-day and --duration belong to --forecast")
+    run = Run.finished(subject)
+    is_forecast, is_still = (
+        forecast or trace or run.recipe.task == "forecasting",
+        run.recipe.motion.kind == "still",
+    )
+    usual = subject / ("forecasts.html" if is_forecast and run.reach else "report.html")
+    page = report_path(opening.expanded(output or usual), replaces_reports)
+    shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
+    if is_forecast:
+        from drrsim.evaluation.forecasts import evaluate_forecasts
+        from drrsim.io import read_trace
+        from drrsim.tracking.adapter import read_adapter
+        from drrsim.tracking.devices import backend_beside, torch_device
+
+        refuse_unused("is for a tracker's pairs, not for forecasts", **of_pairs)
+        opening.limit_torch(threads)
+        adapter, runs_on = read_adapter(subject), torch_device(device)
+        findings = evaluate_forecasts(
+            subject,
+            cohorts.test_source(
+                run, adapter[0].patient if adapter else None, patients or [], target, shared
+            )(),
+            backend_beside(runs_on, backend, threads),
+            runs_on,
+            before=opening.first_network(before),
+            second_scan=None if second_day is None else cohorts.Source(second_day)(),
+            traces=[read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()],
+            recordings=max(sequences, 1),
+            duration_s=(300 if trace else 60) if duration is None else duration,
+            seed=seed,
+            degrade=degrade,
+            progress=with_progress,
+        )
+    else:
+        from drrsim.evaluation.trial import evaluate_run
+
+        refuse_unused("belongs to --forecast", **of_days)
+        tracker, known = (
+            opening.open_tracker(subject, before, device, threads),
+            [run.left_out] if run.left_out else run.patients,
+        )
         findings = evaluate_run(
             tracker,
-            cohorts.sources_of(patients, target, shared)
-            if patients
-            else cohorts.recall(tracker.run.patients, is_still),
-            samples=samples,
+            cohorts.sources_of(patients, target, shared) if patients else cohorts.recall(known, is_still),
+            samples=samples or 1000,
             sequences=sequences,
             sweep=sweep,
-            seed=seed,
+            seed=seed or 0,
             energy_kev=energy_kev,
             degrade=degrade,
-            noise_scale=noise_scale,
+            noise_scale=1 if noise_scale is None else noise_scale,
             backend=backend,
             threads=threads,
             progress=with_progress,

@@ -22,6 +22,7 @@ from drrsim.progress import Progress
 from drrsim.tracking.filters import LowPass
 from drrsim.tracking.forecaster import Forecaster, check_pace
 from drrsim.tracking.frames import rescaled
+from drrsim.tracking.run import is_same_setup
 from drrsim.tracking.tracker import Tracker
 
 
@@ -65,6 +66,10 @@ def follow(tracker: Tracker, film: Film, is_causal: bool, progress: Progress) ->
     limits, delay_s = tracker.limits, tracker.delay_s(rate_hz)
     if isinstance(tracker, Forecaster):
         check_pace(tracker.run, film.time_s)
+        if film.setup and not is_same_setup(film.setup, tracker.setup):
+            raise InputError(
+                "the frames are of another patient or isocentre than the network is for; give --patient"
+            )
     tracker = copy(tracker)
     tracker.limits = limits if is_causal else limits.model_copy(update={"cutoff_hz": None})
     tracker.reset()

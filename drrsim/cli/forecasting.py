@@ -9,6 +9,7 @@ import typer
 
 from drrsim.cli import cohorts, evaluation, opening, options
 from drrsim.cli.display import print_json, printable, with_progress
+from drrsim.cli.parsing import refuse_unused
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from drrsim.tracking.run import Run
     from drrsim.training.finetuning import Labelled
 
+# Labels farther than this from a patient's isocentre are of someone else.
+_SAME_PATIENT_MM = 100
 # A label belongs to the frame whose time it has, to this share of the interval between frames.
 _SAME_TIME_SHARE = 0.25
 
@@ -46,6 +49,10 @@ def finetune(
     steps: int = 100,
     seed: Annotated[int, typer.Option(help="Of the adapter, and of the simulated day.")] = 0,
     target: options.Target = None,
+    series: options.Series = None,
+    label: options.Label = None,
+    position: options.Position = None,
+    center_on_target: options.CenterOnTarget = False,
     backend: options.BackendName = "auto",
     device: options.Device = None,
     threads: options.Threads = None,
@@ -59,6 +66,13 @@ def finetune(
     started_s, folder = time.perf_counter(), opening.expanded(output)
     if (frames is None) != (labels is None) or (frames and (trace or second_day)):
         raise InputError("give --frames with --labels for your own shots, or neither for simulated ones")
+    if not patient:
+        choices = {"target": target, "series": series, "label": label, "position": position}
+        refuse_unused("needs the PATIENT too", **choices, center_on_target=center_on_target)
+    if not frames:
+        refuse_unused("is for --frames", fps=fps)
+    if not trace:
+        refuse_unused("is for a --trace", columns=columns, max_gap_s=max_gap_s)
     from drrsim.io import read_trace
     from drrsim.io.output.staging import nearest_folder
     from drrsim.io.paths import existing
@@ -73,10 +87,10 @@ def finetune(
         raise InputError("the base run is left untouched, so the output must be another folder")
     if not overwrite and (taken := [name for name in RUN_FILES if (folder / name).exists()]):
         raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
-    source = None
+    shared, source = cohorts.Source("", None, series, label, position, center_on_target), None
     if patient or not frames:
         source = cohorts.test_source(
-            base, None, [patient] if patient else [], [target] if target else [], cohorts.Source("")
+            base, None, [patient] if patient else [], [target] if target else [], shared
         )
     if frames is not None and labels is not None:
         labelled = _recorded(base, existing(frames), labels, fps, source() if source else None)
@@ -133,6 +147,15 @@ def compare(
     tested: Annotated[
         int | None, typer.Option(min=1, help="Leave out only the first so many patients.")
     ] = None,
+    second_day: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATIENT", help="The treatment day's scan, once for each PATIENT."),
+    ] = None,
+    trace: Annotated[
+        list[Path] | None, typer.Option(help="Measured breathing to test on. Give any number.")
+    ] = None,
+    columns: options.Columns = None,
+    max_gap_s: options.MaxGap = None,
     target: options.Targets = None,
     center_on_target: options.CenterOnTarget = False,
     backend: options.BackendName = "auto",
@@ -148,6 +171,7 @@ def compare(
     from drrsim.data import Cohort, Recipe
     from drrsim.evaluation.findings import Findings
     from drrsim.evaluation.studies import STUDIES, Comparison
+    from drrsim.io import read_trace
     from drrsim.tracking.devices import backend_beside, torch_device
 
     studies = list(dict.fromkeys(one_of("study", name, STUDIES) for name in study or STUDIES))
@@ -160,9 +184,13 @@ def compare(
     )
     opening.limit_torch(threads)
     renderer = backend_beside(trains_on, backend, threads)
-    figures = Comparison(found, Cohort(sources), folder, renderer, trains_on, with_progress).figures(
-        studies, seeds, tested
-    )
+    if second_day and len(second_day) != len(patients):
+        raise InputError(f"give --second-day once for each of the {len(patients)} patients")
+    later = Cohort(cohorts.sources_of(second_day, None, cohorts.Source(""))) if second_day else None
+    traces = [read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()]
+    figures = Comparison(
+        found, Cohort(sources), folder, renderer, trains_on, with_progress, later, traces
+    ).figures(studies, seeds, tested)
     evaluation.conclude(Findings(figures, {}, []), page, as_json)
 
 
@@ -177,6 +205,7 @@ def _recorded(
     from drrsim.tracking.forecaster import check_pace, scale_for
     from drrsim.tracking.frames import greys_of
     from drrsim.tracking.poses import nominal_views, trained_views
+    from drrsim.tracking.run import is_same_setup
     from drrsim.tracking.scales import Scale
     from drrsim.training.finetuning import Labelled
 
@@ -191,13 +220,24 @@ def _recorded(
         )
     if not len(places):
         raise InputError(f"{labels} holds no position")
-    # With neither a patient nor a simulated sequence, the labels' own middle serves as the origin.
-    placed = film.setup or patient or Setup((label_mm.min(axis=0) + label_mm.max(axis=0)) / 2)
+    own, middle_mm = run.own_patient, (label_mm.min(axis=0) + label_mm.max(axis=0)) / 2
+    is_near = own is not None and np.linalg.norm(middle_mm - own.isocenter_mm) < _SAME_PATIENT_MM
+    placed = film.setup or patient or (own.setup if own and is_near else Setup(middle_mm))
     setup = Setup(placed.isocenter, placed.position)
+    if patient is not None and not is_same_setup(setup, patient):
+        raise InputError("the frames have another isocentre than the patient")
     views = nominal_views(run) if film.views is None else trained_views(run, film.views[:1])
     offsets_mm = np.full((places.max() + 1, 3), np.nan)
     offsets_mm[places] = label_mm - views.isocenter_mm(setup)[0]
     greys = np.array([greys_of(run, film.images_of(frame))[0][0] for frame in range(len(offsets_mm))])
-    return Labelled(
-        greys, offsets_mm, setup, scale_for(run, patient) if patient else Scale.spanning(offsets_mm), {}
+    if patient is not None or (own is not None and is_same_setup(own.setup, setup)):
+        return Labelled(greys, offsets_mm, setup, scale_for(run, patient), {})
+    # A few labels may span no motion at all, and then the training patients' stands in.
+    spanned, usual_mm = (
+        Scale.spanning(offsets_mm),
+        np.mean([one.scale.amplitude_mm for one in run.patients if one.scale], axis=0),
     )
+    scale = Scale(
+        middle_mm=spanned.middle_mm, amplitude_mm=np.maximum(spanned.amplitude_mm, usual_mm).tolist()
+    )
+    return Labelled(greys, offsets_mm, setup, scale, {})

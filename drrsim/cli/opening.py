@@ -79,8 +79,11 @@ def open_tracker(
     from drrsim.tracking import Tracker
 
     limit_torch(threads)
-    first = before is None or (before.casefold() != "none" and before)
-    return Tracker.load(run, before=first, device=device, **limits)
+    return Tracker.load(run, before=first_network(before), device=device, **limits)
+
+
+def first_network(before: str | None) -> str | bool:
+    return before is None or (before.casefold() != "none" and before)
 
 
 def expanded(name: str | Path) -> Path:

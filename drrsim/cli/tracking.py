@@ -10,14 +10,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from drrsim.cli import opening, options, parsing
+from drrsim.cli.cohorts import Source
 from drrsim.cli.display import print_json, printable, with_progress
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
+    from drrsim.anatomy import Patient
     from drrsim.io.films import Film
     from drrsim.tracking import Tracker
 
 Angle = Annotated[str | None, typer.Option(metavar="DEGREES", help="For folders of PNG files.")]
+Planning = Annotated[
+    str | None,
+    typer.Option(help="The planning scan, if the run is not this patient's: for its isocentre and motion."),
+]
 _OF_A_SEQUENCE = ("trajectory", "views", "animation", "contact_sheet")
 
 
@@ -40,6 +46,8 @@ def track(
     ] = "zero-phase",
     cutoff_hz: Annotated[float | None, typer.Option(help="Of the Butterworth filter.")] = None,
     before: options.Before = None,
+    patient: Planning = None,
+    target: options.Target = None,
     latency_ms: Annotated[
         float | None, typer.Option(help="Also forecast this far ahead, from past frames only.")
     ] = None,
@@ -80,7 +88,9 @@ def track(
     limits = {name: value for name, value in given.items() if value is not None} | dict.fromkeys(
         ["cutoff_hz"] * (filtering == "none")
     )
-    tracker = opening.open_tracker(run, before, device, threads, **limits)
+    tracker = opening.open_tracker(run, before, device, threads, patient=_planning(patient, target), **limits)
+    if tracker.latency_ms is None:
+        parsing.refuse_unused("needs --latency-ms", predictor=predictor)
     from drrsim.cli.following import follow
 
     followed = follow(
@@ -110,6 +120,8 @@ def export(
         Path | None, typer.Option("--output", "-o", help="By default model.onnx in RUN.")
     ] = None,
     before: options.Before = None,
+    patient: Planning = None,
+    target: options.Target = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -120,7 +132,7 @@ def export(
     from drrsim.io.paths import new_file
 
     started_s, path = time.perf_counter(), new_file(output or run / "model.onnx", (".onnx",), overwrite)
-    tracker = opening.open_tracker(run, before, "cpu", None)
+    tracker = opening.open_tracker(run, before, "cpu", None, patient=_planning(patient, target))
     from drrsim.tracking.export import export
 
     gaps = export(tracker, path)
@@ -131,6 +143,12 @@ def export(
         return
     print(f"Wrote {printable(path)}, which gives {', '.join(gaps)}.")
     print(f"In ONNX Runtime these differ from torch's by {max(gaps.values()):.1e} at most.")
+
+
+def _planning(patient: str | None, target: str | None) -> "Patient | None":
+    if patient is None:
+        parsing.refuse_unused("needs --patient", target=target)
+    return None if patient is None else Source(patient, target)()
 
 
 def _open_film(

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,9 +21,10 @@ from drrsim.engine.backends import Backend
 from drrsim.engine.tone import toned
 from drrsim.errors import InputError
 from drrsim.geometry import Views
-from drrsim.motion import Signal, signals
+from drrsim.motion import Signal, build, signals
 
 _BASELINE_MM, _AMPLITUDE_CHANGE = (2, 4), (0.1, 0.3)
+_PERIOD_S = (3, 5)
 _PIXELS_AT_ONCE = 2**22
 # Another scan that has been aligned takes the planning day's isocentre.
 _SAME_ISOCENTER_MM = 0.01
@@ -69,7 +71,13 @@ class Recording(NamedTuple):
 
     signal: Signal
     key: str
-    """It tells recordings apart, and holds no file's name."""
+    """It keys the noise."""
+
+
+@lru_cache(2)
+def with_motion(patient: Patient, model: str) -> Patient:
+    """Registration takes long, and a test asks for one patient's several times."""
+    return build(patient, model) if patient.motion is None and len(patient.phases) > 1 else patient
 
 
 class Treatment:
@@ -80,20 +88,11 @@ class Treatment:
     ) -> None:
         if patient.target is None:
             raise InputError("there is no target to follow; load it with target= (--target)")
-        self._motion = (
-            recipe.motion if isinstance(recipe.motion, Breaths) else Breaths(model=recipe.motion.model)
-        )
-        plain = Recipe(
-            task="forecasting", motion=self._motion.model_dump(), render=recipe.render.model_dump()
-        )
-        self._subject, self.day, self._views, self._backend = (
-            Subject(patient, plain, backend),
-            day,
-            views,
-            backend,
-        )
+        self.rate_hz = recipe.motion.rate_hz if isinstance(recipe.motion, Breaths) else Breaths().rate_hz
+        plain = Recipe(task="forecasting", motion="breathing", render=recipe.render.model_dump())
+        self._subject = Subject(with_motion(patient, recipe.motion.model), plain, backend)
+        self.day, self.setup, self._views, self._backend = day, self._subject.setup, views, backend
         self._degradation = None if noise is None else noise.build().with_field_of(views)
-        self.rate_hz, self.setup = self._motion.rate_hz, self._subject.setup
 
     @property
     def _amplitude_mm(self) -> float:
@@ -102,10 +101,10 @@ class Treatment:
     def synthetic(self, number: int, duration_s: float) -> Recording:
         """A day's recordings share their usual period."""
         draws = Draws(self.day.seed, "test")
-        period_s = float(between(self._motion.period_s, np.array(draws.generator(Purpose.POSE, 1).random())))
+        period_s = float(between(_PERIOD_S, np.array(draws.generator(Purpose.POSE, 1).random())))
         seed = int(draws.generator(Purpose.MOTION, number).integers(2**63))
         signal = signals.by_name(
-            self._motion.signal,
+            "irregular",
             amplitude_mm=self._amplitude_mm,
             period_s=period_s,
             duration_s=duration_s,
@@ -120,8 +119,8 @@ class Treatment:
         signal = sized.resampled(self.rate_hz, duration_s if duration_s < np.ptp(trace.time_s) else None)
         return Recording(signal, hashlib.sha256(trace.position_mm.round(2).tobytes()).hexdigest())
 
-    def film(self, recording: Recording, first: int = 0) -> Iterator[tuple[NDArray[np.uint8], Floats]]:
-        """Runs of frames `[N, tubes, H, W]` from `first` on, with the target's offsets from the isocentre."""
+    def film(self, recording: Recording) -> Iterator[tuple[NDArray[np.uint8], Floats]]:
+        """Runs of frames `[N, tubes, H, W]`, with the target's offsets from the isocentre."""
         subject, backend, views, tubes = self._subject, self._backend, self._views, len(self._views)
         course = subject.breathing.follow(recording.signal, baseline_mm=self.day.baseline_mm)
         # The window is that of the resting patient, so no frame tells of another.
@@ -130,7 +129,7 @@ class Treatment:
             hashlib.sha256(recording.key.encode()).digest()[:8]
         )
         step = max(_PIXELS_AT_ONCE // (tubes * views.shape[0] * views.shape[1]), 1)
-        for start in range(first, len(recording.signal), step):
+        for start in range(0, len(recording.signal), step):
             fields = list(course[start : start + step])
             repeated = views[np.tile(np.arange(tubes), len(fields))]
             integral = subject.renderer(0).project(

@@ -34,7 +34,7 @@ def circumstances(figures: Figures) -> str:
 def interval(figures: Figures) -> str:
     found = figures["interval"]
     if not found["frames"]:
-        return "There were too few held-out frames for an interval."
+        return "There is no interval: no held-out frames of this patient have calibrated one."
     return (
         f"The {found['level']:.0%} interval at {figures['ahead_ms'][-1]:g} ms has a median radius of "
         f"{found['median_radius_mm']:.1f} mm, and held {found['covered_share']:.1%} of the positions."
@@ -78,12 +78,13 @@ def studies(figures: Figures) -> Iterator[Table]:
 
 
 def method_of_studies(figures: Figures) -> str:
+    day = "a second scan" if figures["has_second_scans"] else "a day with another baseline and amplitude"
     return (
         f"Measured on simulated frames. {figures['tested_patients']} of {figures['patients']} patients are "
         f"left out in turn, with {figures['seeds']} seeds and {figures['steps']:,} steps each. Errors are "
-        "RMS over axes, pooled over the steps ahead, on ten recordings of 20 s from a day that differs in "
-        "baseline, amplitude and breathing. p is Wilcoxon's over the pairs of a patient and a seed, with "
-        "no correction for the number of comparisons."
+        f"RMS over axes, pooled over the steps ahead, on {figures['breathing']} breathing of {day}. p is "
+        "Wilcoxon's over the pairs of a patient and a seed, with no correction for the number of "
+        "comparisons."
     )
 
 
@@ -93,9 +94,9 @@ def of_forecasts(findings: Findings) -> Iterator[str]:
     yield pages.table(by_horizon(figures)) + pages.picture(_horizons(figures), "Error against the horizon")
     yield pages.text(
         "p",
-        "RMS is over the three axes. Pooled is over the steps ahead. The two simple predictors are given "
-        "the true positions, and the constant is each recording's true mean. The first 5 s of each are not "
-        "scored.",
+        "RMS is over the three axes. Pooled is over the steps ahead. The two simple predictors are given the "
+        "true positions, and the constant is each recording's true mean. The first quarter of a recording is "
+        "not scored, up to 30 s, and nor are frames that fine-tuning may have seen.",
     )
     yield pages.table(at_last_step(figures)) + pages.text("p", interval(figures))
     yield pages.text("h2", "Recordings") + pages.table(by_recording(figures))

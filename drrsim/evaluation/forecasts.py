@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,8 +25,8 @@ from drrsim.tracking.predictors import COVERAGE, Predictor
 
 OWN, HOLD, LINEAR, MEAN = "forecast", "hold, true positions", "linear, true positions", "constant mean"
 TRACKER_HORIZON = 5
-# Every method has seen a breath by then.
-_WARM_UP_S = 5
+# A quarter of a recording is left for the predictors to learn from, within these bounds.
+_WARM_UP_S = (5, 30)
 _TIMED_FRAMES = 100
 
 
@@ -43,25 +42,29 @@ class _Played:
 
 def evaluate_forecasts(
     folder: Path,
-    tracker: Tracker,
     patient: Patient,
     backend: Backend,
+    device: torch.device,
     *,
+    before: str | bool = True,
     second_scan: Patient | None = None,
     traces: Sequence[Signal] = (),
     recordings: int = 3,
     duration_s: float = 300,
-    seed: int = 0,
+    skipped_s: float = 0,
+    seed: int | None = None,
     degrade: str | None = None,
     progress: Progress = unreported,
 ) -> Findings:
-    """`tracker` is that of the run in `folder`. With no `traces` there are `recordings` synthetic ones."""
+    """With no `traces` there are `recordings` synthetic ones. `seed` defaults to that of an adapter's day."""
+    tracker = Tracker.load(folder, patient=patient, before=before, device=device)
     run, adapter = tracker.run, tracker.adapter if isinstance(tracker, Forecaster) else None
-    day = Day.of(patient, second_scan, adapter.day.seed if adapter and adapter.day else seed)
-    run.refuse_seen(day.voxels_sha256)
+    run.refuse_seen(patient, second_scan)
+    usual_seed = adapter.day.seed if adapter and adapter.day else 0
+    day = Day.of(patient, second_scan, usual_seed if seed is None else seed)
     if adapter is not None and adapter.day != day:
         raise InputError(
-            "the run was fine-tuned on another patient or day; name the same ones"
+            "the run was fine-tuned on another patient, day or seed; name the same ones"
             if adapter.day
             else "the run was fine-tuned on your own frames; test it with drrsim track"
         )
@@ -72,11 +75,14 @@ def evaluate_forecasts(
     duration_s = float(positive("the duration", duration_s, ()))
     breaths = [treatment.measured(trace, duration_s) for trace in traces]
     breaths = breaths or [treatment.synthetic(1 + number, duration_s) for number in range(recordings)]
-    tracker = copy(tracker)
-    tracker.setup = treatment.setup
     base = Forecaster(folder, run, None, tracker.device, {}, adapted=False) if adapter else None
     seconds: list[float] = []
-    played = [_play(tracker, base, treatment, one, seconds) for one in progress(breaths, "Forecasting")]
+    # Any trace may be a copy of the one that gave the shots.
+    first = adapter.last_frame + 1 if adapter and adapter.is_measured and traces else 0
+    first = max(first, round(skipped_s * treatment.rate_hz))
+    played = [
+        _play(tracker, base, treatment, one, first, seconds) for one in progress(breaths, "Forecasting")
+    ]
 
     pooled = _Played(
         np.concatenate([one.times_s for one in played]),
@@ -96,9 +102,9 @@ def evaluate_forecasts(
         "day": {
             **day.model_dump(include={"baseline_mm", "amplitude_scale"}),
             "is_second_scan": second_scan is not None,
-            "breathing": "measured" if traces else "synthetic",
+            "breathing": "measured" if traces else "synthetic, irregular",
             "degradation": noise and noise.preset,
-            "is_trained_patient": any(one.voxels_sha256 == day.voxels_sha256 for one in run.patients),
+            "is_trained_patient": run.has_seen(patient),
         },
         "ahead_ms": (1000 * np.arange(steps) / treatment.rate_hz).tolist(),
         **_figures(pooled),
@@ -123,23 +129,22 @@ def _play(
     base: Forecaster | None,
     treatment: Treatment,
     recording: Recording,
+    first: int,
     seconds: list[float],
 ) -> _Played:
     rate_hz, is_network = treatment.rate_hz, isinstance(tracker, Forecaster)
     adapter = tracker.adapter if isinstance(tracker, Forecaster) else None
     steps = 1 + (tracker.run.recipe.window.future_frames if is_network else TRACKER_HORIZON)
-    first = adapter.last_frame + 1 if adapter and adapter.recording == recording.key else 0
-    times_s = np.arange(first, len(recording.signal)) / rate_hz
-    warm_up = max(round(_WARM_UP_S * rate_hz), tracker.run.recipe.window.past_frames)
-    scored = np.arange(warm_up, len(times_s) - steps + 1)
+    times_s = np.arange(len(recording.signal)) / rate_hz
+    warm_up = round(np.clip(times_s[-1] / 4, *_WARM_UP_S) * rate_hz)
+    start = max(warm_up, first + tracker.run.recipe.window.past_frames - 1)
+    scored = np.arange(start, len(times_s) - steps + 1)
     if not len(scored):
-        raise InputError(
-            f"a recording has too few frames: it must last over {(first + warm_up + steps) / rate_hz:g} s"
-        )
+        raise InputError(f"a recording has too few frames: it must last over {(start + steps) / rate_hz:g} s")
 
     tracker.reset()
-    frames, truths_mm, tracked_mm = [], [], list[Floats]()
-    for images, offsets_mm in treatment.film(recording, first):
+    frames, truths_mm, tracked_mm, uncertainties_mm = [], [], list[Floats](), []
+    for images, offsets_mm in treatment.film(recording):
         truths_mm.append(offsets_mm)
         frames += list(images[:, 0]) * is_network
         for pair in images[: max(_TIMED_FRAMES - len(tracked_mm), 0) if is_network else None]:
@@ -147,6 +152,7 @@ def _play(
             result = tracker(pair, None, float(times_s[len(tracked_mm)]))
             seconds += [time.perf_counter() - start_s] * result.found
             found_mm = np.full(3, np.nan) if result.position_mm is None else result.position_mm
+            uncertainties_mm.append(result.uncertainty_mm or 0)
             tracked_mm.append(found_mm - treatment.setup.isocenter)
     truth_mm = np.concatenate(truths_mm)
 
@@ -157,7 +163,9 @@ def _play(
         forecasts_mm = {OWN: tracker.ahead_mm(np.array(frames))}
         radii_mm = np.broadcast_to(tracker.interval_mm or np.nan, (len(truth_mm), steps))
     else:
-        own_mm, radii_mm = predicted(tracker.limits.predictor, np.array(tracked_mm), times_s, steps, rate_hz)
+        own_mm, radii_mm = predicted(
+            tracker.limits.predictor, np.array(tracked_mm), times_s, steps, rate_hz, uncertainties_mm
+        )
         forecasts_mm = {OWN: own_mm}
     if base is not None and adapter is not None:
         forecasts_mm["base model"] = base.ahead_mm(np.array(frames))
@@ -171,14 +179,21 @@ def _play(
 
 
 def predicted(
-    kind: str, positions_mm: Floats, times_s: Floats, steps: int, rate_hz: float
+    kind: str,
+    positions_mm: Floats,
+    times_s: Floats,
+    steps: int,
+    rate_hz: float,
+    uncertainties_mm: Sequence[float] = (),
 ) -> tuple[Floats, Floats]:
     """A predictor's forecasts `[N, steps, 3]` and radii `[N, steps]`, with NaN where it has none."""
     forecasts_mm, radii_mm = np.full((len(times_s), steps, 3), np.nan), np.full((len(times_s), steps), np.nan)
     for step in range(steps):
         predictor = Predictor(kind, 1000 * step / rate_hz)
         for frame in np.flatnonzero(np.isfinite(positions_mm[:, 0])).tolist():
-            if forecast := predictor(positions_mm[frame], times_s[frame]):
+            if forecast := predictor(
+                positions_mm[frame], times_s[frame], *uncertainties_mm[frame : frame + 1]
+            ):
                 forecasts_mm[frame, step] = forecast.position_mm
                 radii_mm[frame, step] = np.nan if forecast.radius_mm is None else forecast.radius_mm
     return forecasts_mm, radii_mm

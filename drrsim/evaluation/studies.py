@@ -1,9 +1,12 @@
 """The forecasting paper's comparisons: each patient left out in turn, over seeds, with paired tests."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,15 +17,18 @@ import drrsim
 from drrsim.anatomy import Patient
 from drrsim.data import Cohort, Recipe
 from drrsim.data.days import Day
+from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures
 from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION
 from drrsim.evaluation.forecasts import OWN, evaluate_forecasts
+from drrsim.io.output.staging import staged_file
+from drrsim.motion import Signal
 from drrsim.progress import Progress
-from drrsim.tracking.forecaster import Forecaster
 from drrsim.tracking.run import WEIGHTS, Run
 from drrsim.training import finetuning, train
+from drrsim.training.fitting import check_network
 
 STUDIES = ("architectures", "strategies", "data", "shots", "upper-bound", "image", "patch", "sequence")
 # The paper's test of each patient.
@@ -64,21 +70,19 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
             }
         return {"training": settings | {"network": name, "options": own}}
 
-    def few(frames: int) -> dict[str, Any]:
-        return {"order": {"distinct_scenes": -(-frames // recipe.frames_per_scene)}}
+    def few(frames: int) -> Arm:
+        """Few steps do not reach all the frames, and the name says how many they do."""
+        reached = -(-settings["steps"] * settings["batch_size"] // recipe.windows_per_scene)
+        scenes = min(-(-frames // recipe.frames_per_scene), reached)
+        changes = {"reuse": 1, "order": {"distinct_scenes": scenes}}
+        return Arm(f"patient-specific, {scenes * recipe.frames_per_scene:,} frames", changes, "planning")
 
     arms = {
         "architectures": [
             Arm(f"{name}, 20 shots", network(name), shots=20) for name in ("trajvivit", "vit", "convlstm")
         ],
         "strategies": [many, Arm("patient-specific", {}, "planning"), tuned],
-        "data": [
-            many,
-            *(
-                Arm(f"patient-specific, {count:,} frames", few(count), "planning")
-                for count in (1000, 5000, 25_000)
-            ),
-        ],
+        "data": [many, *{arm.name: arm for arm in map(few, (1000, 5000, 25_000))}.values()],
         "shots": [many, *(Arm(f"fine-tuned, {count} shots", shots=count) for count in (1, 5, 10, 20))],
         "upper-bound": [tuned, Arm("trained on the treatment day", {}, "treatment")],
         "image": [
@@ -96,7 +100,7 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Every run is kept in `folder`, so a second call trains only what is missing."""
+    """Every run and error is kept in `folder`, so a second call does only what is missing."""
 
     recipe: Recipe
     cohort: Cohort
@@ -104,24 +108,30 @@ class Comparison:
     backend: Backend
     device: torch.device
     progress: Progress
+    second_scans: Cohort | None = None
+    """One for each patient."""
+    traces: Sequence[Signal] = ()
 
     def figures(self, studies: Sequence[str], seeds: int, tested: int | None) -> Figures:
         """`tested` is how many patients take their turn as the test."""
-        if self.recipe.task != "forecasting" or self.recipe.training is None:
-            raise InputError("the comparisons need a forecasting recipe that trains, such as trajvivit-small")
-        folds, arms = (
-            list(self.cohort.leave_one_out())[:tested],
-            {one: arms_of(one, self.recipe) for one in studies},
-        )
+        if self.recipe.training is None or self.recipe.training.network != "trajvivit":
+            raise InputError("the comparisons start from a recipe of trajvivit, such as trajvivit-small")
+        arms = {study: arms_of(study, self.recipe) for study in studies}
+        for arm in chain(*arms.values()):
+            check_network(self.recipe.changed(**arm.changes))
+        folds = list(self.cohort.leave_one_out())[:tested]
+        everyone = [describe_patient(place, self.cohort.open(place)) for place in range(len(self.cohort))]
         errors_mm: dict[tuple[str, str], list[float]] = {}
-        for fold in folds:
-            patient, known = fold.test.open(0), dict[tuple[Path, int], float]()
+        for place, fold in enumerate(folds):
+            patient, later = fold.test.open(0), self.second_scans.open(place) if self.second_scans else None
             jobs = [(study, arm, seed) for study in arms for arm in arms[study] for seed in range(seeds)]
-            for study, arm, seed in self.progress(jobs, f"Patient {fold.test.numbers[0]}"):
-                run = self._trained(arm, fold.training, patient, seed)
-                if (run, arm.shots) not in known:
-                    known[run, arm.shots] = self._error_mm(run, arm.shots, patient, seed)
-                errors_mm.setdefault((study, arm.name), []).append(known[run, arm.shots])
+            for study, arm, seed in self.progress(jobs, f"Patient {place}"):
+                day = Day.of(patient, later, seed)
+                learns_from = {"others": fold.training, "planning": patient, "treatment": later or patient}
+                run = self._trained(arm, learns_from[arm.learns_from], day, [everyone, place])
+                errors_mm.setdefault((study, arm.name), []).append(
+                    self._error_mm(run, arm.shots, patient, later, day)
+                )
         return {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -129,6 +139,8 @@ class Comparison:
             "frames_are": "simulated",
             "patients": len(self.cohort),
             "tested_patients": len(folds),
+            "has_second_scans": self.second_scans is not None,
+            "breathing": "measured" if self.traces else "synthetic",
             "seeds": seeds,
             "steps": self.recipe.training.steps,
             "studies": {
@@ -137,50 +149,45 @@ class Comparison:
             },
         }
 
-    def _trained(self, arm: Arm, others: Cohort, patient: Patient, seed: int) -> Path:
-        recipe, day = self.recipe.changed(**arm.changes), Day.of(patient, None, seed)
+    def _trained(self, arm: Arm, patients: Any, day: Day, identity: object) -> Path:
+        recipe = self.recipe.changed(**arm.changes)
         assert recipe.training is not None
-        recipe = recipe.changed(training={"leaves_out": False})
-        if arm.learns_from != "others":
-            assert recipe.training is not None
-            recipe = recipe.changed(
-                training={"learning_rate": _SPECIFIC_RATE_SHARE * recipe.training.learning_rate}
-            )
+        rate = recipe.training.learning_rate * (1 if arm.learns_from == "others" else _SPECIFIC_RATE_SHARE)
+        recipe = recipe.changed(training={"leaves_out": False, "learning_rate": rate})
         if arm.learns_from == "treatment":
-            motion = {
-                "baseline_mm": day.baseline_mm,
-                "amplitude_scale": day.amplitude_scale,
-                "max_baseline_mm": 0,
-            }
-            recipe = recipe.changed(motion=motion, pose={"max_shift_mm": 0})
-        names = [others.name(place) for place in range(len(others))] if arm.learns_from == "others" else []
-        key = hashlib.sha256(
-            f"{recipe.model_dump_json()}{day.voxels_sha256}{names}{seed}".encode()
-        ).hexdigest()
-        folder = self.folder / "runs" / key[:16]
+            motion = {"baseline_mm": day.baseline_mm, "amplitude_scale": day.amplitude_scale}
+            recipe = recipe.changed(motion=motion | {"max_baseline_mm": 0}, pose={"max_shift_mm": 0})
+        folder = self.folder / "runs" / _key(recipe.to_dict(), arm.learns_from, day, identity)
         if not (folder / WEIGHTS).exists() or Run.read(folder).outcome is None:
-            patients = others if arm.learns_from == "others" else Cohort([patient])
-            train(
-                recipe,
-                patients,
-                folder,
-                seed=seed,
-                backend=self.backend,
-                device=self.device,
-                threads=torch.get_num_threads(),
-            )
+            hardware: dict[str, Any] = {"backend": self.backend, "device": self.device}
+            train(recipe, patients, folder, seed=day.seed, threads=torch.get_num_threads(), **hardware)
         return folder
 
-    def _error_mm(self, folder: Path, shots: int, patient: Patient, seed: int) -> float:
-        run = Run.finished(folder)
-        if shots:
-            labelled = finetuning.simulated(run, patient, self.backend, seed=seed)
-            base, folder = folder, folder.with_name(f"{folder.name}-{shots}")
-            finetuning.finetune(base, labelled, folder, self.device, shots=shots, seed=seed)
-        tracker = Forecaster(folder, run, patient, self.device, {})
-        test: dict[str, Any] = {"recordings": _RECORDINGS, "duration_s": _DURATION_S, "seed": seed}
-        findings = evaluate_forecasts(folder, tracker, patient, self.backend, **test)
-        return float(findings.figures["methods"][OWN]["pooled"]["rms_mm"])
+    def _error_mm(self, run: Path, shots: int, patient: Patient, later: Patient | None, day: Day) -> float:
+        kept = run / f"error-{_key(shots, [trace.position_mm.tolist() for trace in self.traces])}.json"
+        if kept.exists():
+            return float(json.loads(kept.read_bytes()))
+        days: dict[str, Any] = {"second_scan": later, "seed": day.seed}
+        with TemporaryDirectory(dir=run) as scratch:
+            if shots:
+                trace = self.traces[0] if self.traces else None
+                labelled = finetuning.simulated(Run.read(run), patient, self.backend, trace=trace, **days)
+                finetuning.finetune(run, labelled, Path(scratch), self.device, shots=shots, seed=day.seed)
+            # With measured traces, every arm skips the frames that the shots may have come from.
+            test: dict[str, Any] = {"recordings": _RECORDINGS, "duration_s": _DURATION_S}
+            if self.traces:
+                test = {"traces": self.traces, "skipped_s": finetuning.LEAD_S}
+            findings = evaluate_forecasts(
+                Path(scratch) if shots else run, patient, self.backend, self.device, **days, **test
+            )
+        error_mm = float(findings.figures["methods"][OWN]["pooled"]["rms_mm"])
+        with staged_file(kept) as draft:
+            draft.write_text(json.dumps(error_mm))
+        return error_mm
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def paired(errors_mm: dict[str, list[float]]) -> Figures:

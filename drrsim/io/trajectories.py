@@ -20,12 +20,18 @@ class Positions(NamedTuple):
     """`[N, 3]` in LPS, with NaN where there is none."""
 
 
-def read_positions(path: PathName) -> Positions:
-    """Unlike `read_trace`, it keeps the clock, the origin and the gaps as they are."""
+def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
+    """Unlike `read_trace`, it keeps the clock, the origin and the gaps as they are.
+
+    `forecast` reads the forecasts that `drrsim track` has written, at the times that they are for.
+    """
     path = existing(path)
     with reading(path):
         table = Table(path)
-        found = {column.role: column for column in find_columns(table, None)}
+        found = {
+            column.role: column
+            for column in find_columns(table, _forecast_names(table) if forecast else None)
+        }
         axes = sorted(found.keys() & AXES.keys(), key=AXES.__getitem__)
         if "time" not in found or len(axes) != 3:
             raise InputError(f"{path} needs the columns time_s, left_mm, posterior_mm and superior_mm")
@@ -37,6 +43,16 @@ def read_positions(path: PathName) -> Positions:
     for row in np.flatnonzero(np.isnan(position_mm).any(axis=1) & ~np.isnan(position_mm).all(axis=1))[:1]:
         raise InputError(f"{table.quote(lines[row])} has only a part of a position")
     return Positions(time_s, position_mm)
+
+
+def _forecast_names(table: Table) -> list[str]:
+    headings = next((row for row in table.preamble if "forecast_time_s" in row), None)
+    if headings is None:
+        raise InputError(f"{table.path} holds no forecasts; write them with drrsim track --latency-ms")
+    wanted = {f"forecast_{name}": name for name in ("time_s", "left_mm", "posterior_mm", "superior_mm")}
+    return [
+        wanted.get(heading, "-") for heading in headings[: headings.index("forecast_time_s") + len(wanted)]
+    ]
 
 
 def write_track(

@@ -37,7 +37,8 @@ class Adapter(BaseModel):
     patient: PatientRecord | None = None
     """This and the rest are for simulated shots."""
     day: Day | None = None
-    recording: str | None = None
+    is_measured: bool = False
+    """Whether a measured trace drove them."""
 
     def encoded(self, weights: dict[str, Tensor]) -> bytes:
         return save(

@@ -89,6 +89,7 @@ def _trial_images(tracker: Tracker, seed: int) -> NDArray[np.uint8]:
 
 def _description(tracker: Tracker) -> dict[str, Any]:
     return {
+        **{name: getattr(tracker, name) for name in ("rate_hz", "interval_mm") if hasattr(tracker, name)},
         "format_version": 1,
         "network": tracker.run.training.network,
         "tubes": tracker.imager.tubes,

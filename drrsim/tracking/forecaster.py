@@ -11,22 +11,23 @@ from torch import Tensor, nn
 
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats
+from drrsim.data.days import with_motion
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Setup, Views
 from drrsim.io.paths import reading
 from drrsim.models.lora import merge
-from drrsim.motion import Breathing, build
+from drrsim.motion import Breathing
 from drrsim.tracking.adapter import read_adapter
 from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.predictors import Forecast
 from drrsim.tracking.readers import Reading
-from drrsim.tracking.run import ADAPTER, Run
+from drrsim.tracking.run import ADAPTER, Run, is_same_setup
 from drrsim.tracking.scales import Scale
 from drrsim.tracking.tracker import Sight, Tracker
 from drrsim.tracking.verdict import BLANK, OUTSIDE, Verdict
 
 TOO_FEW = "too few frames"
-_RATE_TOLERANCE = 0.1
+_RATE_TOLERANCE, _JITTER_TOLERANCE = 0.1, 0.3
 _WINDOWS_AT_ONCE = 64
 # In units of the planning day's amplitude and its residual shift.
 _FARTHEST = 2.0
@@ -69,11 +70,14 @@ class Forecaster(Tracker):
         self._appearance = Appearance(run.imager.views().field_mask())
         self.rate_hz, self.window = run.rate_hz, run.recipe.window
         assert run.outcome is not None
-        self.interval_mm = self.adapter.interval_mm if self.adapter else run.outcome.interval_mm
+        is_own = patient is None or is_same_setup(run.patients[0].setup, patient)
+        self.interval_mm = (
+            self.adapter.interval_mm if self.adapter else run.outcome.interval_mm if is_own else None
+        )
         super().__init__(run, WindowReader(network, self.scale).eval(), patient or setup, device, limits)
         horizon_ms = 1000 * self.window.future_frames / self.rate_hz
-        if self.limits.cutoff_hz is not None:
-            raise InputError("a forecasting network takes no filter")
+        if self.limits.cutoff_hz is not None or "predictor" in limits:
+            raise InputError("a forecasting network takes neither a filter nor a predictor")
         if (self.limits.latency_ms or 0) > horizon_ms:
             raise InputError(f"this network sees {horizon_ms:g} ms ahead, not {self.limits.latency_ms:g}")
 
@@ -93,16 +97,14 @@ class Forecaster(Tracker):
         return found_mm
 
     def _see(self, greys: NDArray[np.uint8], views: Views, time_s: float | None) -> Sight:
-        if time_s is not None and self._last_s is not None:
-            step_s = time_s - self._last_s
-            # A dropped frame breaks the window. From the first frame on, it is more likely another rate.
-            if self._has_kept_pace and step_s > 1.5 / self.rate_hz:
-                self._frames.clear()
-                self._has_kept_pace = False
-            else:
-                _check_step(self.run, step_s)
+        last_s, self._last_s = self._last_s, time_s
+        if time_s is not None and last_s is not None:
+            # From the first frame on, an odd step is another rate. Later it is a late or dropped frame.
+            if not self._has_kept_pace:
+                _check_step(self.run, time_s - last_s)
                 self._has_kept_pace = True
-        self._last_s = time_s
+            elif abs((time_s - last_s) * self.rate_hz - 1) > _JITTER_TOLERANCE:
+                self._frames.clear()
         if self._appearance.is_blank(greys):
             self._frames.clear()
             return Sight(Verdict(BLANK))
@@ -145,22 +147,12 @@ def _check_step(run: Run, step_s: float) -> None:
 
 
 def scale_for(run: Run, patient: Placement | None) -> Scale:
-    if isinstance(patient, Patient):
-        if patient.target is None:
-            raise InputError("the patient has no target, whose planned motion the network needs")
-        return Scale.of(Breathing(with_motion(patient, run)))
-    own = run.patients[0] if len(run.patients) == 1 else run.left_out
-    if own is None or own.scale is None:
+    own = run.own_patient
+    if own is not None and own.scale is not None and (patient is None or is_same_setup(own.setup, patient)):
+        return own.scale
+    if not isinstance(patient, Patient) or patient.target is None:
         raise InputError(
-            "a network of several patients needs this one's planned motion; give patient=, or run drrsim "
-            "finetune"
+            "the network needs this patient's planned motion; give the patient with its target "
+            "(--patient), or run drrsim finetune"
         )
-    return own.scale
-
-
-def with_motion(patient: Patient, run: Run) -> Patient:
-    return (
-        build(patient, run.recipe.motion.model)
-        if patient.motion is None and len(patient.phases) > 1
-        else patient
-    )
+    return Scale.of(Breathing(with_motion(patient, run.recipe.motion.model)))

@@ -1,5 +1,6 @@
 """Forecasts from past positions alone."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ _LONGEST_GAP_S = 1.1
 # The interval is that of the errors in this span, once there are enough of them.
 _ERRORS_S, _FEWEST_ERRORS = 60, 20
 _ROUNDING_S = 1e-6
+# A ball of this radius holds `COVERAGE` of a normal error in three dimensions.
+_SIGMAS = 2.5
 
 
 class Forecast(NamedTuple):
@@ -58,7 +61,7 @@ class Predictor:
         count = len(_LAGS_S) + 1
         self._gram, self._moments = np.zeros((count, count)), np.zeros(count)
 
-    def __call__(self, position_mm: Floats, time_s: float) -> Forecast | None:
+    def __call__(self, position_mm: Floats, time_s: float, uncertainty_mm: float = 0) -> Forecast | None:
         """Times must rise. There is no linear forecast until a breath has been seen without a gap."""
         step_s = time_s - self._history[-1, 0] if len(self._history) else np.inf
         if step_s > _LONGEST_GAP_S:
@@ -82,7 +85,11 @@ class Predictor:
             ridge = _RIDGE_MM2_S * np.eye(len(features))
             forecast_mm = position_mm + np.linalg.solve(self._gram + ridge, self._moments) @ features
         self._pending.append((time_s + self._latency_s, position_mm, features, forecast_mm))
-        return Forecast(forecast_mm, radius_mm(np.array([error_mm for _, error_mm in self._errors])))
+        seen_mm = radius_mm(np.array([error_mm for _, error_mm in self._errors]))
+        # Those errors are against tracked positions, which have errors of their own.
+        return Forecast(
+            forecast_mm, None if seen_mm is None else math.hypot(seen_mm, _SIGMAS * uncertainty_mm)
+        )
 
     def _learn(
         self, due_s: float, start_mm: Floats, features: Floats | None, forecast_mm: Floats, step_s: float

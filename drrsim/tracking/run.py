@@ -10,16 +10,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import nn
 
 from drrsim import models
+from drrsim.anatomy import Patient
 from drrsim.arguments import Floats
 from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.fields import explained
 from drrsim.data.recipes.imaging import Vector
 from drrsim.data.recipes.learning import Training
 from drrsim.data.recipes.variation import Breaths
+from drrsim.data.stored.manifest import describe_patient, scan_hashes
 from drrsim.errors import InputError
-from drrsim.geometry import Imager
+from drrsim.geometry import Imager, Placement, Setup
 from drrsim.io.paths import PathName, existing, reading
-from drrsim.tracking.scales import RESIDUAL_MM, Scale
+from drrsim.tracking.scales import Scale
 
 FORMAT, FORMAT_VERSION = "drrsim run", 1
 DESCRIPTION, WEIGHTS, CHECKPOINT = "run.json", "weights.safetensors", "checkpoint.ckpt"
@@ -27,6 +29,13 @@ ADAPTER = "adapter.safetensors"
 CURVES, CURVES_PICTURE = "curves.csv", "curves.png"
 # The run of the network that comes first in the pipeline.
 BEFORE = "before"
+_SAME_PLACE_MM = 0.5
+
+
+def is_same_setup(one: Placement, other: Placement) -> bool:
+    return bool(
+        np.abs(one.isocenter - other.isocenter).max() <= _SAME_PLACE_MM and one.position == other.position
+    )
 
 
 class _Record(BaseModel):
@@ -41,6 +50,15 @@ class PatientRecord(_Record):
     phantom: str | None = None
     scale: Scale | None = None
     """For a forecasting network."""
+    scans_sha256: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, number: int, patient: Patient, phantom: str | None) -> "PatientRecord":
+        return cls(**describe_patient(number, patient), phantom=phantom, scans_sha256=scan_hashes(patient))
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(np.array(self.isocenter_mm), self.position)
 
 
 class Reach(_Record):
@@ -153,15 +171,24 @@ class Run(_Record):
     @property
     def margin_mm(self) -> float:
         """The largest table shift that it takes."""
-        return self.reach.margin_mm if self.reach else max(self.recipe.pose.max_shift_mm, RESIDUAL_MM)
+        return self.reach.margin_mm if self.reach else self.recipe.pose.max_shift_mm + _SAME_PLACE_MM
 
     @property
     def rate_hz(self) -> float:
         assert isinstance(self.recipe.motion, Breaths)
         return self.recipe.motion.rate_hz
 
-    def refuse_seen(self, voxels_sha256: str) -> None:
-        if len(self.patients) > 1 and any(one.voxels_sha256 == voxels_sha256 for one in self.patients):
+    @property
+    def own_patient(self) -> PatientRecord | None:
+        """The one that it is for, unless told another."""
+        return self.left_out or (self.patients[0] if len(self.patients) == 1 else None)
+
+    def has_seen(self, patient: Patient) -> bool:
+        hashes = set(scan_hashes(patient))
+        return any(hashes.intersection(one.scans_sha256) for one in self.patients)
+
+    def refuse_seen(self, *patients: Patient | None) -> None:
+        if len(self.patients) > 1 and any(self.has_seen(one) for one in patients if one):
             raise InputError("this patient is one of those that trained the run, and so is no test of it")
 
     def build_network(self) -> nn.Module:

@@ -42,7 +42,7 @@ class Result:
     forecast_mm: Floats | None = None
     """Where the target will be after the latency, in LPS."""
     forecast_radius_mm: float | None = None
-    """Nine times in ten it is then within this distance of there."""
+    """Calibrated to hold the target nine times in ten."""
 
 
 class Sight(NamedTuple):
@@ -155,14 +155,14 @@ class Tracker:
             return Sight(Verdict(LOST), reading["masks"])
         verdict, forecast = self._judge.verdict(reading, views, self.setup), None
         if self._predictor is not None and time_s is not None and verdict.position_mm is not None:
-            forecast = self._predictor(verdict.position_mm, time_s)
+            forecast = self._predictor(verdict.position_mm, time_s, verdict.uncertainty_mm or 0)
         return Sight(verdict, reading.get("masks"), forecast)
 
 
 def _setup(run: Run, patient: Placement | None) -> Setup:
     if patient is None:
-        own = run.patients[0] if len(run.patients) == 1 else run.left_out
-        return Setup(np.array(own.isocenter_mm) if own else np.zeros(3), (own or run.patients[0]).position)
+        own = run.own_patient
+        return own.setup if own else Setup(np.zeros(3), run.patients[0].position)
     if not hasattr(patient, "isocenter"):
         raise InputError(f"patient must be a drrsim.Patient, not {type(patient).__name__}")
     return Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)

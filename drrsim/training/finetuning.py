@@ -11,18 +11,16 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, positive, whole
 from drrsim.data.days import Day, Treatment
-from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.geometry import Setup
 from drrsim.io.output.staging import staged_folder
 from drrsim.io.paths import PathName, existing
-from drrsim.models.forecasters import MAX_HORIZON
 from drrsim.models.lora import attach
 from drrsim.motion import Signal
 from drrsim.progress import Progress, unreported
 from drrsim.tracking.adapter import Adapter
-from drrsim.tracking.forecaster import WindowReader, scale_for, with_motion
+from drrsim.tracking.forecaster import WindowReader, scale_for
 from drrsim.tracking.poses import nominal_views
 from drrsim.tracking.predictors import radii_mm
 from drrsim.tracking.run import ADAPTER, PatientRecord, Run
@@ -31,8 +29,9 @@ from drrsim.training.folders import RUN_FILES, copy_run
 
 MAX_SHOTS = 20
 # Simulated shots come from this much of the day's first recording, and tests only from later.
-LEAD_S = 30.0
-_MOST_HELD_OUT = 256
+LEAD_S = 55.0
+# An interval needs several breaths, and is calibrated only if they leave as many to train on.
+_HELD_OUT_S, _LEAST_KEPT_S = 30, 20
 
 
 @dataclass(frozen=True)
@@ -69,19 +68,14 @@ def simulated(
     seed: int = 0,
     phantom: str | None = None,
 ) -> Labelled:
-    day, record = (
-        Day.of(patient, second_scan, seed),
-        PatientRecord(**describe_patient(0, patient), phantom=phantom),
-    )
-    patient = with_motion(patient, run)
-    run.refuse_seen(day.voxels_sha256)
-    scale = scale_for(run, patient)
+    run.refuse_seen(patient, second_scan)
+    day, scale = Day.of(patient, second_scan, seed), scale_for(run, patient)
     treatment = Treatment(
         run.recipe, second_scan or patient, day, nominal_views(run), run.recipe.degradation, backend
     )
     recording = treatment.synthetic(0, LEAD_S) if trace is None else treatment.measured(trace, LEAD_S)
     images, offsets_mm = map(np.concatenate, zip(*treatment.film(recording), strict=True))
-    origin = {"patient": record, "day": day, "recording": recording.key}
+    origin = {"patient": PatientRecord.of(0, patient, phantom), "day": day, "is_measured": trace is not None}
     return Labelled(images[:, 0], offsets_mm, treatment.setup, scale, origin)
 
 
@@ -98,17 +92,27 @@ def finetune(
     seed: int = 0,
     progress: Progress = unreported,
 ) -> Adapter:
-    """A shot is one window of frames, with the labels of its last frame and of those within the horizon."""
+    """A shot is one window of frames, with the labels of its last frame and of those within the horizon.
+
+    Where too few windows have them all, it is one label, with every window that looks ahead to it.
+    """
     run, folder, scale = base_run(base), existing(base), labelled.scale
     past, ahead = run.recipe.window.past_frames, np.arange(1 + run.recipe.window.future_frames)
     padded_mm = np.vstack([labelled.offsets_mm, np.full((len(ahead), 3), np.nan)])
-    lasts = np.arange(past - 1, len(labelled.frames))
-    counts = np.isfinite(padded_mm[lasts[:, None] + ahead, 0]).sum(axis=1)
-    if not counts.any():
+    padded_mm[: past - 1] = np.nan
+    labels = np.flatnonzero(np.isfinite(padded_mm[:, 0]))
+    if not len(labels):
         raise InputError(
             f"no label is of frame {past - 1} or later, and the network reads {past} frames at a time"
         )
-    chosen, held_out = _divided(lasts[counts > 0], counts[counts > 0], whole("shots", shots, 1, MAX_SHOTS))
+    full = labels[np.isfinite(padded_mm[labels[:, None] + ahead, 0]).all(axis=1)]
+    if len(full) >= whole("shots", shots, 1, MAX_SHOTS):
+        chosen, held_out = _divided(full, len(ahead), run.rate_hz)
+        chosen = _spread(chosen, shots)
+    else:
+        kept = _spread(labels, shots)
+        padded_mm[np.setdiff1d(labels, kept)] = np.nan
+        chosen, held_out, shots = np.unique((kept[:, None] - ahead).clip(past - 1)), full[:0], len(kept)
 
     def windows(ends: NDArray[np.int64]) -> tuple[torch.Tensor, torch.Tensor]:
         images = labelled.frames[ends[:, None] + np.arange(1 - past, 1)]
@@ -142,7 +146,7 @@ def finetune(
 
     used = np.unique(chosen[:, None] + ahead)
     adapter = Adapter(
-        shots=len(chosen),
+        shots=shots,
         rank=rank,
         steps=steps,
         scale=scale,
@@ -161,13 +165,15 @@ def finetune(
 
 
 def _divided(
-    ends: NDArray[np.int64], counts: NDArray[np.int64], shots: int
+    ends: NDArray[np.int64], steps: int, rate_hz: float
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The windows to train on, and later ones that share no label with them, for the interval."""
-    span = int(counts.max())
-    # Where every frame has a label, the last third is kept back.
-    is_plenty = (counts == span).sum() >= 3 * max(shots, MAX_SHOTS)
-    early = ends[: 2 * len(ends) // 3] if is_plenty else ends
-    fullest = early[counts[: len(early)] >= np.sort(counts[: len(early)])[::-1][:shots][-1]]
-    chosen = fullest[np.unique(((np.arange(shots) + 0.5) * len(fullest) / shots).astype(int))]
-    return chosen, ends[ends >= early[-1] + MAX_HORIZON + 1][:_MOST_HELD_OUT] if is_plenty else ends[:0]
+    count = round(_HELD_OUT_S * rate_hz)
+    early = ends[ends <= ends[-count:][0] - steps]
+    return (
+        (early, ends[-count:]) if len(early) >= max(_LEAST_KEPT_S * rate_hz, MAX_SHOTS) else (ends, ends[:0])
+    )
+
+
+def _spread(frames: NDArray[np.int64], most: int) -> NDArray[np.int64]:
+    return frames[np.unique(((np.arange(most) + 0.5) * len(frames) / most).astype(int))]

@@ -21,7 +21,7 @@ from drrsim.data.loader import Loader
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
-from drrsim.data.stored.manifest import describe_patient, differences
+from drrsim.data.stored.manifest import differences
 from drrsim.data.subjects import Subject, Subjects
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
@@ -126,7 +126,10 @@ def fit(shop: Workshop, stage: Stage) -> Run:
         precision=shop.precision,
         processes=rank.world_size,
         validation=scores_in(standing.points[-1]),
-        interval_mm=interval_mm(run, network, lesson.held_out) if run.recipe.task == "forecasting" else None,
+        # On other patients than its own, the errors of validation say nothing.
+        interval_mm=interval_mm(run, network, lesson.held_out)
+        if run.recipe.task == "forecasting" and len(run.patients) == 1
+        else None,
     )
     run = run.model_copy(update={"outcome": outcome})
     if not rank.number:
@@ -145,6 +148,17 @@ def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
             f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "
             "resume it, choose another folder, or pass --overwrite"
         )
+
+
+def check_network(recipe: Recipe) -> None:
+    assert recipe.training is not None
+    tubes = len(recipe.build_imager().tubes)
+    if recipe.has_labels and tubes < 2:
+        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
+    if recipe.task == "forecasting" and tubes > 1:
+        raise InputError("a forecasting network reads one tube; choose it with tubes")
+    with torch.device("meta"):
+        models.build(recipe.training.network, **options_of(recipe, None))
 
 
 def options_of(recipe: Recipe, reach: Reach | None) -> dict[str, Any]:
@@ -180,7 +194,7 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
         left_out = _record(
             shop, recipe, shop.left_out.numbers[0], Subject(shop.left_out.open(0), recipe, shop.backend)
         )
-        if any(one.voxels_sha256 == left_out.voxels_sha256 for one in patients):
+        if any({*one.scans_sha256} & {*left_out.scans_sha256} for one in patients):
             raise InputError(f"{shop.left_out.name(0)} is to be left out, but is among the others too")
     if earlier is not None:
         if earlier.patients != patients:
@@ -209,9 +223,10 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
 
 
 def _record(shop: Workshop, recipe: Recipe, number: int, subject: Subject) -> PatientRecord:
-    described = describe_patient(number, subject.held)
-    scale = Scale.of(subject.breathing) if recipe.task == "forecasting" else None
-    return PatientRecord(**described, phantom=shop.phantoms.get(number), scale=scale)
+    record = PatientRecord.of(number, subject.held, shop.phantoms.get(number))
+    return record.model_copy(
+        update={"scale": Scale.of(subject.breathing) if recipe.task == "forecasting" else None}
+    )
 
 
 def _feed(run: Run) -> Recipe:

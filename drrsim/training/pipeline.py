@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from drrsim import models
 from drrsim.arguments import one_of, positive, whole
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, local_ranks, own_threads
@@ -20,7 +19,7 @@ from drrsim.progress import Progress, unreported
 from drrsim.tracking.devices import backend_beside, torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, DESCRIPTION, Run
-from drrsim.training.fitting import PRECISIONS, Stage, Workshop, fit, options_of, refuse_another
+from drrsim.training.fitting import PRECISIONS, Stage, Workshop, check_network, fit, refuse_another
 from drrsim.training.folders import RUN_FILES, clear_run, copy_run
 from drrsim.training.lesson import Watcher
 
@@ -142,13 +141,8 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
     if recipe.training is None:
         names = [name for name in BUILT_IN if Recipe.load(name).training]
         raise InputError(f"this recipe has no training section; start from one of {', '.join(names)}")
-    if recipe.has_labels and len(recipe.build_imager().tubes) < 2:
-        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
-    if recipe.task == "forecasting" and len(recipe.build_imager().tubes) > 1:
-        raise InputError("a forecasting network reads one tube; choose it with tubes")
-    # Wrong options show now, and not after the first network's training.
-    with torch.device("meta"):
-        models.build(recipe.training.network, **options_of(recipe, None))
+    # A mistake shows now, and not after the first network's training.
+    check_network(recipe)
     if after is not None or recipe.training.after is None:
         check_before(recipe, None if after is None else Run.finished(after).recipe)
         return None

@@ -15,6 +15,7 @@ from drrsim.io.trajectories import read_positions
 from drrsim.tracking.adapter import read_adapter
 from drrsim.tracking.export import export
 from drrsim.tracking.run import Run
+from drrsim.tracking.scales import Scale
 from drrsim.training.fitting import options_of
 
 ONE_THREAD = ("--threads", 1)
@@ -89,6 +90,7 @@ def test_fine_tuning_beats_the_labels_mean_and_leaves_the_base_alone(run, work):
     held_mm = [step["rms_mm"] for step in figures["methods"]["hold, true positions"]["by_step"]]
     assert held_mm == sorted(held_mm) and held_mm[0] == 0
     assert figures["ahead_ms"] == [0, 200, 400, 600, 800, 1000]
+    assert figures["interval"]["covered_share"] > 0.6
     assert not figures["day"]["is_trained_patient"]
     assert "no second scan" in Path("tuned/report.html").read_text()
     assert "fine-tuned already" in run("finetune", "tuned", "-o", "again")[2]
@@ -96,7 +98,7 @@ def test_fine_tuning_beats_the_labels_mean_and_leaves_the_base_alone(run, work):
 
 
 def test_test_frames_come_after_the_shots_of_the_same_trace(run, work):
-    times_s = np.arange(0, 45, 0.1)
+    times_s = np.arange(0, 70, 0.1)
     np.savetxt(
         "trace.csv", np.column_stack([times_s, np.sin(1.5 * times_s)]), delimiter=",", header="time,superior"
     )
@@ -111,9 +113,10 @@ def test_test_frames_come_after_the_shots_of_the_same_trace(run, work):
         for number, folder in enumerate([work / "base", "tuned"])
     ]
     whole, later = (one["methods"]["forecast"]["last_step"]["frames"] for one in counts)
-    assert whole - later == read_adapter(Path("tuned"))[0].last_frame + 1 == 150
+    assert read_adapter(Path("tuned"))[0].last_frame == 274
+    assert (whole, later) == (350 - 5 - 87, 350 - 5 - (275 + 7))
     assert (
-        "too few frames" in run("evaluate", "tuned", "--trace", "trace.csv", "--duration", 32, *ONE_THREAD)[2]
+        "too few frames" in run("evaluate", "tuned", "--trace", "trace.csv", "--duration", 56, *ONE_THREAD)[2]
     )
 
 
@@ -121,6 +124,13 @@ def test_a_training_patient_is_no_test(run, work):
     assert [one.patient for one in Run.read(work / "base").patients] == [1, 2]
     for name, *options in (("evaluate", "-o", "r.html"), ("finetune", "-o", "tuned")):
         assert "no test of it" in run(name, work / "base", work / "1.drrsim", *options, *ONE_THREAD)[2]
+    drrsim.save(
+        drrsim.load(work / "1.drrsim").replace(target=drrsim.load(work / "0.drrsim").target),
+        "retargeted.drrsim",
+    )
+    assert (
+        "no test of it" in run("finetune", work / "base", "retargeted.drrsim", "-o", "tuned", *ONE_THREAD)[2]
+    )
     twice = [work / f"{seed}.drrsim" for seed in (0, 1, 0)]
     assert "among the others too" in run("train", work / "recipe.yaml", *twice, "-o", "run", *ONE_THREAD)[2]
 
@@ -145,7 +155,7 @@ def test_your_own_labelled_frames_take_out_the_days_offset(run, work, labelled):
     lines = (work / "sequence/trajectory.csv").read_text().splitlines()
     Path("labels.csv").write_text("\n".join([lines[0], *(lines[1 + frame] for frame in labelled)]))
     own = ("--frames", work / "sequence", "--labels", "labels.csv", "--steps", 30)
-    assert run("finetune", work / "base", work / "0.drrsim", *own, "-o", "tuned", *ONE_THREAD)[0] == 0
+    assert run("finetune", work / "base", *own, "-o", "tuned", *ONE_THREAD)[0] == 0
     truth_mm, errors_mm = read_positions(work / "sequence/trajectory.csv").position_mm, []
     for name, folder in (("base", work / "base"), ("tuned", "tuned")):
         assert (
@@ -161,6 +171,11 @@ def test_your_own_labelled_frames_take_out_the_days_offset(run, work, labelled):
         ]
         errors_mm.append(np.abs(forecast_mm - truth_mm[132:, :2]).mean())
     assert errors_mm[1] < errors_mm[0] / 2
+    assert read_adapter(Path("tuned"))[0].shots == len(labelled)
+    assert read_adapter(Path("tuned"))[0].scale == Run.read(work / "base").left_out.scale
+    scoring = ("--forecast", "--reference", work / "sequence/trajectory.csv", "--json")
+    figures = json.loads(run("evaluate", "tuned.csv", *scoring)[1])
+    assert (figures["frames_without_reference"], figures["tracker"]["found_share"]) == (2, 191 / 198)
 
 
 def test_no_later_frame_reaches_a_forecast(work):
@@ -172,13 +187,14 @@ def test_no_later_frame_reaches_a_forecast(work):
     assert np.array([one.forecast_mm for one in live[7:]]) == pytest.approx(
         steps_mm[7:, 1:3].mean(axis=1), abs=0.05
     )
-    assert live[-1].forecast_radius_mm > 0
+    assert live[-1].forecast_radius_mm is None
     frames[11:] = frames[0]
     assert tracker.ahead_mm(frames[:, 0])[7:11] + tracker.setup.isocenter == pytest.approx(
         steps_mm[7:11], abs=1e-4
     )
     assert tracker(frames[0], time_s=9).reason == "too few frames"
-    assert tracker(0 * frames[0], time_s=9.2).reason == "blank frame"
+    assert tracker(frames[0], time_s=9.6).reason == "too few frames"
+    assert tracker(0 * frames[0], time_s=9.8).reason == "blank frame"
 
 
 def test_another_rate_too_few_frames_and_too_far_ahead_are_refused(run, work):
@@ -238,7 +254,7 @@ def test_comparisons_run_once_and_are_paired(run, work):
     rows = json.loads(run("compare", "tiny.yaml", *patients, *studies, *options)[1])["studies"]["upper-bound"]
     first, second = rows.values()
     assert second["difference_mm"] == pytest.approx(second["rms_mm"] - first["rms_mm"])
-    assert len(list(Path("study/runs").iterdir())) == 3
+    assert len(list(Path("study/runs").iterdir())) == 2
     assert "trained on the treatment day" in Path("study/report.html").read_text()
     assert paired({"a": [1, 2, 3, 4, 5, 6], "b": [1.1, 2.2, 3.3, 4.4, 5.5, 6.6]})["b"]["p"] == 2 / 2**6
 
@@ -260,3 +276,28 @@ def test_a_limited_training_repeats_its_scenes(small_thorax):
         for split in ("training", "test")
     }
     assert [len(one.unique(dim=0)) for one in shifts_mm.values()] == [3, 9]
+
+
+def test_another_patient_gets_its_own_scale(run, work):
+    other = drrsim.phantoms.thorax(5, spacing_mm=6)
+    drrsim.save(other, "other.drrsim")
+    assert Tracker.load(work / "base", patient=other).scale == Scale.of(drrsim.motion.Breathing(other))
+    command(
+        "simulate",
+        "other.drrsim",
+        "--imager",
+        "coronal",
+        "--size",
+        32,
+        "--fps",
+        5,
+        "--duration",
+        2,
+        "-o",
+        "film",
+    )
+    assert "give --patient" in run("track", work / "base", "film", "-o", "t.csv", *ONE_THREAD)[2]
+    assert (
+        run("track", work / "base", "film", "--patient", "other.drrsim", "-o", "t.csv", *ONE_THREAD)[0] == 0
+    )
+    assert "--samples is for" in run("evaluate", work / "base", "--samples", 5, "-o", "r.html")[2]

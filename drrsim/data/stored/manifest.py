@@ -58,6 +58,12 @@ def describe_patient(number: int, patient: Patient) -> dict[str, Any]:
     }
 
 
+def scan_hashes(patient: Patient) -> list[str]:
+    """They tell a scan again in another file, or with another target."""
+    scans = (volume.upright().array[::2, ::4, ::4] for volume in {patient.ct, *patient.phases})
+    return sorted(hashlib.sha256(np.rint(scan).astype(np.int16).tobytes()).hexdigest() for scan in scans)
+
+
 def read(path: Path) -> Manifest | None:
     """A manifest or a plan, or None if there is no such file."""
     try:
