@@ -19,7 +19,7 @@ tuned() {
 }
 phantoms() { seq -f 'phantom:%g' "$1" "$2"; }
 
-[ $# -gt 0 ] || set -- lung lung-clean heart-10 diaphragm-20 dynamic-10 dynamic-30 arc cohort \
+[ $# -gt 0 ] || set -- lung lung-clean heart-10 diaphragm-20 dynamic-10 dynamic-30 arc cohort cohort-real \
     duck-net-small resnet50-small resnet50-images-small restormer-gaussian-small forecast lung-calypso lung-markers
 for name in "$@"; do
     case $name in
@@ -40,13 +40,16 @@ for name in "$@"; do
         evaluate --sequences 0 --no-sweep
         ;;
     arc)
-        train tracker phantom --gantry 0:360 --couch -20:20 --minutes 5
+        train tracker phantom --gantry 0:360 --couch -20:20 --minutes 4
         evaluate --sequences 0 --no-sweep --samples 300
         ;;
     cohort)
         train tracker-cohort $(phantoms 0 89) --cache-gib 13 --minutes 45
         evaluate $(phantoms 1000 1049) --sequences 0 --no-sweep
-        evaluate "$out"/patients/inserted-*.drrsim --sequences 0 --no-sweep -o "$out/$name/real.html" --overwrite
+        ;;
+    cohort-real)
+        drrsim evaluate "$out/cohort" "$out"/patients/inserted-*.drrsim --threads 1 --sequences 0 --no-sweep \
+            -o "$out/$name.html"
         ;;
     forecast)
         train trajvivit-small $(phantoms 0 11) "$real" --target Tumor_c40
@@ -57,7 +60,7 @@ for name in "$@"; do
         drrsim evaluate "$out/lung" --threads 1 $(each_trace calypso) -o "$out/$name.html"
         ;;
     lung-markers)
-        drrsim evaluate "$out/lung" --threads 1 $(each_trace chest-markers) $marker --duration 120 -o "$out/$name.html"
+        drrsim evaluate "$out/lung" --threads 1 $(each_trace chest-markers) $marker --duration 100 -o "$out/$name.html"
         ;;
     restormer-*)
         train "$name" phantom

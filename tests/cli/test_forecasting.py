@@ -139,6 +139,7 @@ def test_a_second_scan_is_the_test_day(run, work):
     planning = drrsim.load(work / "0.drrsim")
     later = drrsim.phantoms.thorax(0, spacing_mm=6, tumor_diameter_mm=22)
     drrsim.save(later.replace(isocenter=planning.isocenter), "later.drrsim")
+    drrsim.save(later.replace(isocenter=planning.isocenter + 3), "astray.drrsim")
     options = ("--duration", 10, "--sequences", 1, "-o", "r.html", *ONE_THREAD)
     assert (
         "The test day is a second scan"
@@ -146,7 +147,7 @@ def test_a_second_scan_is_the_test_day(run, work):
     )
     assert (
         "--align-to"
-        in run("evaluate", work / "base", "--second-day", work / "1.drrsim", *options, "--overwrite")[2]
+        in run("evaluate", work / "base", "--second-day", "astray.drrsim", *options, "--overwrite")[2]
     )
 
 
