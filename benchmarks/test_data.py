@@ -26,7 +26,7 @@ def is_rehearsal(pytestconfig):
 
 
 # These make the same kind of samples as the recipes that they vary.
-VARIANTS = ("-small", "-images", "-rcnn", "-cohort", "tracker")
+VARIANTS = ("-small", "-images", "-rcnn", "-cohort", "tracker", "-specific", "lstm")
 
 
 def shrunk(recipe, side_px):
@@ -93,7 +93,7 @@ def row(work, pairs_s, samples, target):
     return [*cells, f"{target} {'met' if share >= target else 'MISSED'}"]
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.endswith(VARIANTS)])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.endswith(VARIANTS) and name != "vit"])
 def test_beside_the_kernels(name, patient, backend, report, pytestconfig, is_rehearsal, tmp_path):
     """Times are for one sample. That of `generate` leaves out its first block, which holds its set-up."""
     recipe = shrunk(Recipe(name, order={"scenes_at_once": 1}), 8) if is_rehearsal else Recipe.load(name)

@@ -25,12 +25,15 @@ def circumstances(figures: Figures) -> str:
     noise = f"the {test['degradation']} degradation" + f" × {test['noise_scale']:g}" * (
         test["noise_scale"] != 1
     )
+    seen = count - test["unseen_patients"]
+    who = f"{count} patients, of whom training saw {seen or 'none'}"
+    if count == 1:
+        who = "a patient that training saw" if seen else "a patient that training did not see"
     return (
         f"Measured on {figures['tracker']['frames']:,} simulated pairs of "
         f"{test['shape'][0]}×{test['shape'][1]} pixels, at {test['energy_kev']:g} keV, with "
-        f"{'no noise' if test['condition'] == 'clean' else noise}. They show {count} "
-        f"patient{'s' * (count > 1)}, of whom training did not see {test['unseen_patients']}. The table is "
-        f"shifted by up to {test['max_shift_mm']:g} mm, which the tracker is not told."
+        f"{'no noise' if test['condition'] == 'clean' else noise}. They show {who}. The table is shifted by "
+        f"up to {test['max_shift_mm']:g} mm, which the tracker is not told."
     )
 
 
@@ -38,7 +41,8 @@ def latency(figures: Figures) -> str:
     times = figures["latency"]
     if not times["calls"]:
         return "No frame gave a position, so there is no latency to report."
-    where = f"{times['threads']} CPU threads" if times["device"] == "cpu" else times["device"]
+    threads = "one CPU thread" if times["threads"] == 1 else f"{times['threads']} CPU threads"
+    where = threads if times["device"] == "cpu" else times["device"]
     return (
         f"From the images to a position takes {times['median_ms']:.1f} ms at the median and "
         f"{times['p99_ms']:.1f} ms at the 99th percentile, on {where}."

@@ -48,7 +48,9 @@ def by_axis(figures: Figures) -> Table:
 
 def masks(figures: Figures) -> Table:
     return table_of(
-        "Masks", {"tracker": figures["tracker"]}, {"Dice": "dice", "IoU": "iou", "HD95, mm": "hd95_mm"}
+        "Overlap with the labels",
+        {"tracker": figures["tracker"]},
+        {"Dice": "dice", "IoU": "iou", "HD95, mm": "hd95_mm"},
     )
 
 

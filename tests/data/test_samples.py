@@ -27,7 +27,7 @@ def test_built_in_recipes_give_their_tensors(name, cohort):
     (batch,) = Loader(
         name, phantoms.thorax(0, spacing_mm=(2, 2, 8)) if name == "duck-net" else cohort[0], samples=2
     )
-    side = {"tracker": 512, "forecasting": 64, "trajvivit": 64}.get(name, 256)
+    side = 512 if name == "tracker" else 64 if Recipe.load(name).task == "forecasting" else 256
     side = 224 if name.startswith(("transunet", "resnet50", "faster-rcnn")) else side
     expected = {
         "segmentation": {"image": (1, side, side), "label": (1, side, side), "target_px": (2,)},
