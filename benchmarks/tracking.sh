@@ -62,6 +62,10 @@ for name in "$@"; do
     lung-markers)
         drrsim evaluate "$out/lung" --threads 1 $(each_trace chest-markers) $marker --duration 100 -o "$out/$name.html"
         ;;
+    faster-rcnn-small)
+        train "$name" phantom --minutes 3
+        evaluate --sequences 0 --no-sweep --samples 300
+        ;;
     restormer-*)
         train "$name" phantom
         ;;

@@ -1,6 +1,7 @@
 """A target's positions against time, as CSV. A frame with no position has empty cells."""
 
 import csv
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,8 @@ def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
 
 
 def _forecast_names(table: Table) -> list[str]:
-    headings = next((row for row in table.preamble if "forecast_time_s" in row), None)
+    rows = ([re.sub(r"\W+", "_", cell.casefold()).strip("_") for cell in row] for row in table.preamble)
+    headings = next((row for row in rows if "forecast_time_s" in row), None)
     if headings is None:
         raise InputError(f"{table.path} holds no forecasts; write them with drrsim track --latency-ms")
     wanted = {f"forecast_{name}": name for name in ("time_s", "left_mm", "posterior_mm", "superior_mm")}
