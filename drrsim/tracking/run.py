@@ -73,6 +73,8 @@ class Reach(_Record):
     """The top, left, rows and columns that hold all of it, in every pose."""
     area_mm2: tuple[float, float]
     thickness_mm: float
+    flat_contrast: tuple[float, float] | None = None
+    """The least and the greatest share of a frame's greys that the crop spans, if that is little."""
     looks: list[list[float]] | None = None
     """Each tube's mean image at 8×8 pixels, where there is one patient in one pose."""
     least_shadow: float | None = None

@@ -237,6 +237,11 @@ def _feed(run: Run) -> Recipe:
     top, left, *shape = run.reach.crop_px
     if tuple(shape) != run.imager.shape:
         recipe = recipe.changed(imager=run.imager.cropped(top, left, (shape[0], shape[1])), size_px=None)
+        if run.reach.flat_contrast is not None:
+            # In its own window a flat crop would show its target many times more boldly than a frame does.
+            least, most = run.reach.flat_contrast
+            scatter = {"probability": 1, "contrast": [0.75 * least, min(2 * most, 1)]}
+            recipe = recipe.changed(failures={"scatter": scatter})
     return recipe.changed(label={"thickness": True})
 
 

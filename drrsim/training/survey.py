@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import Sampler, Stream
 from drrsim.data.subjects import Subjects
 from drrsim.engine.backends import Backend
+from drrsim.engine.tone import WINDOW_QUANTILES
 from drrsim.errors import InputError
 from drrsim.geometry.views import ANGLES
 from drrsim.progress import Progress
@@ -21,6 +23,7 @@ _LONGEST_SIDE_PX = 192
 # A few dozen scenes miss the tails of the motion, and a treatment day has its own baseline.
 _SPARE_SHARE, _SPARE_MM = 0.2, 3.0
 _LEAST_SHIFT_MM = 5.0
+_FLAT_SHARE = 0.25
 _AREA_FACTORS = (0.5, 1.6)
 # The network works on about this many pixels a side, and halves them four times.
 _SIDES_PX, _MULTIPLE_PX = (96, 144), 16
@@ -39,9 +42,11 @@ def survey(
     sampler = Sampler(Stream.of(plain, cohort, seed, "training"), backend, None, subjects=subjects)
     count = max(_SCENES, len(cohort))
     positions_mm, areas_px, thicknesses_mm, covered = [], [], [], np.zeros(coarse, bool)
+    images: list[np.ndarray] = []
     for first in progress(range(0, count, _AT_ONCE), "Finding the target's reach"):
         layers, facts = sampler.make(np.arange(first, min(first + _AT_ONCE, count)))
         label, thickness = (backend.to_numpy(layers[name]) for name in ("label", "thickness"))
+        images += list(backend.to_numpy(layers["image"])[: _SCENES - len(images)])
         covered |= label.any(axis=(0, 1))
         positions_mm += list(facts["position_mm"])
         areas_px += list(label.sum(axis=(2, 3)))
@@ -60,15 +65,15 @@ def survey(
     margin_px = (margin_mm + spare_mm.max()) / pixel_mm
     box_px = pixels.min(axis=0) * zoom - margin_px, (pixels.max(axis=0) + 1) * zoom + margin_px
     areas_mm2 = np.array([np.min(areas_px), np.max(areas_px)]) * zoom.prod() * pixel_mm**2
+    crop_px = (0, 0, *imager.shape) if imager.field_radius_px else _crop_px(*box_px, np.array(imager.shape))
     has_own_checks = recipe.training is not None and recipe.training.network == "tracker"
     return Reach(
         **({} if has_own_checks else _appearance(recipe, cohort, seed, backend, subjects)),
         low_mm=(low_mm - spare_mm).tolist(),
         high_mm=(high_mm + spare_mm).tolist(),
         margin_mm=margin_mm,
-        crop_px=(0, 0, *imager.shape)
-        if imager.field_radius_px
-        else _crop_px(*box_px, np.array(imager.shape)),
+        crop_px=crop_px,
+        flat_contrast=_flat_contrast(np.array(images), crop_px, zoom),
         area_mm2=(areas_mm2 * _AREA_FACTORS).tolist(),
         thickness_mm=float(np.median(thicknesses_mm)),
     )
@@ -97,6 +102,14 @@ def _appearance(
         looks = np.mean([*map(appearance.looks, images)], axis=0)
         found["looks"] = (looks / np.linalg.norm(looks, axis=1, keepdims=True)).round(3).tolist()
     return found
+
+
+def _flat_contrast(images: np.ndarray, crop_px: tuple[int, ...], zoom: Floats) -> tuple[float, float] | None:
+    """The shares of the greys that the crop spans in its flattest and its boldest view, if it is flat."""
+    top, left, rows, columns = np.rint(np.divide(crop_px, np.tile(zoom, 2))).astype(int)
+    ends = np.quantile(images[..., top : top + rows, left : left + columns], WINDOW_QUANTILES, axis=(2, 3))
+    shares = np.median(ends[1] - ends[0], axis=0) / 255
+    return (float(shares.min()), float(shares.max())) if shares.min() < _FLAT_SHARE else None
 
 
 def binning_for(shape: Iterable[float]) -> int:

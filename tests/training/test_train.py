@@ -15,6 +15,7 @@ import drrsim.cli
 from drrsim import InputError
 from drrsim.data import Recipe
 from drrsim.tracking.run import Run
+from drrsim.training.fitting import _feed
 from drrsim.training.optimizers import Muon, learning_rate
 from tests.training.recipes import small_tracker
 
@@ -173,3 +174,17 @@ def test_muon_steps_equally_along_every_direction():
     gains = torch.linalg.svdvals((before[0] - layer.weight.detach()).flatten(1)) / (0.2 * 0.01 * 12)
     assert 0.6 < gains.min() <= gains.max() < 1.3
     assert (before[1] - layer.bias.detach()).tolist() == pytest.approx([0.01] * 16, abs=1e-6)
+
+
+def test_a_flat_region_is_trained_at_the_contrast_that_a_frame_gives_it(tmp_path):
+    patient = drrsim.phantoms.dynamic(diameter_mm=16, spacing_mm=4)
+    recipe = Recipe("tracker", degradation=None, failures={"astray": {"probability": 0}}, augmentation=None)
+    run = drrsim.train(recipe.changed(training={"batch_size": 1}), [patient], tmp_path, steps=1, threads=1)
+    top, left, rows, columns = run.reach.crop_px
+    frames = (
+        drrsim.Renderer(patient).render(run.imager.views()).image[:, top : top + rows, left : left + columns]
+    )
+    crops = 255 * next(iter(drrsim.data.Loader(_feed(run), [patient], 16)))["image"].numpy()
+    spreads = crops.std(axis=(2, 3))
+    assert (spreads.min(axis=0) < 1.5 * frames.std(axis=(1, 2))).all()
+    assert (spreads.max(axis=0) > frames.std(axis=(1, 2))).all()
