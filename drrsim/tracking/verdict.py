@@ -10,6 +10,7 @@ from scipy.special import expit
 from drrsim.arguments import Floats
 from drrsim.data.recipes.learning import Tracking
 from drrsim.geometry import Setup, Views
+from drrsim.geometry.views import ANGLES
 from drrsim.models.thickness_net import beam_directions
 from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.run import Run
@@ -20,6 +21,8 @@ UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
 
 _LEAST_LIKENESS = 0.6
 _LEAST_EVIDENCE, _MOST_TURN_DEG = 0.2, 15
+# The more angles a network covers, the less exactly it tells them.
+_TURN_PER_SPAN = 1 / 12
 
 
 class Verdict(NamedTuple):
@@ -32,6 +35,8 @@ class Judge:
     def __init__(self, run: Run, limits: Tracking) -> None:
         assert run.reach is not None
         self._run, self._reach, self._limits = run, run.reach, limits
+        span_deg = max(np.ptp(getattr(run.recipe.pose, name)[:2]) for name in ANGLES)
+        self._most_turn_deg = _MOST_TURN_DEG + _TURN_PER_SPAN * min(span_deg, 360)
         self._appearance = Appearance(run.imager.views().field_mask())
 
     def objection_to(self, images: NDArray[np.uint8]) -> str | None:
@@ -109,7 +114,7 @@ class Judge:
         if _suits_another_order((seen - _LEAST_EVIDENCE * beams) @ beams.T):
             return True
         # On a patient that it has never seen, it tells the tubes apart but not the angles.
-        least = np.cos(np.radians(_MOST_TURN_DEG)) * np.linalg.norm(seen, axis=1)
+        least = np.cos(np.radians(self._most_turn_deg)) * np.linalg.norm(seen, axis=1)
         return len(self._run.patients) == 1 and bool((np.vecdot(seen, beams) < least).any())
 
 
