@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any
@@ -92,7 +92,7 @@ class Loader:
         """Lightning calls `set_epoch` here. It restores no position from the end of an epoch."""
         return self
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Generator[Batch]:
         rank, epoch = self._rank(), self._epoch
         this_pass = Pass(self._spans, self.batch_size, rank.world_size)
         # Counted at the start, so that a pass left early is not repeated.

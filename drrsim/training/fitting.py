@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -105,14 +105,23 @@ def fit(shop: Workshop, stage: Stage) -> Run:
         rank=0,
         world_size=1,
     )
+    unseen = validation.__iter__()
     lesson = Lesson(
-        run, network, folder, validation, stage.seconds - _CLOSING_S, stage.started_s, shop.watcher
+        run,
+        network,
+        folder,
+        unseen,
+        len(validation),
+        stage.seconds - _CLOSING_S,
+        stage.started_s,
+        shop.watcher,
     )
     checkpoint = folder / CHECKPOINT if stage.earlier and (folder / CHECKPOINT).exists() else None
     if checkpoint:
         with reading(checkpoint):
             torch.load(checkpoint, "meta", weights_only=True)["standing"]
-    with _quiet():
+    # An unfinished pass keeps a thread.
+    with _quiet(), closing(unseen):
         trainer = _trainer(shop, run, folder)
         trainer.fit(lesson, loader("training", MAX_SAMPLES), ckpt_path=checkpoint, weights_only=True)
     standing = lesson.standing

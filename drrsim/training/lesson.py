@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from lightning import LightningModule
 from torch import Tensor, nn, optim
 
 from drrsim.data.batches import Batch
-from drrsim.data.loader import Loader
 from drrsim.errors import InputError
 from drrsim.tracking.run import CHECKPOINT, Run
 from drrsim.training.curves import Point, write_curves
@@ -48,7 +47,8 @@ class Lesson(LightningModule):
         run: Run,
         network: nn.Module,
         folder: Path,
-        validation: Loader,
+        validation: Iterator[Batch],
+        most_batches: int,
         seconds: float,
         started_s: float,
         watcher: Watcher,
@@ -56,8 +56,8 @@ class Lesson(LightningModule):
         super().__init__()
         self.network, self.standing = network, Standing()
         self._run, self._folder, self._watcher = run, folder, watcher
-        self._unseen, self.held_out = iter(validation), list[Batch]()
-        self._most_batches = len(validation)
+        self._unseen, self.held_out = validation, list[Batch]()
+        self._most_batches = most_batches
         self._budget_s, self._started_s = seconds, started_s
         self._losses: list[Tensor] = []
         self._closing_s = 0.0

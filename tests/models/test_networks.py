@@ -45,7 +45,7 @@ def test_the_papers_sizes(name, options, count, given, result):
     assert sum(weights.numel() for weights in model.parameters()) == count
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", SMALL)
 def test_a_small_network_fits_samples_of_its_task_with_every_weight(name):
     task = {"restormer": "restoration", "resnet50": "regression"}.get(name, "segmentation")
     recipe = Recipe(task, size_px=32, motion="still")
@@ -133,7 +133,7 @@ def test_restormer_loads_a_file_with_the_published_keys(tmp_path):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: models.build("unet"), "choose from duck-net"),
+        (lambda: models.build("unet"), "choose from tracker, duck-net"),
         (lambda: models.build("duck-net", filters=3), "no option 'filters'; choose from channels, width"),
         (lambda: models.build("restormer", blocks=2), "4 whole numbers"),
         (lambda: models.build("transunet", token_width=100), "multiple of 12"),

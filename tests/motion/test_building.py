@@ -5,8 +5,9 @@ from scipy.spatial.transform import Rotation
 from drrsim import InputError, Patient, Volume, load, save
 from drrsim.anatomy.resampling import reduced
 from drrsim.motion import align, assess, build, rigid_transform
-from drrsim.motion.phase_models import _median_ct, unreported
+from drrsim.motion.phase_models import _median_ct
 from drrsim.phantoms import dynamic
+from drrsim.progress import unreported
 from tests.motion import breaths, chests
 from tests.motion.breaths import DEPTHS, TUMOUR_MM
 
