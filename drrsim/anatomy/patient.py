@@ -19,6 +19,8 @@ Item = TypeVar("Item")
 
 AIR_HU = -1000
 MAX_PHASES = 100
+MAX_STRUCTURES = 128
+TARGET_NAME = "target"
 # Interpolation leaves masks slightly outside 0 … 1.
 _MASK_ROUNDING = 1e-3
 
@@ -29,7 +31,7 @@ class Patient:
     `isocenter` is in LPS, and defaults to the target's centroid, or else the CT's centre.
     `phases` are the volumes of a 4D-CT in breathing order, and `phase_targets` their masks, or None where a
     phase has none. `ct` need not be one of them. `phase_names` default to "0", "1" and so on. `motion`
-    deforms `ct` and `target` into each phase of a breath.
+    deforms `ct` and `target` into each phase of a breath. `structures` are further masks on `ct`, by name.
 
     The rest record where things came from. `carried_targets` are the masks that a model gives the phases
     with no drawn one. `is_isocenter_default` marks an isocentre that nobody chose. `cycle_problem` says why
@@ -43,6 +45,7 @@ class Patient:
         isocenter: ArrayLike | None = None,
         position: str = "HFS",
         *,
+        structures: Mapping[str, Volume] | None = None,
         phases: Sequence[Volume] | None = None,
         phase_targets: Sequence[Volume | None] | None = None,
         phase_names: Sequence[str] | None = None,
@@ -59,6 +62,7 @@ class Patient:
             isocenter = ct.center_mm if target is None else target.centroid_mm()
         self.ct = ct
         self.target = target
+        self.structures = _checked_structures({} if structures is None else structures)
         self.isocenter: Floats = finite("isocenter", isocenter, (3,))
         self.position = one_of("patient position", position, PATIENT_POSITIONS)
         self.phases = [ct] if phases is None else _listed("phases", phases, "volumes")
@@ -82,19 +86,28 @@ class Patient:
         isocenter = ", ".join(f"{value:.1f}" for value in self.isocenter)
         phases = f", {len(self.phases)} phases" if len(self.phases) > 1 else ""
         motion = "" if self.motion is None else f", motion={self.motion}"
+        structures = f", structures={list(self.structures)}" if self.structures else ""
         return (
             f"Patient(ct={self.ct}, target={self.target}, isocenter=({isocenter}), {self.position}"
-            f"{phases}{motion})"
+            f"{structures}{phases}{motion})"
         )
 
     def phase(self, index: int) -> "Patient":
-        """A still patient of `phases[index]` and its mask, with this isocentre and position."""
+        """A still patient of `phases[index]` and its mask, with this isocentre and position.
+
+        The structures lie on `ct`, so another phase has none.
+        """
         index = whole("the phase's index", index, -len(self.phases), len(self.phases) - 1)
         ct, target = self.phases[index], self.phase_targets[index] or self.carried_targets[index]
-        names = [self.phase_names[index]]
-        return self.replace(
-            ct=ct, target=target, phases=None, phase_names=names, motion=None, cycle_problem=None
-        )
+        names, structures = [self.phase_names[index]], self.structures if ct is self.ct else None
+        dropped = dict.fromkeys(("phases", "motion", "cycle_problem"))
+        return self.replace(ct=ct, target=target, structures=structures, phase_names=names, **dropped)
+
+    def structure(self, name: str) -> Volume:
+        """By its name in any letter case."""
+        if not self.structures:
+            raise InputError(f"the patient has no structure {name!r}; load it with structures= (--structure)")
+        return self.structures.get(name) or self.structures[one_of("structure", name, self.structures)]
 
     def replace(self, **changes: Any) -> "Patient":
         """A new patient with these of the constructor's arguments changed, and the rest as they are.
@@ -122,6 +135,7 @@ class Patient:
         volumes = {
             "ct": scan(self.ct),
             "target": masked(self.target),
+            "structures": {name: masked(volume) for name, volume in self.structures.items()},
             "phases": [*map(scan, self.phases)],
             "phase_targets": [*map(masked, self.phase_targets)],
             "phase_names": self.phase_names,
@@ -179,6 +193,15 @@ def _listed(name: str, items: Sequence[Item], kind: str, count: int | None = Non
         raise InputError(f"{name} must have one entry for each phase, which is {count}, not {len(items)}")
     whole(f"the number of {name}", len(items), 1, MAX_PHASES)
     return list(items)
+
+
+def _checked_structures(structures: Mapping[str, Volume]) -> dict[str, Volume]:
+    if not isinstance(structures, Mapping) or not all(isinstance(name, str) for name in structures):
+        raise InputError("structures must be a dict of names and their masks")
+    whole("the number of structures", len(structures), 0, MAX_STRUCTURES)
+    for name, mask in structures.items():
+        _check_mask(f"the mask of {name!r}", mask)
+    return dict(structures)
 
 
 def _check_scalar_volume(name: str, volume: object) -> None:

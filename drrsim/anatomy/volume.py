@@ -105,6 +105,11 @@ class Volume:
         origin = self.to_lps([side.start for side in reversed(box)])
         return Volume(self.array[box], self.spacing, origin, self.direction)
 
+    def compacted(self) -> "Volume":
+        """`cropped`, as a copy that lets the whole array go."""
+        box = self.cropped()
+        return box.with_array(box.array.copy())
+
     def upright(self) -> "Volume":
         """A view of the same voxels, with the indices reordered and reversed to run most nearly along LPS."""
         order = list(max(permutations(range(3)), key=lambda axes: np.abs(self.direction[:, axes]).trace()))

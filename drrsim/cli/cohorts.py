@@ -26,10 +26,19 @@ class Source:
     center_on_target: bool = False
     still: bool = False
     isocenter_mm: tuple[float, ...] | None = None
+    structures: tuple[str, ...] = ()
 
     def __call__(self) -> "Patient":
         choices = (None, None) if named_phantom(self.path) else (self.series, self.label)
-        patient = open_patient(self.path, self.target, *choices, None, self.position, still=self.still)
+        patient = open_patient(
+            self.path,
+            self.target,
+            *choices,
+            None,
+            self.position,
+            still=self.still,
+            structures=[*self.structures],
+        )
         if self.isocenter_mm is not None:
             return patient.replace(isocenter=self.isocenter_mm)
         return patient.replace(isocenter=None) if self.center_on_target else patient

@@ -38,6 +38,7 @@ def demo(
     if minutes is not None:
         raise InputError("--minutes belongs to --train")
     from drrsim import phantoms
+    from drrsim.cli.aiming import Aim
     from drrsim.cli.driving import open_drive
     from drrsim.cli.exposure import Exposure, Technique
     from drrsim.cli.filming import Changes, film
@@ -59,12 +60,12 @@ def demo(
 
     patient = phantoms.thorax()
     technique = Technique("synctrax", degrade="synctrax")
-    summary = render_still(Exposure(technique, patient, all_sides, chosen_backend), stills)
+    summary = render_still(Exposure(technique, patient, Aim(all_sides), chosen_backend), stills)
     if sequence is None:
         summary.show(stills, time.perf_counter() - started, as_json)
         return
     filming_started = time.perf_counter()
-    exposure = Exposure(Technique("orthogonal"), patient, stereo, chosen_backend)
+    exposure = Exposure(Technique("orthogonal"), patient, Aim(stereo), chosen_backend)
     # Whole numbers of breaths and beats let the animation loop without a jump.
     changes = Changes(heartbeat_mm=2, heart_rate_bpm=75)
     filmed = film(exposure, Breathing(patient), drive, changes, sequence)

@@ -7,6 +7,7 @@ from typing import Any
 import drrsim
 from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import one_of, whole
+from drrsim.cli.aiming import Aim
 from drrsim.cli.display import with_progress
 from drrsim.engine import Renderer
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
@@ -53,8 +54,9 @@ class Technique:
 
 
 class Exposure:
-    def __init__(self, technique: Technique, patient: Patient, views: Views, backend: Backend) -> None:
-        self.technique, self.patient, self.views, self._backend = technique, patient, views, backend
+    def __init__(self, technique: Technique, patient: Patient, aim: Aim, backend: Backend) -> None:
+        self.technique, self.patient, self.aim, self._backend = technique, patient, aim, backend
+        self.views = views = aim.views
         antialias = technique.method == "trilinear" if technique.antialias is None else technique.antialias
         self._renderer = Renderer(
             patient, technique.method, backend, energy_kev=technique.energy_kev, antialias=antialias
@@ -71,6 +73,8 @@ class Exposure:
             "field_radius_px": views.field_radius_px,
             "isocenter_mm": patient.isocenter.tolist(),
             "position": patient.position,
+            "structures": list(patient.structures),
+            **aim.settings,
             **asdict(technique),
             "antialias": antialias,
         }

@@ -64,7 +64,8 @@ def film(
             "middle_mm": breathing.middle_mm.tolist(),
             "largest_travel_mm": _largest_travel_mm(course, signal),
             **asdict(changes),
-        }
+        },
+        exposure.aim.notes,
     )
 
     def batches() -> Iterator[Batch]:

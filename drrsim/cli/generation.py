@@ -1,7 +1,7 @@
 """`drrsim recipe` and `drrsim generate`."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +62,7 @@ def generate(
 
     found = data.Recipe.load(recipe)
     shared = Source("", None, series, label, position, center_on_target, found.motion.kind == "still")
-    sources = sources_of(patients, target, shared)
+    sources = sources_of(patients, target, replace(shared, structures=found.label.structures))
     rank, start_s = find_rank(), time.perf_counter()
     outcome = data.generate(
         found,

@@ -14,7 +14,7 @@ def inspect(
     path: Annotated[str, typer.Argument(help="DICOM, an image file, a folder of phases or a saved patient.")],
     as_json: AsJson = False,
 ) -> None:
-    """List the CT series, phases, structures and isocentres at PATH.
+    """List the CT series, phases, structures, isocentres and beams at PATH.
 
     Example: drrsim inspect ct-folder/
     """
@@ -47,12 +47,29 @@ def inspect(
             (one.plan, _joined(one.position_mm, ",", ".2f"), _joined(one.series, ", "))
             for one in found.isocenters
         ],
+        ("Beams", "--plan", "--beams", "Name", "Use", "Gantry", "Couch", "Arc", "Isocentre, mm LPS"): [
+            (
+                one.plan,
+                one.number,
+                one.name,
+                "setup" if one.is_setup else "treatment",
+                *(
+                    _joined([*dict.fromkeys(ends or ())], " to ", "g")
+                    for ends in (one.gantry_deg, one.couch_deg)
+                ),
+                f"{one.travel_deg:g}°" if one.travel_deg else None,
+                _joined(one.isocenter_mm, ",", ".2f"),
+            )
+            for one in found.beams
+        ],
     }
     for (title, *headings), rows in tables.items():
         if rows:
             columns = [one for one in zip(headings, *rows, strict=True) if set(one[1:]) != {None}]
             shown, *cells = zip(*columns, strict=True)
             print_table(title, shown, cells)
+    if found.rt_images:
+        print(f"RT Images: {found.rt_images:,}. 'drrsim render PATIENT --like FILE' renders the view of one.")
     series_problems = (f"series {one.number}: {one.problem}" for one in found.series if one.problem)
     phase_problems = (f"{one.name}: {one.problem}" for one in found.phase_sets if one.problem)
     for problem in (*series_problems, *phase_problems, *found.problems):

@@ -18,7 +18,10 @@ def motion(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A folder for patient.drrsim and report.html.")
     ],
-    target: options.Target = None,
+    targets: options.OneTarget = None,
+    structures: options.Structures = None,
+    plan: options.Plan = None,
+    beams: options.Beams = None,
     model: Annotated[
         str,
         typer.Option(
@@ -48,21 +51,24 @@ def motion(
     Example: drrsim motion 4d-ct-folder/ --target GTV -o breathing/
     """
     from drrsim.arguments import one_of
+    from drrsim.cli.aiming import open_plan
     from drrsim.io.output.motion_folder import REPORT_NAME, MotionFolder
     from drrsim.io.output.motion_report import fit_table, remarks, report_page
     from drrsim.motion import alignment as rigid
     from drrsim.motion.building import MODELS
 
-    started = time.perf_counter()
+    started, target = time.perf_counter(), opening.one_target(targets)
     model = one_of("motion model", model, MODELS)
-    if align_to is not None and (isocenter, position) != (None, None):
-        raise InputError("--align-to gives the isocentre and the position, so it takes neither as an option")
+    if align_to is not None and (isocenter, position, plan, beams) != (None,) * 4:
+        raise InputError("--align-to gives the isocentre and the position, so it takes neither, nor a plan")
     inputs = [
         opening.expanded(name) for name in (patient, target, fields, align_to) if name and name != "phantom"
     ]
     folder = MotionFolder(opening.expanded(output), overwrite, inputs)
     own_fields = None if fields is None else drrsim.io.read_fields(fields)
-    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase)
+    setup = None if (plan, beams) == (None, None) else open_plan(patient, plan, beams)
+    choices = series, label, isocenter, position, phase
+    subject = opening.open_patient(patient, target, *choices, structures=structures, setup=setup)
     reference = None if align_to is None else opening.open_patient(align_to, None, None, None, None, None)
 
     subject = drrsim.motion.build(

@@ -11,8 +11,10 @@ from drrsim.errors import InputError
 if TYPE_CHECKING:
     from drrsim.anatomy import Patient
     from drrsim.geometry import Imager
+    from drrsim.io.setups import StatedSetup
     from drrsim.tracking import Tracker
 
+USUAL_IMAGER = "orthogonal"
 _PHANTOM = re.compile(r"phantom(?::(?P<kind>thorax|dynamic))?(?::(?P<seed>[0-9]{1,19}))?")
 
 
@@ -33,6 +35,8 @@ def open_patient(
     phase: str | None = None,
     *,
     still: bool = False,
+    structures: list[str] | None = None,
+    setup: "StatedSetup | None" = None,
 ) -> "Patient":
     import drrsim
 
@@ -41,6 +45,8 @@ def open_patient(
         return drrsim.load(
             path,
             target,
+            structures=structures or None,
+            setup=setup,
             series=series,
             label=label,
             isocenter=isocenter_mm,
@@ -48,20 +54,43 @@ def open_patient(
             phase=phase,
             still=still,
         )
-    if (target, series, label, phase) != (None,) * 4:
+    if (target, series, label, phase) != (None,) * 4 or structures:
         raise InputError(
-            "the phantom has its own target, and takes no --target, --series, --label or --phase"
+            "the phantom has its own target, and takes no --target, --structure, --series, --label or --phase"
         )
     phantom: Patient = getattr(drrsim.phantoms, named["kind"] or "thorax")(int(named["seed"] or 0))
+    if setup is not None:
+        position = position or setup.position
+        if isocenter_mm is None and (stated_mm := setup.isocenter_in(phantom.ct, None)) is not None:
+            isocenter_mm = stated_mm.tolist()
     if isocenter_mm is not None:
         phantom = phantom.replace(isocenter=isocenter_mm)
     return phantom.replace(position=position or phantom.position)
 
 
-def open_imager(name: str, tubes: str | None, size: str | None) -> "Imager":
+def one_target(targets: list[str] | None) -> str | None:
+    if targets and len(targets) > 1:
+        raise InputError("a patient has one --target; give further label channels with --structure")
+    return targets[0] if targets else None
+
+
+def inputs(*names: str | None) -> list[Path]:
+    """The files that output must not replace. A structure's may end in its label."""
+    return [expanded(re.sub(r":\d+$", "", name)) for name in names if name]
+
+
+def identity_source(patient: str, is_wanted: bool) -> Path | None:
+    from drrsim.io.paths import existing
+
+    if is_wanted and named_phantom(patient):
+        raise InputError("--with-identity needs a patient in DICOM files")
+    return existing(patient) if is_wanted else None
+
+
+def open_imager(name: str | None, tubes: str | None, size: str | None) -> "Imager":
     from drrsim.geometry import Imager
 
-    imager = Imager.preset(name, None if tubes is None else parse_counts("--tubes", tubes))
+    imager = Imager.preset(name or USUAL_IMAGER, None if tubes is None else parse_counts("--tubes", tubes))
     return imager if size is None else imager.resized(parse_size(size))
 
 

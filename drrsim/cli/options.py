@@ -38,6 +38,42 @@ Before = Annotated[
     typer.Option(metavar="RUN", help="Another run for the pipeline's first network, or none to do without."),
 ]
 Target = Annotated[str | None, typer.Option(help="A structure's name, a mask file, or a folder of masks.")]
+OneTarget = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="TEXT", help="A structure's name, a mask file, or a folder of masks."),
+]
+Structures = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--structure",
+        help="A further label channel: a name, a mask file, or labels.nii.gz:2. Repeat it for more.",
+    ),
+]
+Plan = Annotated[
+    str | None,
+    typer.Option(
+        help="An RTPLAN file, or the label of one beside the CT. It gives the isocentre and angles."
+    ),
+]
+Beams = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES", help="The plan's beams: all, or names or numbers with commas between them."
+    ),
+]
+KvOffset = Annotated[
+    float | None,
+    typer.Option(
+        metavar="DEGREES", help="From the stated gantry angle to the kV source's, in place of the preset's."
+    ),
+]
+Files = Annotated[
+    str | None,
+    typer.Option("--format", help="Of a folder: png, dicom for RT Images, or rtk for a stack and XML."),
+]
+WithIdentity = Annotated[
+    bool, typer.Option("--with-identity", help="Copy the CT's patient and study into DICOM output.")
+]
 Series = Annotated[
     str | None,
     typer.Option(help="Which CT, by its number in 'drrsim inspect' ('#10'), its description, or 4D:1."),
@@ -60,20 +96,23 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.
 
 Output = Annotated[
     Path,
-    typer.Option("--output", "-o", help="A folder for PNG files, or one .npz, .tif, .mha or .nii(.gz) file."),
+    typer.Option("--output", "-o", help="A folder, or one .npz, .tif, .mha, .nii(.gz) or .dcm file."),
 ]
 Layer = Annotated[
     str | None,
     typer.Option(
-        help="What a TIFF, MHA or NIfTI file holds: image, degraded, label, thickness or line_integral."
+        help="What a TIFF, MHA, NIfTI or DICOM file holds: image, degraded, label, thickness, line_integral, "
+        "labels or thicknesses."
     ),
 ]
-ImagerName = Annotated[str, typer.Option(help="orthogonal, synctrax, exactrac, truebeam, xvi or coronal.")]
+ImagerName = Annotated[
+    str | None, typer.Option(help="orthogonal (the default), synctrax, exactrac, truebeam, xvi or coronal.")
+]
 Tubes = Annotated[str | None, typer.Option(metavar="N,N", help="Which of the imager's tubes.")]
 Size = Annotated[
     str | None, typer.Option(metavar="ROWSxCOLUMNS", help="Divide the same panel into this many pixels.")
 ]
-Shift = Annotated[str, typer.Option(metavar="X,Y,Z", help="The table's shift in mm.")]
+Shift = Annotated[str | None, typer.Option(metavar="X,Y,Z", help="The table's shift in mm.")]
 Method = Annotated[str, typer.Option(help="trilinear or siddon.")]
 EnergyKev = Annotated[float, typer.Option(help="The photon energy.")]
 LabelThreshold = Annotated[float | None, typer.Option(help="Label only rays this long in the target.")]

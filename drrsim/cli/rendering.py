@@ -10,25 +10,37 @@ from drrsim.cli.summary import RenderSummary
 
 if TYPE_CHECKING:
     from drrsim.cli.exposure import Exposure
-    from drrsim.io.output import Destination
+    from drrsim.io.output import Batch, Destination
 
 Angles = Annotated[
-    str, typer.Option(metavar="DEGREES", help="One angle, a list such as 0,22.5,90, or START:STOP:STEP.")
+    str | None,
+    typer.Option(metavar="DEGREES", help="One angle, a list such as 0,22.5,90, or START:STOP:STEP."),
 ]
 
 
 def render(
     patient: options.PatientPath,
     output: options.Output,
-    target: options.Target = None,
-    imager: options.ImagerName = "orthogonal",
+    targets: options.OneTarget = None,
+    structures: options.Structures = None,
+    imager: options.ImagerName = None,
     tubes: options.Tubes = None,
     size: options.Size = None,
-    gantry: Angles = "0",
-    couch: Angles = "0",
-    pitch: Angles = "0",
-    roll: Angles = "0",
-    shift: options.Shift = "0,0,0",
+    gantry: Angles = None,
+    couch: Angles = None,
+    pitch: Angles = None,
+    roll: Angles = None,
+    shift: options.Shift = None,
+    plan: options.Plan = None,
+    beams: options.Beams = None,
+    arc_step: Annotated[
+        float | None, typer.Option(metavar="DEGREES", help="Between the views of an arc. By default 2.")
+    ] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(metavar="FRAMES", help="An RT Image, or a folder of them, whose views to render."),
+    ] = None,
+    kv_offset: options.KvOffset = None,
     method: options.Method = "trilinear",
     antialias: Annotated[
         bool, typer.Option("--antialias", help="Average over each pixel, which coarse pixels need.")
@@ -44,6 +56,8 @@ def render(
     degrade: options.Degrade = None,
     seed: Annotated[int, typer.Option(help="Of the noise.")] = 0,
     layer: options.Layer = None,
+    files: options.Files = None,
+    with_identity: options.WithIdentity = False,
     series: options.Series = None,
     phase: options.Phase = None,
     label: options.Label = None,
@@ -55,38 +69,64 @@ def render(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Render radiographs and labels at every combination of the angles.
+    """Render radiographs and labels at every combination of the angles, or along a plan's beams.
 
     Example: drrsim render ct-folder/ --target GTV --imager synctrax --couch 0:360:5 -o out/
     """
-    import numpy as np
-
+    from drrsim.cli import aiming
     from drrsim.cli.exposure import Exposure, Technique
     from drrsim.engine.backends import select_backend
     from drrsim.io.output import Destination
 
-    started = time.perf_counter()
+    started, target = time.perf_counter(), opening.one_target(targets)
     angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
-    lists = (parsing.parse_angles(f"--{name}", text) for name, text in angles.items())
-    grid = dict(zip(angles, np.meshgrid(*lists, indexing="ij", sparse=True), strict=True))
-    shift_mm = parsing.parse_point("--shift", shift)
-    views = opening.open_imager(imager, tubes, size).views(**grid, shift_mm=shift_mm)
+    if like is not None:
+        others = {"imager": imager, "tubes": tubes, "plan": plan, "beams": beams, "arc_step": arc_step}
+        parsing.refuse_unused(
+            "does not go with --like, whose header gives the view", **angles, **others, shift=shift
+        )
+        aim = aiming.like(like, size, kv_offset)
+    elif (plan, beams) != (None, None):
+        parsing.refuse_unused("does not go with a plan, whose beams give the angles", **angles)
+        panel = opening.open_imager(imager, tubes, size)
+        aim = aiming.along_beams(aiming.open_plan(patient, plan, beams), panel, arc_step, kv_offset, shift)
+    else:
+        parsing.refuse_unused("needs --plan or --beams", arc_step=arc_step, kv_offset=kv_offset)
+        aim = aiming.at_angles(opening.open_imager(imager, tubes, size), angles, shift)
+    imager = "recorded" if like else imager or opening.USUAL_IMAGER
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
         imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed
     )
     chosen_backend = select_backend(backend, device, threads)
-    inputs = [opening.expanded(name) for name in (patient, target) if name]
-    destination = Destination(opening.expanded(output), views, layer, overwrite, inputs)
-    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase, still=True)
+    inputs = [*opening.inputs(patient, target, plan, *structures or ()), *aim.inputs]
+    identity = opening.identity_source(patient, with_identity)
+    destination = Destination(
+        opening.expanded(output), aim.views, layer, overwrite, inputs, None, files, identity
+    )
+    choices = series, label, isocenter, position, phase
+    subject = opening.open_patient(
+        patient, target, *choices, still=True, structures=structures, setup=aim.setup
+    )
+    if like is not None and isocenter is None and len(aim.views) > 1:
+        # The table may have moved between the frames, in directions that depend on how the patient lies.
+        aim = aiming.like(like, size, kv_offset, subject)
+        destination.views = aim.views
     # A CT that is no phase of a 4D-CT is named "0", or "ct" if it was saved beside one.
     name = subject.phase_names[0]
     phase_name = None if name == "ct" or (name == "0" and not phase) else name
-    summary = render_still(Exposure(technique, subject, views, chosen_backend), destination, phase_name)
+    summary = render_still(Exposure(technique, subject, aim, chosen_backend), destination, phase_name)
     summary.show(destination, time.perf_counter() - started, as_json)
 
 
 def render_still(exposure: "Exposure", destination: "Destination", phase: str | None = None) -> RenderSummary:
-    summary, views = RenderSummary({**exposure.settings, "phase": phase}), exposure.views
-    summary.save((exposure.batch(views[run], run.start) for run in exposure.runs(len(views))), destination)
+    aim = exposure.aim
+    summary = RenderSummary({**exposure.settings, "phase": phase}, aim.notes)
+
+    def batch(run: slice) -> "Batch":
+        rendered = exposure.batch(aim.views[run], run.start)
+        rendered.facts.update({name: values[run] for name, values in aim.facts.items()})
+        return rendered
+
+    summary.save(map(batch, exposure.runs(len(aim.views))), destination)
     return summary

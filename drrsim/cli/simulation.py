@@ -10,13 +10,14 @@ from drrsim.cli import opening, options, parsing
 from drrsim.cli.display import with_progress
 from drrsim.errors import InputError
 
-Angle = Annotated[str, typer.Option(metavar="DEGREES", help="One angle.")]
+Angle = Annotated[str | None, typer.Option(metavar="DEGREES", help="One angle.")]
 
 
 def simulate(
     patient: options.PatientPath,
     output: options.Output,
-    target: options.Target = None,
+    targets: options.OneTarget = None,
+    structures: options.Structures = None,
     fps: Annotated[float, typer.Option(help="Frames a second.")] = 15,
     duration: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="By default 12, or all of a shorter trace.")
@@ -46,15 +47,18 @@ def simulate(
     ] = 0,
     heartbeat_mm: Annotated[float, typer.Option(min=0, max=10, help="The travel of the heart's wall.")] = 0,
     heart_rate_bpm: Annotated[float, typer.Option(min=20, max=250, help="Beats a minute.")] = 70,
-    imager: options.ImagerName = "orthogonal",
+    imager: options.ImagerName = None,
     tubes: options.Tubes = None,
     size: options.Size = None,
-    gantry: Angle = "0",
-    gantry_deg_per_s: Annotated[float, typer.Option(help="Turn the gantry, from --gantry on.")] = 0,
-    couch: Angle = "0",
-    pitch: Angle = "0",
-    roll: Angle = "0",
-    shift: options.Shift = "0,0,0",
+    gantry: Angle = None,
+    gantry_deg_per_s: Annotated[float | None, typer.Option(help="Turn the gantry, from --gantry on.")] = None,
+    couch: Angle = None,
+    pitch: Angle = None,
+    roll: Angle = None,
+    shift: options.Shift = None,
+    plan: options.Plan = None,
+    beams: options.Beams = None,
+    kv_offset: options.KvOffset = None,
     method: options.Method = "trilinear",
     antialias: Annotated[
         bool | None, typer.Option(help="Average over pixels that are coarser than the voxels. On by default.")
@@ -73,6 +77,8 @@ def simulate(
         typer.Option("--colour", "--color", help="Also write the frames in the image intensifier's colours."),
     ] = False,
     layer: options.Layer = None,
+    files: options.Files = None,
+    with_identity: options.WithIdentity = False,
     series: options.Series = None,
     phase: options.Phase = None,
     label: options.Label = None,
@@ -88,7 +94,7 @@ def simulate(
 
     Example: drrsim simulate ct-folder/ --target GTV --imager synctrax --signal irregular -o out/
     """
-    from drrsim.arguments import finite
+    from drrsim.cli import aiming
     from drrsim.cli.driving import open_drive
     from drrsim.cli.exposure import Exposure, Technique
     from drrsim.cli.filming import Changes, film
@@ -96,31 +102,40 @@ def simulate(
     from drrsim.io.output import Destination
     from drrsim.motion import Breathing, build
 
-    started = time.perf_counter()
+    started, target = time.perf_counter(), opening.one_target(targets)
     reading = {"columns": columns, "rate_hz": rate_hz, "max_gap_s": max_gap_s, "one_loop": one_loop}
     drive = open_drive(signal, fps, duration, amplitude_mm, period_s, seed, start_s, **reading)
     baseline = parsing.parse_point("--baseline-mm", baseline_mm)
     drift = parsing.parse_point("--drift-mm-per-min", drift_mm_per_min)
     changes = Changes(tuple(baseline), tuple(drift), shrinkage, heartbeat_mm, heart_rate_bpm)
-    gantry_deg, couch_deg, pitch_deg, roll_deg = (
-        parsing.parse_numbers(f"--{name}", text, 1, "22.5")[0]
-        for name, text in {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}.items()
-    )
-    turned_deg = finite("--gantry-deg-per-s", gantry_deg_per_s) * (drive.shape.time_s - drive.shape.time_s[0])
-    views = opening.open_imager(imager, tubes, size).views(
-        gantry_deg + turned_deg, couch_deg, pitch_deg, roll_deg, parsing.parse_point("--shift", shift)
-    )
+    angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
+    panel, time_s = opening.open_imager(imager, tubes, size), drive.shape.time_s
+    if (plan, beams) != (None, None):
+        parsing.refuse_unused(
+            "does not go with a plan, whose beam gives the angles",
+            **angles,
+            gantry_deg_per_s=gantry_deg_per_s,
+        )
+        aim = aiming.through_beam(aiming.open_plan(patient, plan, beams), panel, time_s, kv_offset, shift)
+    else:
+        parsing.refuse_unused("needs --plan or --beams", kv_offset=kv_offset)
+        aim = aiming.turning(panel, angles, gantry_deg_per_s or 0, time_s, shift)
+    imager = imager or opening.USUAL_IMAGER
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
         imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed, colour
     )
     chosen_backend = select_backend(backend, device, threads)
-    inputs = [opening.expanded(name) for name in (patient, target, signal) if name]
-    destination = Destination(opening.expanded(output), views, layer, overwrite, inputs, fps)
-    if colour and not destination.is_folder and output.suffix.lower() != ".npz":
-        raise InputError("colour frames go into a folder or an NPZ file")
+    inputs = opening.inputs(patient, target, signal, plan, *structures or ())
+    identity = opening.identity_source(patient, with_identity)
+    destination = Destination(
+        opening.expanded(output), aim.views, layer, overwrite, inputs, fps, files, identity
+    )
+    if colour and destination.files != "png" and output.suffix.lower() != ".npz":
+        raise InputError("colour frames go into a folder of PNG files or an NPZ file")
 
-    subject = opening.open_patient(patient, target, series, label, isocenter, position, phase)
+    choices = series, label, isocenter, position, phase
+    subject = opening.open_patient(patient, target, *choices, structures=structures, setup=aim.setup)
     if shrinkage and subject.target is None:
         raise InputError("--shrinkage needs a patient with a target; give --target")
     if subject.motion is None and len(subject.phases) > 1:
@@ -131,6 +146,6 @@ def simulate(
         )
         subject = build(subject, progress=with_progress)
     breathing = Breathing(subject)
-    exposure = Exposure(technique, subject, views, chosen_backend)
+    exposure = Exposure(technique, subject, aim, chosen_backend)
     summary = film(exposure, breathing, drive, changes, destination)
     summary.show(destination, time.perf_counter() - started, as_json)

@@ -1,7 +1,6 @@
 """What `drrsim render` and `drrsim simulate` say when they have finished."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ _NOTABLE_TRUNCATION = 0.01
 @dataclass
 class RenderSummary:
     settings: dict[str, Any]
+    notes: Sequence[str] = ()
     blank_views: int = 0
     empty_labels: int = 0
     truncated_views: int = 0
@@ -35,7 +35,7 @@ class RenderSummary:
                     f"no ray meets the patient; check --shift and the isocentre, {self._isocenter()}"
                 )
 
-        destination.save(noted(), json.dumps(self.settings, indent=2))
+        destination.save(noted(), self.settings)
 
     def report(self, destination: "Destination", seconds: float) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name != "settings" and name[0] != "_"}
@@ -48,6 +48,11 @@ class RenderSummary:
         settings, path = self.settings, printable(destination.path)
         print(f"Wrote {self._contents()} to {path} in {seconds:.1f} s, on {settings['backend']}.")
         print(f"The patient lies {settings['position']}, with the isocentre at {self._isocenter()}.")
+        for line in self.notes:
+            print(printable(line))
+        if settings["structures"]:
+            listed = ", ".join(f"{number} is {name}" for number, name in enumerate(settings["structures"], 1))
+            print(printable(f"Structure {listed}."))
         truncation = (
             f"up to {self.max_truncated_share:.0%} of the rays cross the CT's cut ends inside the patient, "
             "and so look too bright"

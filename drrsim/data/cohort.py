@@ -1,6 +1,6 @@
 """Patients who are read only when they are needed, and their division into splits."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from os import PathLike
@@ -53,11 +53,11 @@ class Cohort:
     def __repr__(self) -> str:
         return f"Cohort({len(self):,} patient{'s' * (len(self) != 1)} for {self.role})"
 
-    def open(self, place: int, still: bool = False) -> Patient:
-        """`still` leaves a file's other phases and its motion model unread."""
+    def open(self, place: int, still: bool = False, structures: Sequence[str] = ()) -> Patient:
+        """`still` leaves a file's other phases and its motion model unread. `structures` are read too."""
         source = self._sources[place]
         if isinstance(source, Path):
-            return load(source, **{"still": still, **self._options})
+            return load(source, **{"still": still, "structures": structures, **self._options})
         patient = source() if callable(source) else source
         if not isinstance(patient, Patient):
             raise InputError(f"its function must return a drrsim.Patient, not {type(patient).__name__}")

@@ -143,8 +143,11 @@ class Sampler:
             for name, arrays in sources.items()
         }
         shape = (len(numbers), channels, *self._panel.shape)
+        parts: dict[str, list[Array]] = {}
+        for name, layer in augmenter.apply(self.backend, layers).items():
+            parts.setdefault(name.split()[0], []).append(layer.reshape(shape))
         return Samples(
-            {name: layer.reshape(shape) for name, layer in augmenter.apply(self.backend, layers).items()},
+            {name: self.backend.joined(own, axis=1) if own[1:] else own[0] for name, own in parts.items()},
             facts,
         )
 

@@ -18,12 +18,16 @@ from drrsim.fluoro.retouching import occlude
 from drrsim.geometry.views import ANGLES, Views
 
 _OFF_STEP_DEG = 5
+_CHANNELS = {"label": "labels", "thickness": "thicknesses"}
 
 
 @dataclass(frozen=True)
 class Scene:
     layers: dict[str, Array]
-    """`[frames × views, H, W]` on the device, the view varying fastest: `clean`, `label`, `thickness`."""
+    """`[frames × views, H, W]` on the device, the view varying fastest: `clean`, `label`, `thickness`.
+
+    Structures add `label 1`, `thickness 1` and so on.
+    """
     facts: np.void
     target_mm: Floats
     """`[frames, 3]`, or zeros for a task that has no target."""
@@ -113,12 +117,16 @@ class Studio:
             integral, layers = renderer.cast(views, fields, subject.label_options, field_only=True)
         if recipe.has_labels:
             target_mm = layers.pop("target_mm")[::per_frame]
+            channels = {name: layers.pop(plural) for name, plural in _CHANNELS.items()}
             if recipe.failures.absent.probability:
                 failures.remove_targets(
                     recipe.failures.absent, self._draws, scenes, subject, integral, layers
                 )
             if not recipe.label.thickness:
                 del layers["thickness"]
+            for name in list(layers):
+                places = range(1, len(recipe.label.structures) + 1)
+                layers |= {f"{name} {place}": channels[name][:, place] for place in places}
         elif recipe.task == "forecasting":
             target_mm = subject.locator.centroids_mm(moved.deformations or [])
         else:

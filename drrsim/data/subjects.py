@@ -44,13 +44,18 @@ class Subject:
     @cached_property
     def patient(self) -> Patient:
         """With the motion that the recipe needs, and no phases that it does not."""
-        patient, motion = self.held, self._recipe.motion
+        motion, names = self._recipe.motion, self._recipe.label.structures
+        patient = self.held.replace(structures={name: self.held.structure(name) for name in names})
         if motion.kind != "still" and len(patient.phases) > 1 and patient.motion is None:
             # Scanned phases need a model only to carry the contour to those that have none.
             lacks_contours = self._recipe.has_labels and not all(patient.phase_targets)
             patient = build(patient, motion.model) if lacks_contours or motion.kind != "phases" else patient
         if motion.kind != "phases" or len(patient.phases) == 1:
             patient = patient.replace(phases=None)
+        elif self._recipe.label.structures:
+            raise InputError(
+                "structures lie on one phase, so label.structures takes another motion than phases"
+            )
         self.held = patient
         return patient
 
@@ -148,6 +153,7 @@ class Subject:
         """On the host and the device together."""
         held = self.held
         volumes = {held.ct, held.target, *held.phases, *held.phase_targets, *held.carried_targets}
+        volumes |= {*held.structures.values()}
         model = self.breathing.model if "breathing" in vars(self) else held.motion
         return (
             sum(volume.array.nbytes for volume in volumes if volume is not None)
@@ -188,7 +194,11 @@ class Subjects:
     def open(self, place: int) -> Patient:
         """A patient that suits the recipe."""
         with self._named(place):
-            patient = self._cohort.open(place, still=self._recipe.motion.kind == "still")
+            patient = self._cohort.open(
+                place, self._recipe.motion.kind == "still", self._recipe.label.structures
+            )
+            for name in self._recipe.label.structures:
+                patient.structure(name)
             if self._recipe.task != "restoration":
                 _check_target(patient, self._trial_views)
         return patient

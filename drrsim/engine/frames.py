@@ -29,6 +29,11 @@ class Frames:
     """float64 `[N, 2]`: the column and row of the target's centroid."""
     target_mm: Array = None
     """float64 `[N, 3]`: the target's centroid in LPS."""
+    labels: Array = None
+    """bool `[N, C, H, W]`: a channel for any target, and then one for each of the patient's structures."""
+    thicknesses: Array = None
+    """float32 `[N, C, H, W]`, likewise."""
+    label_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.views)

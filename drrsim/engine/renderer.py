@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from drrsim import _native
 from drrsim.anatomy import Patient
-from drrsim.anatomy.patient import AIR_HU
+from drrsim.anatomy.patient import AIR_HU, TARGET_NAME
 from drrsim.arguments import finite, one_of, whole
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, select_backend
@@ -22,8 +22,8 @@ from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 
 METHODS = ("trilinear", "siddon")
-# Line integral and thickness, image, and the label before and after smoothing.
-_RENDER_BYTES_PER_PIXEL = 11
+# Line integral, image, and a label before smoothing; and each mask's thickness and label.
+_RENDER_BYTES_PER_PIXEL, _MASK_BYTES_PER_PIXEL = 6, 5
 
 
 class Renderer:
@@ -70,11 +70,12 @@ class Renderer:
         self.antialias, self._voxel_mm = bool(antialias), float(np.cbrt(ct.voxel_mm3))
         self._composer = Composer(self.backend)
         self._cut_ends = CutEnds(ct, self._placement)
-        self._target = (
-            None
-            if patient.target is None
-            else TargetRenderer(patient.target, self._placement, self.backend, antialias)
-        )
+        self._has_target = patient.target is not None
+        self.label_names = (*[TARGET_NAME] * self._has_target, *patient.structures)
+        self._masks = [
+            TargetRenderer(mask, self._placement, self.backend, antialias, self._has_target and not place)
+            for place, mask in enumerate(filter(None, [patient.target, *patient.structures.values()]))
+        ]
 
     @property
     def volume_bytes(self) -> int:
@@ -111,25 +112,24 @@ class Renderer:
         """
         limits = None if window is None else _check_window(window)
         options = LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
-        if self._target is None and options != LabelOptions(None, 0, 0):
+        if not self._masks and options != LabelOptions(None, 0, 0):
             raise InputError("the label options need a patient with a target")
         integral, target = self.cast(views, displacement, options)
-        if target:
+        if self._has_target:
             centroids_mm = target["target_mm"]
             target["target_px"] = self.backend.upload(views.project_each(centroids_mm, self._placement))
             target["target_mm"] = self.backend.upload(centroids_mm)
-        return Frames(
-            views, self._cut_ends, integral, *toned(self.backend, integral, views, limits), **target
-        )
+        tones = toned(self.backend, integral, views, limits)
+        return Frames(views, self._cut_ends, integral, *tones, **target, label_names=self.label_names)
 
     def cast(
         self, views: Views, displacement: Displacement | None, options: LabelOptions, field_only: bool = False
     ) -> tuple[Array, dict[str, Array]]:
-        """The line integrals, and any target's `thickness`, `label` and, on the host, `target_mm`.
+        """The line integrals, and the masks' arrays of `Frames`, with `target_mm` on the host.
 
         With `field_only`, the line integrals hold only inside the field.
         """
-        self._check_views(views, _RENDER_BYTES_PER_PIXEL)
+        self._check_views(views, _RENDER_BYTES_PER_PIXEL + _MASK_BYTES_PER_PIXEL * len(self._masks))
         integral = self.backend.empty((len(views), *views.shape), "float32")
         return integral, self.cast_target(views, displacement, options, integral, field_only)
 
@@ -142,23 +142,22 @@ class Renderer:
         field_only: bool = False,
     ) -> dict[str, Array]:
         """The target's part of `cast`. The CT is traversed only if there is an `integral` to fill."""
-        backend, shape, target = self.backend, (len(views), *views.shape), {}
         grid, pixel_mm = self._grid_for(views)
-        if self._target is not None:
-            target = {
-                "thickness": backend.empty(shape, "float32"),
-                "label": backend.empty(shape, "bool"),
-                "target_mm": np.empty((len(views), 3)),
-            }
+        # The channel comes first in memory, so that each mask's images are contiguous.
+        shape = (len(self._masks), len(views), *views.shape)
+        thicknesses, labels = (self.backend.empty(shape, dtype) for dtype in ("float32", "bool"))
+        centroids_mm = np.empty((*shape[:2], 3))
         for run, bend in self._runs(views, displacement, pixel_mm):
             some = views[run]
             if integral is not None:
                 grid.project(self.method, some, bend, integral[run], field_only)
-            if self._target is not None:
-                target["target_mm"][run] = self._target.render(
-                    some, bend, pixel_mm, options, target["thickness"][run], target["label"][run]
-                )
-        return target
+            for place, mask in enumerate(self._masks):
+                outputs = thicknesses[place, run], labels[place, run]
+                centroids_mm[place, run] = mask.render(some, bend, pixel_mm, options, *outputs)
+        arrays = {"thicknesses": thicknesses.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
+        if self._has_target:
+            arrays |= {"thickness": thicknesses[0], "label": labels[0], "target_mm": centroids_mm[0]}
+        return arrays if self._masks else {}
 
     def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
         """With the size of the pixels that it is blurred for."""

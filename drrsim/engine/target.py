@@ -37,9 +37,13 @@ class LabelOptions:
 
 
 class TargetRenderer:
-    def __init__(self, mask: Volume, placement: Placement, backend: Backend, antialias: bool) -> None:
-        mask = mask.cropped().upright()
-        self._mask = mask.with_array(mask.array.copy())
+    """Unless it `is_located`, a deformed mask keeps its resting centroid, which spares the search."""
+
+    def __init__(
+        self, mask: Volume, placement: Placement, backend: Backend, antialias: bool, is_located: bool = True
+    ) -> None:
+        self._is_located = is_located
+        self._mask = mask = mask.upright().compacted()
         self._centroid_mm = mask.centroid_mm()
         self._backend = backend
         self._grid = mask_grid(_subdivided(mask), placement, backend, keeps_counts=antialias)
@@ -64,11 +68,13 @@ class TargetRenderer:
         """
         centroids_mm, near_bend = self._centroid_mm[None].repeat(len(views), axis=0), None
         if bend is not None:
-            places = self._locator.find(bend.deformations)
-            centroids_mm, reach_mm = places[bend.field_of_view, CENTROID], places[:, REACH]
-            if bend.basis is not bend.deformations[0].basis:
+            reach_mm = bend.reach_mm
+            if self._is_located:
+                places = self._locator.find(bend.deformations)
+                centroids_mm = places[bend.field_of_view, CENTROID]
                 # Coarser nodes reach further than those that the locator read.
-                reach_mm = bend.reach_mm
+                if bend.basis is bend.deformations[0].basis:
+                    reach_mm = places[:, REACH]
             # Few rays meet the target, so they can afford to follow the field closely.
             chord_mm, cell_mm = (
                 np.minimum(length, _LONGEST_CHORD_MM) for length in (bend.chord_mm, bend.cell_mm)

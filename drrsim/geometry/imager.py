@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import X, Y, Z, rotation
+from drrsim.geometry.transforms import X, Y, Z, rotation, table_tilt
 from drrsim.geometry.views import POSE, Views, image_shape
 
 MAX_VIEWS = 10_000_000
@@ -24,6 +24,7 @@ class Imager:
     """One or more tubes, each facing a panel. Make one with `preset`, `linac`, `room` or a `from_` method.
 
     `vectors` is `[tubes, 4, 3]`, laid out as in `Views`, in the fixed frame at gantry angle 0.
+    `kv_offset_deg` leads from a treatment beam's gantry angle to the imager's. Only a plan's views use it.
     """
 
     vectors: Floats
@@ -32,9 +33,11 @@ class Imager:
     on_gantry: bool = False
     parallel: bool = False
     field_radius_px: float | None = None
+    kv_offset_deg: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", image_shape(self.shape))
+        object.__setattr__(self, "kv_offset_deg", float(finite("kv_offset_deg", self.kv_offset_deg, ())))
         source, center, column_step, row_step = self.vectors.transpose(1, 0, 2)
         axes = np.stack([column_step, row_step, center - source], axis=1)
         if (np.abs(np.linalg.det(axes)) <= 1e-6 * np.linalg.norm(axes, axis=-1).prod(axis=-1)).any():
@@ -68,6 +71,7 @@ class Imager:
         tube_angles_deg: ArrayLike = 0.0,
         parallel: bool = False,
         field_radius_px: float | None = None,
+        kv_offset_deg: float = 0.0,
     ) -> "Imager":
         """A system that turns with the gantry.
 
@@ -88,7 +92,7 @@ class Imager:
         upright = np.array([source, center, tilt[:, X] * column_mm, -tilt[:, Y] * row_mm])
         turns = rotation(Y, finite("tube_angles_deg", tube_angles_deg).ravel())
         sources, centers, column_steps, row_steps = (upright @ turns.transpose(0, 2, 1)).transpose(1, 0, 2)
-        return cls.from_vectors(
+        imager = cls.from_vectors(
             sources,
             centers,
             column_steps,
@@ -98,6 +102,7 @@ class Imager:
             parallel=parallel,
             field_radius_px=field_radius_px,
         )
+        return replace(imager, kv_offset_deg=kv_offset_deg)
 
     @classmethod
     def room(
@@ -194,25 +199,14 @@ class Imager:
 
     def resized(self, shape: tuple[int, int]) -> "Imager":
         """The same panels, divided into `shape` pixels."""
-        row_scale, column_scale = np.divide(self.shape, image_shape(shape))
-        radius_px = self.field_radius_px
-        if radius_px is not None:
-            if row_scale != column_scale:
-                raise InputError(f"a circular field needs the proportions of {self.shape}, not {shape}")
-            radius_px /= float(row_scale)
-        vectors = self.vectors * np.array([[1], [1], [column_scale], [row_scale]])
-        return replace(self, vectors=vectors, shape=shape, field_radius_px=radius_px)
+        views = self.views().resized(shape)
+        return replace(self, vectors=views.vectors, shape=shape, field_radius_px=views.field_radius_px)
 
     def cropped(self, top: int, left: int, shape: tuple[int, int]) -> "Imager":
         """The same tubes, facing only this rectangle of their panels."""
         if self.field_radius_px is not None:
             raise InputError("a circular field belongs to its whole panel, which cannot be cropped")
-        center_px = self.views().crop(top, left, shape).center_px
-        vectors = self.vectors.copy()
-        move_mm = (np.subtract(shape[::-1], 1) / 2 - center_px) @ vectors[:, 2:]
-        vectors[:, 1] += move_mm
-        vectors[:, 0] += move_mm * self.parallel
-        return replace(self, vectors=vectors, shape=shape)
+        return replace(self, vectors=self.views().crop(top, left, shape).centered().vectors, shape=shape)
 
     def views(
         self,
@@ -243,7 +237,7 @@ class Imager:
         # Vectors are rows, so multiplying by a rotation on the right undoes it.
         vectors = self.vectors @ (rotation(Y, -gantry_deg) @ rotation(Z, couch_deg))[:, None]
         vectors[:, :, :2] -= shifts[:, None, None]
-        vectors = vectors @ (rotation(X, pitch_deg) @ rotation(Y, roll_deg))[:, None]
+        vectors = vectors @ table_tilt(pitch_deg, roll_deg)[:, None]
 
         poses = np.empty((len(shifts), len(self.tubes)), POSE)
         poses["tube"] = self.tubes
@@ -300,7 +294,7 @@ _PRESETS: dict[str, tuple[Callable[[], Imager], tuple[int, ...]]] = {
     ),
     "orthogonal": (partial(Imager.linac, 1000, 1500, (512, 512), 1, tube_angles_deg=(0, 90)), (1, 2)),
     "coronal": (partial(Imager.linac, 1000, 1500, (512, 512), 1, parallel=True), (1,)),
-    "truebeam": (partial(Imager.linac, 1000, 1500, (768, 1024), 0.388), (1,)),
-    "xvi": (partial(Imager.linac, 1000, 1536, (512, 512), 0.8), (1,)),
+    "truebeam": (partial(Imager.linac, 1000, 1500, (768, 1024), 0.388, kv_offset_deg=-90), (1,)),
+    "xvi": (partial(Imager.linac, 1000, 1536, (512, 512), 0.8, kv_offset_deg=90), (1,)),
     "exactrac": (partial(Imager.room, _EXACTRAC_MM, 3600, (512, 512), 0.4), (1, 2)),
 }

@@ -53,6 +53,10 @@ def rotation(axis: int, angle_deg: ArrayLike) -> Floats:
     return matrix
 
 
+def table_tilt(pitch_deg: ArrayLike, roll_deg: ArrayLike) -> Floats:
+    return rotation(X, pitch_deg) @ rotation(Y, roll_deg)
+
+
 def lps_from_table(placement: Placement) -> Floats:
     """The 4×4 map from the table frame to patient coordinates."""
     matrix = np.eye(4)

@@ -1,5 +1,6 @@
 """A batch of posed sources and detectors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import Placement, X, Y, lps_from_table, rotation
+from drrsim.geometry.transforms import Placement, Z, lps_from_table, rotation, table_tilt
 
 ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
 POSE = np.dtype(
@@ -49,6 +50,16 @@ class Views:
     # Where the panel's centre falls in the image, as (column, row). Only a crop moves it off centre.
     center_px: tuple[float, float]
 
+    @classmethod
+    def joined(cls, parts: Sequence["Views"]) -> "Views":
+        """One after another. All must have one size, beam and field."""
+        if len({(one.shape, one.center_px, one.parallel, one.field_radius_px) for one in parts}) != 1:
+            raise InputError("views can be joined only if they share their size, beam and field")
+        vectors, poses = (
+            np.concatenate([getattr(one, name) for one in parts]) for name in ("vectors", "poses")
+        )
+        return replace(parts[0], vectors=vectors, poses=poses)
+
     def __len__(self) -> int:
         return len(self.vectors)
 
@@ -68,6 +79,25 @@ class Views:
         center_px = (self.center_px[0] - left, self.center_px[1] - top)
         return replace(self, shape=shape, center_px=center_px)
 
+    def resized(self, shape: tuple[int, int]) -> "Views":
+        """The same panels, divided into `shape` pixels."""
+        row_scale, column_scale = np.divide(self.shape, image_shape(shape))
+        radius_px = self.field_radius_px
+        if radius_px is not None:
+            if row_scale != column_scale:
+                raise InputError(f"a circular field needs the proportions of {self.shape}, not {shape}")
+            radius_px /= float(row_scale)
+        vectors = self.vectors * np.array([[1], [1], [column_scale], [row_scale]])
+        column, row = (np.add(self.center_px, 0.5) * shape[::-1] / self.shape[::-1] - 0.5).tolist()
+        return Views(vectors, self.poses, self.parallel, radius_px, image_shape(shape), (column, row))
+
+    def shifted(self, shift_mm: ArrayLike) -> "Views":
+        """With the table shifted this much further."""
+        move_mm, vectors, poses = finite("shift_mm", shift_mm, (3,)), self.vectors.copy(), self.poses.copy()
+        vectors[:, :2] -= (move_mm @ self._tilts())[:, None]
+        poses["shift_mm"] += move_mm
+        return replace(self, vectors=vectors, poses=poses)
+
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""
         return self.sees(np.indices(self.shape, np.float64)[::-1].transpose(1, 2, 0))
@@ -84,6 +114,21 @@ class Views:
         vectors = self.vectors @ matrix[:3, :3].T
         vectors[:, :2] += matrix[:3, 3]
         return vectors
+
+    def vectors_in_room(self) -> Floats:
+        """`vectors` in the fixed frame."""
+        vectors = self.vectors @ self._tilts().transpose(0, 2, 1)
+        vectors[:, :2] += self.poses["shift_mm"][:, None]
+        return vectors @ rotation(Z, -self.poses["couch_deg"])
+
+    def centered(self) -> "Views":
+        """The same rays, with the panel's centre at the image's, where a crop has moved it away."""
+        center_px = ((self.shape[1] - 1) / 2, (self.shape[0] - 1) / 2)
+        vectors, move_mm = self.vectors.copy(), np.subtract(center_px, self.center_px) @ self.vectors[:, 2:]
+        vectors[:, 1] += move_mm
+        vectors[:, 0] += move_mm * self.parallel
+        field_radius_px = self.field_radius_px if center_px == self.center_px else None
+        return replace(self, vectors=vectors, center_px=center_px, field_radius_px=field_radius_px)
 
     def matrices(self, patient: Placement) -> Floats:
         """`[N, 3, 4]` maps from LPS (x, y, z, 1) to w·(column, row, 1), with w = 1 on the detector."""
@@ -126,8 +171,10 @@ class Views:
         return self._isocenter_on_table_mm() @ matrix[:3, :3].T + matrix[:3, 3]
 
     def _isocenter_on_table_mm(self) -> Floats:
-        tilt = rotation(X, self.poses["pitch_deg"]) @ rotation(Y, self.poses["roll_deg"])
-        return -(self.poses["shift_mm"][:, None] @ tilt)[:, 0]
+        return -(self.poses["shift_mm"][:, None] @ self._tilts())[:, 0]
+
+    def _tilts(self) -> Floats:
+        return table_tilt(self.poses["pitch_deg"], self.poses["roll_deg"])
 
     def rays(self, pixels: ArrayLike, patient: Placement) -> tuple[Floats, Floats]:
         """Where the rays of `pixels` (`[N, ..., 2]`, column and row) start and end, in LPS."""

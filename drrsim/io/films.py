@@ -3,19 +3,20 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from drrsim.arguments import Floats, finite, positive
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.transforms import lps_from_table
 from drrsim.geometry.views import ANGLES, POSE, image_shape
-from drrsim.io.paths import natural_key, reading
+from drrsim.io.paths import reading
+from drrsim.io.recordings import Recording, read_frames
 
 FORMAT, FORMAT_VERSION = "drrsim sequence", 1
 # The first that a sequence has is what an imager would have recorded.
@@ -47,7 +48,7 @@ def read_film(paths: Sequence[Path], tubes: Sequence[int], fps: float | None) ->
         raise InputError(f"name a folder for each of the run's tubes, {tubes}, not {len(paths)}")
     if fps is None:
         raise InputError("PNG files hold no times; give --fps")
-    return _read_pictures(paths, fps)
+    return _read_recordings(paths, fps)
 
 
 def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
@@ -73,10 +74,12 @@ def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
             layer = next(
                 (name for name in _LAYERS if (path / f"{name}_tube{tubes[0]}").is_dir()), _LAYERS[-1]
             )
-            digits = max(4, len(str(len(rows) - 1)))
+            recordings = [read_frames(path / f"{layer}_tube{tube}") for tube in tubes]
+            if any(len(own) != len(rows) for own in recordings):
+                raise InputError(f"{path} is damaged: it does not hold its {len(rows):,} frames")
 
             def images_of(frame: int) -> Images:
-                return _stacked([path / f"{layer}_tube{tube}" / f"{frame:0{digits}}.png" for tube in tubes])
+                return _stacked(recordings, frame)
         else:
             stack = facts[next(name for name in _LAYERS if name in facts)]
 
@@ -88,36 +91,19 @@ def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
         return Film(finite("time_s", facts["time_s"][rows[:, 0]]), images_of, views, setup, truth_mm)
 
 
-def _read_pictures(folders: Sequence[Path], fps: float) -> Film:
-    """The files are taken in the natural order of their names."""
-    rate_hz, files = float(positive("fps", fps, ())), []
-    for folder in folders:
-        found = (file for file in folder.glob("[!.]*") if file.suffix.lower() == ".png")
-        files.append(sorted(found, key=lambda file: natural_key(file.name.casefold())))
-        if not files[-1]:
-            raise InputError(f"{folder} is not a folder with PNG files")
-    if len({*map(len, files)}) > 1:
+def _read_recordings(paths: Sequence[Path], fps: float) -> Film:
+    rate_hz, recordings = float(positive("fps", fps, ())), [*map(read_frames, paths)]
+    if len({*map(len, recordings)}) > 1:
         raise InputError(
-            f"the tubes have {' and '.join(f'{len(own):,}' for own in files)} frames, which must pair up"
+            f"the tubes have {' and '.join(f'{len(own):,}' for own in recordings)} frames, which must pair up"
         )
-    return Film(np.arange(len(files[0])) / rate_hz, lambda frame: _stacked([own[frame] for own in files]))
+    return Film(np.arange(len(recordings[0])) / rate_hz, partial(_stacked, recordings))
 
 
-def _stacked(files: list[Path]) -> Images:
-    images = []
-    for file in files:
-        with reading(file), Image.open(file) as picture:
-            if picture.mode.startswith(("I", "F")):
-                raise InputError(f"{file} has more than 8 bits a pixel; window it to 0 … 255 first")
-            images.append(np.asarray(picture.convert("L" if picture.mode in ("L", "LA", "1") else "RGB")))
-        # Viewers often save grey as three equal channels.
-        if images[-1].ndim == 3 and (images[-1][..., :2] == images[-1][..., 1:]).all():
-            images[-1] = images[-1][..., 0]
-    if len({image.shape[:2] for image in images}) > 1:
-        raise InputError(f"{' and '.join(map(str, files))} differ in size")
-    if len({image.ndim for image in images}) > 1:
-        images = [np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)) for image in images]
-    return np.stack(images)
+def _stacked(recordings: list[Recording], frame: int) -> Images:
+    if len({own.shape for own in recordings}) > 1:
+        raise InputError(f"{' and '.join(own.file for own in recordings)} differ in size")
+    return np.rint(np.stack([own[frame] for own in recordings]).clip(0, 1) * 255).astype(np.uint8)
 
 
 def _checked_settings(path: Path, text: str | bytes) -> dict[str, Any]:

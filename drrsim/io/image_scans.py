@@ -17,6 +17,10 @@ MASK_NAME = re.compile(r"mask|label|seg|contour|roi|tumou?r|[gcip]tv", re.I)
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})$", re.I)
 
 
+def stem_of(name: str) -> str:
+    return _SUFFIX.sub("", name)
+
+
 def files_of_phases(folder: Path) -> list[Path]:
     """The image files in a folder, or else those one level down, where each phase has a folder."""
     if files := image_files_in(folder):
@@ -28,7 +32,7 @@ def files_of_phases(folder: Path) -> list[Path]:
 
 def numbered_sets(folder: Path, files: list[Path]) -> list[tuple[list[Path], Naming]]:
     """The groups of files whose names differ only in numbers, each in breathing order."""
-    stems = {path: _SUFFIX.sub("", path.relative_to(folder).as_posix()) for path in files}
+    stems = {path: stem_of(path.relative_to(folder).as_posix()) for path in files}
     phases = [path for path in files if not COMPOSITE.search(stems[path])]
     groups = grouped(phases, lambda path: pattern(stems[path]))
     namings = [(group, name_phases([stems[path] for path in group])) for group in groups]

@@ -58,6 +58,20 @@ class IsocenterInfo:
 
 
 @dataclass(frozen=True)
+class BeamInfo:
+    """`gantry_deg` and `couch_deg` are at its start and its end, or None if it cannot be followed."""
+
+    plan: str
+    number: int
+    name: str
+    is_setup: bool
+    gantry_deg: tuple[float, ...] | None
+    couch_deg: tuple[float, ...] | None
+    travel_deg: float | None
+    isocenter_mm: tuple[float, ...] | None
+
+
+@dataclass(frozen=True)
 class Inventory:
     """`problems` has one line for each file that could not be read, or says that there is nothing to list."""
 
@@ -66,3 +80,5 @@ class Inventory:
     isocenters: tuple[IsocenterInfo, ...] = ()
     problems: tuple[str, ...] = ()
     phase_sets: tuple[PhaseSetInfo, ...] = ()
+    beams: tuple[BeamInfo, ...] = ()
+    rt_images: int = 0

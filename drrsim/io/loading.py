@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -15,12 +16,16 @@ from drrsim.io.masks import attach_masks
 from drrsim.io.paths import PathName, existing, names_image_file
 from drrsim.io.saved import find_saved, opened
 from drrsim.io.scans import set_name
+from drrsim.io.setups import StatedSetup
+from drrsim.io.structures import Structures, read_structures, requests_of
 
 
 def load(
     path: PathName,
     target: PathName | None = None,
     *,
+    structures: Structures | None = None,
+    setup: StatedSetup | None = None,
     series: int | str | None = None,
     label: int | None = None,
     isocenter: ArrayLike | None = None,
@@ -34,11 +39,20 @@ def load(
     `series` chooses a CT by its number in `inspect`, its UID or its description, or a 4D-CT as "4D:1".
     `isocenter` (LPS) and `position` replace what the files say. Image files are HFS unless told otherwise.
     `phase`, a name that `inspect` gives, is the phase of a 4D-CT that becomes `ct`, and that a mask file
-    belongs to. `still` reads `ct` and `target` alone.
+    belongs to. `still` reads `ct` and its masks alone.
+
+    `structures` are further names or mask files, where "labels.nii.gz:2" is one value of a file. A dict
+    renames them. `setup` is what `read_plan` or `read_frames` returns, and gives the isocentre and position.
     """
     source = existing(path)
     if not isinstance(target, str | PathLike | None):
-        raise InputError(f"target must be a structure's name or a mask file, not {type(target).__name__}")
+        raise InputError(
+            f"target must be a structure's name or a mask file, not {type(target).__name__}; further ones "
+            "go in structures="
+        )
+    if not isinstance(setup, StatedSetup | None):
+        raise InputError(f"setup must come from read_plan or read_frames, not be {type(setup).__name__}")
+    requests = None if structures is None else requests_of(structures)
     structure = target if isinstance(target, str) and not names_image_file(target) else None
     is_folder = structure is not None and os.path.isdir(os.path.expanduser(structure))  # noqa: PTH111, PTH112
     mask_path = existing(target) if target is not None and (structure is None or is_folder) else None
@@ -56,14 +70,18 @@ def load(
         else:
             from drrsim.io.dicom.patient import open_dicom
 
-            scan = open_dicom(source, structure, series, phase, needs_target=not is_folder)
+            others = [one.text for one in requests or () if one.path is None]
+            scan = open_dicom(source, structure, others, series, phase, needs_target=not is_folder)
             # A structure comes before a folder that happens to have its name.
             mask_path = None if any(one.mask for one in scan.phases) else mask_path
         if mask_path is not None:
             attach_masks(scan, mask_path, label, phase)
         elif label is not None:
             raise InputError("label chooses a value in a mask file, but the target is not a mask file")
-        patient = scan.patient(phase, still, isocenter, position)
+        if setup is not None:
+            scan.adopt(setup)
+        structures_on = partial(read_structures, scan, requests, phase is not None)
+        patient = scan.patient(phase, still, isocenter, position, structures_on)
         if mask_path is None or patient.motion is None:
             return patient
         from drrsim.motion.retargeting import refitted
@@ -72,7 +90,7 @@ def load(
 
 
 def inspect(path: PathName) -> Inventory:
-    """The CT series, phases, structures and plan isocentres at `path`. No pixels are read."""
+    """The CT series, phases, structures, plan isocentres and beams at `path`. No pixels are read."""
     source = existing(path)
     if saved := find_saved(source):
         with opened(saved) as patient:

@@ -20,6 +20,7 @@ from drrsim.io.scans import Phase, Scan
 # Resampling a mask with a smooth kernel overshoots 0 … 1 by up to this much.
 _OVERSHOOT = 0.25
 _LABELS_SHOWN = 20
+_CHOOSE_LABEL = "choose one with label=N (--label N)"
 
 
 def attach_masks(scan: Scan, path: Path, label: int | None, phase: object | None) -> None:
@@ -40,7 +41,7 @@ def attach_masks(scan: Scan, path: Path, label: int | None, phase: object | None
     else:
         raise InputError(f"the mask {path} does not say which phase it was drawn on; {scan.how_to_choose}")
     for one in filter(None, [*scan.phases, scan.reference]):
-        one.mask = partial(_read_mask, *sources[one], label, one) if one in sources else None
+        one.mask = partial(read_mask, *sources[one], label, one) if one in sources else None
         one.carried = None
     scan.needs_target = True
     if scan.is_isocenter_default:
@@ -79,10 +80,12 @@ def _matches_in_order(masks: Naming, scan: Scan) -> bool:
     return is_counted and len(masks.names) == len(names) and not masks.gap
 
 
-def _read_mask(file: ImageFile, index: int, label: int | None, phase: Phase) -> Volume:
+def read_mask(
+    file: ImageFile, index: int, label: int | None, phase: Phase, how_to_choose: str = _CHOOSE_LABEL
+) -> Volume:
     """A float32 mask in 0 … 1, on the file's own grid."""
     path, stored, ct = file.path, file.volume(index), phase.grid()
-    shares = _shares(stored.array, label, path).astype(np.float32, copy=False)
+    shares = _shares(stored.array, label, path, how_to_choose).astype(np.float32, copy=False)
     mask = stored.with_array(shares)
     centroid_mm = mask.centroid_mm()
     if not lies_inside(centroid_mm, ct):
@@ -91,7 +94,7 @@ def _read_mask(file: ImageFile, index: int, label: int | None, phase: Phase) -> 
     return mask
 
 
-def _shares(values: NDArray[Any], label: int | None, path: Path) -> NDArray[Any]:
+def _shares(values: NDArray[Any], label: int | None, path: Path, how_to_choose: str) -> NDArray[Any]:
     used = np.unique(values[values != 0])
     if not np.isfinite(used).all():
         raise InputError(f"the mask {path} holds NaN or infinity")
@@ -112,7 +115,5 @@ def _shares(values: NDArray[Any], label: int | None, path: Path) -> NDArray[Any]
             "where a mask holds labels or shares in 0 … 1"
         )
     if used.size > 1:
-        raise InputError(
-            f"the mask {path} has several labels ({labels}); choose one with label=N (--label N)"
-        )
+        raise InputError(f"the mask {path} has several labels ({labels}); {how_to_choose}")
     return values != 0

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from drrsim.anatomy.patient import MAX_PHASES
+from drrsim.anatomy.patient import MAX_PHASES, MAX_STRUCTURES
 from drrsim.anatomy.volume import Volume, check_size
 from drrsim.arguments import finite
 from drrsim.errors import InputError
@@ -60,8 +60,10 @@ class SavedPatient:
                 f"{path} has format version {self.header['version']!r}, and this drrsim reads only version "
                 f"{VERSION}; upgrade drrsim"
             )
-        if len(self.header["volumes"]) > 3 * MAX_PHASES + 4:
-            raise InputError(f"{path} is past the limit of {MAX_PHASES} phases")
+        if len(self.header["volumes"]) > 4 * MAX_PHASES + MAX_STRUCTURES + 4:
+            raise InputError(
+                f"{path} is past the limits of {MAX_PHASES} phases and {MAX_STRUCTURES} structures"
+            )
 
     def grid(self, number: int) -> Volume:
         """A volume's geometry alone."""
@@ -101,6 +103,9 @@ class SavedPatient:
             isocenter=lambda grid: header["isocenter_mm"],
             reference=phases[pairs.index(own)] if own in pairs else phase(REFERENCE_NAME, *own),
             motion=self._motion,
+            own_structures={
+                name: partial(self.volume, number) for name, number in header["structures"].items()
+            },
             needs_target=False,
             is_isocenter_default=header["is_isocenter_default"],
             cycle_problem=_BROKEN_CYCLE if header["is_cycle_broken"] else None,
@@ -112,9 +117,10 @@ class SavedPatient:
         if motion := header["motion"]:
             description += f" with {motion['kind']} motion in {len(motion['fields'])} phases"
         structures = []
-        if target := self.optional(header["target"]):
-            volume_ml = float(target.array.sum(dtype=np.float64) * target.voxel_mm3 / 1000)
-            structures.append(StructureInfo("(saved target)", 1, volume_ml, None, self._path.name))
+        for name, number in [("(saved target)", header["target"]), *header["structures"].items()]:
+            if mask := self.optional(number):
+                volume_ml = float(mask.array.sum(dtype=np.float64) * mask.voxel_mm3 / 1000)
+                structures.append(StructureInfo(name, 1, volume_ml, None, self._path.name))
         isocenter_mm = tuple(finite("isocenter", header["isocenter_mm"], (3,)).tolist())
         return Inventory(
             (SeriesInfo.of_grid(1, description, self.grid(header["ct"]), header["position"]),),

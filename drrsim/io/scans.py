@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
@@ -12,6 +12,7 @@ from drrsim.anatomy.volume import Volume
 from drrsim.errors import InputError
 from drrsim.io.inventory import PhaseSetInfo
 from drrsim.io.phase_names import phase_key
+from drrsim.io.setups import StatedSetup, supported
 
 if TYPE_CHECKING:
     from drrsim.motion import MotionModel
@@ -36,7 +37,8 @@ class Scan:
 
     `position` and `isocenter` may refuse, so they are called only if the user gave none. `stands_alone`
     says that a structure picks out its phase, which is then of use even if the others are not. Without
-    `needs_target`, a phase that lacks the others' target loads all the same.
+    `needs_target`, a phase that lacks the others' target loads all the same. `structure` fills one by name on
+    a phase, and gives its spelling. `own_structures` are those that were saved on the `reference`.
     """
 
     phases: list[Phase]
@@ -49,6 +51,9 @@ class Scan:
     needs_target: bool = True
     is_isocenter_default: bool = False
     cycle_problem: str | None = None
+    frame_of_reference: str | None = None
+    structure: Callable[[str, Phase], tuple[str, Volume]] | None = None
+    own_structures: dict[str, Callable[[], Volume]] = field(default_factory=dict)
 
     @property
     def how_to_choose(self) -> str:
@@ -84,8 +89,22 @@ class Scan:
         names = tuple(phase.name for phase in self.phases)
         return PhaseSetInfo(set_name(number), names, tuple(series), self.find_problem())
 
+    def adopt(self, setup: StatedSetup) -> None:
+        """What it states comes before what the CT's own files do."""
+        stated_position = setup.position
+        if stated_position:
+            self.position = lambda: supported(stated_position)
+        if setup.isocenter_mm is not None:
+            self.isocenter = lambda grid: setup.isocenter_in(grid, self.frame_of_reference)
+            self.is_isocenter_default = False
+
     def patient(
-        self, phase: object | None, still: bool, isocenter: ArrayLike | None, position: str | None
+        self,
+        phase: object | None,
+        still: bool,
+        isocenter: ArrayLike | None,
+        position: str | None,
+        structures_on: Callable[[Phase], dict[str, Volume]],
     ) -> Patient:
         """All that the headers can refuse is refused before voxels are read."""
         contoured = [one for one in self.phases if one.mask]
@@ -111,12 +130,14 @@ class Scan:
         kept = [chosen] if still or problem else self.phases
         masks = {one: one.mask() if one.mask else None for one in dict.fromkeys([chosen, *kept])}
         carried = {one: one.carried() if one.carried else None for one in masks}
+        structures = structures_on(chosen)
         cts = {one: one.ct() for one in masks}
         return Patient(
             cts[chosen],
             masks[chosen] or carried[chosen],
             isocenter,
             position,
+            structures=structures,
             phases=[cts[one] for one in kept],
             phase_targets=[masks[one] for one in kept],
             phase_names=[one.name for one in kept],

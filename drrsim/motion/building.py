@@ -28,7 +28,7 @@ def build(
 ) -> Patient:
     """A new patient whose `motion` deforms its `ct` and `target` through a breath.
 
-    "mid-position" and "end-exhale" register the phases, and replace `ct` and `target` by those of that state.
+    "mid-position" and "end-exhale" register the phases, and replace `ct` and its masks by that state's.
     "single-ct" invents a breath, of `amplitude_mm` if given. "auto" keeps a model that the patient has, and
     is otherwise "mid-position" for a 4D-CT and "single-ct" for one phase. `fields`, one for each phase, take
     the place of a model, and pull `patient.ct` back. The isocentre and the phases stay as they are,
@@ -66,7 +66,22 @@ def build(
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
     target = _target_on(ct, patient, motion.fields)
-    return with_carried_targets(patient.replace(ct=ct, target=target, motion=motion))
+    structures = _structures_on(ct, patient, motion.fields)
+    return with_carried_targets(patient.replace(ct=ct, target=target, structures=structures, motion=motion))
+
+
+def _structures_on(ct: Volume, patient: Patient, fields: list[Volume]) -> dict[str, Volume]:
+    if ct is patient.ct or not patient.structures:
+        return patient.structures
+    field = _field_to_own_ct(ct, patient, fields)
+    return {name: carried_target([mask], [field]) for name, mask in patient.structures.items()}
+
+
+def _field_to_own_ct(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume:
+    """What deforms the model's `ct` into the patient's."""
+    if patient.ct in patient.phases:
+        return fields[patient.phases.index(patient.ct)]
+    return Registration(ct, fields[0]).field_of(patient.ct)
 
 
 def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | None:
@@ -81,4 +96,4 @@ def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | N
         return carried_target(list(drawn.values()), [fields[index] for index in drawn])
     if patient.target is None:
         return None
-    return carried_target([patient.target], [Registration(ct, fields[0]).field_of(patient.ct)])
+    return carried_target([patient.target], [_field_to_own_ct(ct, patient, fields)])

@@ -26,15 +26,14 @@ def carried_target(masks: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
     drawn_mm = np.array([box.centroid_mm() for box in boxes])
     for _ in range(2):
         target.origin += (drawn_mm - deformed_centroids_mm(target, list(fields))).mean(axis=0)
-    return target.with_array(target.array.copy())
+    return target.compacted()
 
 
 def deformed_target(target: Volume, field: Volume) -> Volume:
     """`target` as `field` deforms it, on a small grid of its own."""
     box = _bordered(target)
     grid = _grid_around([box], [inverted(field)])
-    mask = grid.with_array(warped(box, field, grid).array.clip(0, 1)).cropped()
-    return mask.with_array(mask.array.copy())
+    return grid.with_array(warped(box, field, grid).array.clip(0, 1)).compacted()
 
 
 def _bordered(mask: Volume) -> Volume:

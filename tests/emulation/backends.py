@@ -116,7 +116,7 @@ class EmulatedCupy(CupyBackend):
             cuda=SimpleNamespace(
                 Device=Device, runtime=runtime, texture=texture, get_current_stream=nullcontext
             ),
-            concatenate=lambda arrays: np.concatenate(arrays).view(HostArray),
+            concatenate=lambda arrays, axis: np.concatenate(arrays, axis).view(HostArray),
             divide=np.divide,
             RawModule=RawModule,
             empty=lambda shape, dtype: np.full(shape, RUBBISH, dtype).view(HostArray),

@@ -1,22 +1,65 @@
 """Small DICOM objects and image files with known contents."""
 
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
+import drrsim
+from drrsim.cli import main
+from drrsim.cli.display import printable
 from drrsim.errors import InputError
-from drrsim.io import load
 
 FRAME = "1.2.3.4"
 AXIAL = (1, 0, 0, 0, 1, 0)
 
 
-def refused(message, *arguments, **options):
+def load(path, target=None, **options):
+    """`drrsim.load`, once `drrsim render` has given that patient's very images and labels."""
+    patient = drrsim.load(path, target, **options)
+    views = drrsim.Imager.preset("orthogonal").resized((96, 96)).views(gantry=20, couch=30)
+    with TemporaryDirectory() as folder:
+        output = Path(folder) / "views.npz"
+        view = "--size", 96, "--gantry", 20, "--couch", 30, "--method", "siddon"
+        errors = _command("render", path, target, options, *view, "-o", output)
+        frames = drrsim.Renderer(patient, "siddon").render(views)
+        assert not errors or (not frames.line_integral.any() and "no ray meets" in errors), errors
+        if not errors:
+            with np.load(output) as arrays:
+                assert np.array_equal(arrays["line_integral"], frames.line_integral)
+                assert frames.thickness is None or np.array_equal(arrays["thickness"], frames.thickness)
+    return patient
+
+
+def refused(message, path, target=None, typed=True, **options):
+    """By `load`, and if it can be `typed`, by a command in the same words."""
     with pytest.raises(InputError, match=message) as caught:
-        load(*arguments, **options)
+        drrsim.load(path, target, **options)
     assert "\n" not in str(caught.value)
+    with TemporaryDirectory() as folder:
+        if typed:
+            name = "render" if options.get("still") else "motion"
+            errors = _command(name, path, target, options, "-o", Path(folder) / "out")
+            assert errors == f"error: {printable(caught.value)}\n" and not any(Path(folder).iterdir())
+
+
+def _command(name, path, target, options, *rest):
+    arguments = [name, path, *rest]
+    for option, value in {**options, "target": target}.items():
+        if option == "structures":
+            arguments += [f"--structure={one}" for one in value]
+        elif option != "still" and value is not None:
+            arguments.append(f"--{option}={','.join(map(str, value)) if option == 'isocenter' else value}")
+    with redirect_stderr(io.StringIO()) as errors, redirect_stdout(io.StringIO()):
+        status = main([*map(str, arguments)])
+    assert bool(status) == bool(errors.getvalue())
+    return errors.getvalue()
 
 
 def anatomy(depth=8, seed=0):
@@ -124,7 +167,10 @@ def structure_set(structures, drawn_on=None, frame=FRAME):
 
 
 def plan(*isocenters_mm, frame=FRAME, **tags):
-    beams = [item(ControlPointSequence=[item(IsocenterPosition=list(at)), item()]) for at in isocenters_mm]
+    beams = [
+        item(ControlPointSequence=[item(IsocenterPosition=list(at), GantryAngle=0), item()])
+        for at in isocenters_mm
+    ]
     tags.update(Modality="RTPLAN", RTPlanLabel="Boost", FrameOfReferenceUID=frame, BeamSequence=beams)
     return instance(uid.RTPlanStorage, **tags)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from drrsim.io import inspect, load
-from tests.io.builders import anatomy, cut, refused, write_image
+from drrsim.io import inspect
+from tests.io.builders import anatomy, cut, load, refused, write_image
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_options(tmp_path):
     patient = load(path, position="FFP", isocenter=(1, 2, 3))
     assert (patient.ct.array.dtype, patient.position, *patient.isocenter) == (np.float32, "FFP", 1, 2, 3)
     refused("must be a mask file", path, "GTV")
-    refused("no series 2", path, series=2)
+    refused("no series '2'", path, series="2")
     refused("does not exist", path, "absent.nii")
     refused("not ndarray", path, anatomy())
 
@@ -118,7 +118,7 @@ def test_unusable_masks_are_refused(tmp_path, ct_path):
     refused("outside the CT", ct_path, write_image(path, np.ones((2, 2, 2)), origin=(0, 0, 500)))
     refused("not a mask", ct_path, ct_path)
     refused("one set of masks", ct_path, tmp_path)
-    refused("must be one of", ct_path, path.rename(tmp_path / "mask.png"))
+    refused("must be one of", ct_path, path.rename(tmp_path / "mask.png"), typed=False)
 
 
 @pytest.mark.parametrize("suffix", ["nii.gz", "mha", "mhd", "nrrd", "nhdr"])

@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from drrsim.io import inspect, load
+from drrsim.io import inspect
 from drrsim.io.dicom import patient as dicom_patient
-from tests.io.builders import anatomy, ct_slices, cut, plan, refused, save, square, structure_set, write_image
+from tests.io.builders import (
+    anatomy,
+    ct_slices,
+    cut,
+    load,
+    plan,
+    refused,
+    save,
+    square,
+    structure_set,
+    write_image,
+)
 
 QUARTERS = ["0%", "25%", "50%", "75%"]
 
@@ -158,7 +169,8 @@ def test_a_still_patient_decodes_one_phase(tmp_path, monkeypatch):
     decoded, decode = [], dicom_patient.read_hounsfield
     monkeypatch.setattr(dicom_patient, "read_hounsfield", lambda slices: decoded.append(1) or decode(slices))
     assert_phases(load(tmp_path, phase="75%", still=True), [3])
-    assert len(decoded) == 1
+    # Once in Python, and once by the command.
+    assert len(decoded) == 2
     cut(tmp_path / "y" / "ct7.dcm", -10)
     refused(r"ct7\.dcm is truncated", tmp_path)
 

@@ -8,8 +8,7 @@ from pydicom import uid
 from pydicom.data import get_testdata_file
 from pydicom.encaps import encapsulate
 
-from drrsim.io import load
-from tests.io.builders import AXIAL, anatomy, ct_slices, cut, item, refused, save, store
+from tests.io.builders import AXIAL, anatomy, ct_slices, cut, item, load, refused, save, store
 
 
 def assert_loads(path, hounsfield, dtype=np.int16):

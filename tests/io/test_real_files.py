@@ -9,8 +9,8 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 
-from drrsim.io import inspect, load
-from tests.io.builders import ct_slices, refused, save, square, structure_set
+from drrsim.io import inspect
+from tests.io.builders import ct_slices, load, refused, save, square, structure_set
 
 
 def assert_same(volume, image):

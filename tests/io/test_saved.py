@@ -9,9 +9,9 @@ import pytest
 
 import drrsim
 from drrsim import InputError, Patient, Volume
-from drrsim.io import inspect, load, save
+from drrsim.io import inspect, save
 from drrsim.motion import MotionModel, build
-from tests.io.builders import anatomy, cut, refused, write_image
+from tests.io.builders import anatomy, cut, load, refused, write_image
 
 GRID = (1 / 3, 2, 3), (-8.1, -12, 0), [(0, 1, 0), (-1, 0, 0.28), (0, 0, 0.96)]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from pydicom import uid
 
-from drrsim.io import inspect, load
-from tests.io.builders import anatomy, ct_slices, cut, instance, refused, save
+from drrsim.io import inspect
+from tests.io.builders import anatomy, ct_slices, cut, instance, load, refused, save
 
 
 def test_the_ct_is_found_among_clutter_and_ordered_by_position(tmp_path):
@@ -39,7 +39,7 @@ def test_the_ct_is_found_among_clutter_and_ordered_by_position(tmp_path):
 def test_paths_without_a_ct_say_what_they_hold(tmp_path):
     refused("does not exist", tmp_path / "absent")
     refused("~nouser/x", "~nouser/x")
-    refused("expected the path", None)
+    refused("expected the path", None, typed=False)
     refused("holds no DICOM", tmp_path)
     (tmp_path / "notes.txt").write_text("text")
     refused("neither DICOM nor", tmp_path / "notes.txt")
@@ -57,7 +57,7 @@ def test_several_series_are_listed_and_chosen(tmp_path):
     refused(r"series=N.*1: 'Head 3 mm' \(8 slices\), 2: 'Chest 3 mm'", tmp_path)
     for choice in (2, "2", "chest", chest[0].SeriesInstanceUID):
         np.testing.assert_array_equal(load(tmp_path, series=choice).ct.array, anatomy(seed=1))
-    refused("no series matches 3", tmp_path, series=3)
+    refused("no series matches 3", tmp_path, series=3, typed=False)
     refused("several series match", tmp_path, series="mm")
 
 
@@ -225,5 +225,5 @@ def test_a_phase_is_chosen_by_its_value(tmp_path):
 
 
 def test_an_inventory_of_nothing_says_so(tmp_path):
-    [path] = save(tmp_path, [instance(uid.RTImageStorage, Modality="RTIMAGE")])
-    assert inspect(path).problems == (f"{path} holds no CT series, structures or isocentres, only RTIMAGE",)
+    [path] = save(tmp_path, [instance(uid.RTDoseStorage, Modality="RTDOSE")])
+    assert inspect(path).problems == (f"{path} holds no CT series, structures or isocentres, only RTDOSE",)

@@ -6,13 +6,14 @@ import json
 import numpy as np
 import pytest
 
-from drrsim.io import inspect, load
+from drrsim.io import inspect
 from tests.io.builders import (
     AXIAL,
     anatomy,
     ct_slices,
     cut,
     item,
+    load,
     plan,
     refused,
     save,
@@ -167,6 +168,11 @@ def test_the_inventory_is_json_without_the_patients_identity(tmp_path):
         "isocenters": [{"plan": "Boost", "position_mm": [1, 2, 3], "series": [1]}],
         "problems": [],
         "phase_sets": [],
+        "beams": [
+            {"plan": "Boost", "number": 1, "name": "", "is_setup": False, "isocenter_mm": [1, 2, 3]}
+            | {"gantry_deg": [0, 0], "couch_deg": [0, 0], "travel_deg": 0}
+        ],
+        "rt_images": 0,
     }
 
 

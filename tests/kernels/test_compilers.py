@@ -102,6 +102,7 @@ def test_kernels_under_address_sanitizer(sanitized):
         "engine/test_image.py",
         "fluoro",
         "kernels/test_extension.py",
+        "kernels/test_wild_input.py",
     ]
     # The emulated cupy backend runs the same code as the cuda one.
     options = ["-qx", "--capture=sys", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "not cupy"]

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from drrsim import _native
+from drrsim.anatomy.patient import MAX_STRUCTURES
 from drrsim.data.recipes.angles import Angles
 from drrsim.data.recipes.fields import Pair, Section, WholePair, named
 from drrsim.engine import METHODS
@@ -16,7 +17,7 @@ from drrsim.fluoro import Degradation, NoiseMap
 from drrsim.geometry import Imager
 
 Vector = tuple[float, float, float]
-Numbers = BeforeValidator(lambda given: given if isinstance(given, list | tuple | None) else [given])
+Listed = BeforeValidator(lambda given: given if isinstance(given, list | tuple | None) else [given])
 MAX_TUBES = 16
 
 
@@ -29,7 +30,7 @@ class Linac(Section):
     pixel_mm: Pair = (1.6, 1.6)
     offset_mm: tuple[float, float] = (0, 0)
     tilt_deg: Vector = (0, 0, 0)
-    tube_angles_deg: Annotated[tuple[float, ...], Numbers, Field(min_length=1, max_length=MAX_TUBES)] = (0,)
+    tube_angles_deg: Annotated[tuple[float, ...], Listed, Field(min_length=1, max_length=MAX_TUBES)] = (0,)
     parallel: bool = False
     field_radius_px: float | None = None
 
@@ -51,7 +52,7 @@ class Vectors(Section):
 class ImagerChoice(Section):
     preset: str | None = None
     """synctrax, orthogonal, coronal, truebeam, xvi or exactrac; or give linac or custom"""
-    tubes: Annotated[tuple[int, ...] | None, Numbers] = None
+    tubes: Annotated[tuple[int, ...] | None, Listed] = None
     """the preset's usual ones if null"""
     linac: Linac | None = None
     custom: Vectors | None = None
@@ -120,6 +121,8 @@ class Label(Section):
     closing_px: int = Field(default=0, ge=0, le=_native.MAX_ELEMENT_PX)
     thickness: bool = False
     """also give the mm of target on each ray"""
+    structures: Annotated[tuple[str, ...], Listed, Field(max_length=MAX_STRUCTURES)] = ()
+    """for segmentation: names whose labels follow the target's as further channels"""
 
     @model_validator(mode="after")
     def _has_one_threshold(self) -> Self:

@@ -205,6 +205,12 @@ class Recipe(Section):
             raise InputError(f"{self.task} has no labels, so it takes no label settings")
         if not self.has_labels and (self.failures.absent.probability or self.failures.transplant.probability):
             raise InputError(f"{self.task} has no labels, so it cannot remove or transplant the target")
+        if self.label.structures and (self.task != "segmentation" or self.failures.transplant.probability):
+            raise InputError("label.structures is for the task segmentation, with no transplant")
+        if self.label.structures and self.training:
+            raise InputError(
+                "drrsim's networks learn the target alone; for label.structures, set training to null"
+            )
         if self.training and self.task not in (tasks := TASKS_BY_NETWORK[self.training.network]):
             raise InputError(
                 f"{self.training.network} learns from {' or '.join(tasks)}; for {self.task} samples, set "

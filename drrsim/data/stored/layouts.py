@@ -83,9 +83,16 @@ class NnUnet(Layout):
 
     def __init__(self, stream: Stream, samples: int) -> None:
         super().__init__(stream, samples)
-        if not stream.recipe.has_labels or stream.recipe.label.thickness:
-            extra = "thickness" if stream.recipe.has_labels else stream.recipe.task
-            raise InputError(f"nnU-Net's layout holds images and their labels, so {extra} needs webdataset")
+        label = stream.recipe.label
+        if not stream.recipe.has_labels or label.thickness or label.structures:
+            extra = (
+                "thickness"
+                if label.thickness
+                else "label.structures"
+                if label.structures
+                else stream.recipe.task
+            )
+            raise InputError(f"nnU-Net's layout holds images and one label each, so {extra} needs webdataset")
         self._is_test = stream.draws.split == "test"
 
     @staticmethod

@@ -44,6 +44,7 @@ def describe_patient(number: int, patient: Patient) -> dict[str, Any]:
     model, digest = patient.motion, hashlib.sha256()
     volumes = [patient.ct, patient.target, *patient.phases, *patient.phase_targets, *patient.carried_targets]
     volumes += [*model.fields, model.mobility, model.heartbeat] if model else []
+    volumes += patient.structures.values()
     for place, volume in enumerate(volumes):
         digest.update(f"{volumes.index(volume) if volume else None},".encode())
         if volume is not None and volumes.index(volume) == place:

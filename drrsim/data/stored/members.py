@@ -20,7 +20,7 @@ def plain(facts: Arrays) -> dict[str, Any]:
 
 
 def encode(layers: Arrays, facts: Arrays, is_film: bool) -> Files:
-    """By what follows the sample's key in their names. Views are numbered where there are several."""
+    """By what follows the sample's key in their names. Channels are numbered where there are several."""
     files = {}
     for name, images in layers.items():
         if is_film or images.dtype == np.float32:

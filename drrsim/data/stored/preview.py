@@ -43,8 +43,11 @@ def _tiles(layers: Arrays, facts: Arrays, size: np.ndarray) -> list[Tile]:
     if "clean" in layers:
         return [Tile.of(title + name, layers[name][0], None, shape) for name in ("image", "clean")]
     if "label" in layers:
-        views = zip(np.ravel(facts["tube"]), images, layers["label"], strict=True)
-        return [Tile.of(f"{title}tube {tube}", image, label, shape) for tube, image, label in views]
+        labels, structures = np.split(layers["label"], [len(images)])
+        views = zip(np.ravel(facts["tube"]), images, labels, strict=True)
+        return [
+            Tile.of(f"{title}tube {tube}", image, label, shape, [*structures]) for tube, image, label in views
+        ]
     tiles = []
     for frame in sorted({0, len(images) - 1}):
         column, row = (facts["target_px"][frame] + 0.5) * size / images.shape[:0:-1] - 0.5

@@ -85,9 +85,9 @@ class Backend(ABC):
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]: ...
 
-    def joined(self, arrays: Sequence[Array]) -> Array:
-        """A new array, along the first axis. For this and `divided`, CuPy needs a stream's context."""
-        return self._library.concatenate(arrays)
+    def joined(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        """A new array. For this and `divided`, CuPy needs a stream's context."""
+        return self._library.concatenate(arrays, axis)
 
     def divided(self, array: Array, divisor: float) -> Array:
         """As float32."""

@@ -1,6 +1,7 @@
 """The DICOM files in a folder tree, sorted by what they hold."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 
 from drrsim.errors import InputError
-from drrsim.io.dicom.plans import Plan, read_plan
+from drrsim.io.dicom.plans import StoredPlan, parse_plan
 from drrsim.io.dicom.slices import Slice, read_slices
 from drrsim.io.dicom.structures import Structure, read_structures
 from drrsim.io.paths import IMAGE_SUFFIXES, names_image_file, reading
@@ -42,14 +43,17 @@ class Contents:
     root: Path
     slices: list[Slice] = field(default_factory=list)
     structures: list[Structure] = field(default_factory=list)
-    plans: list[Plan] = field(default_factory=list)
+    plans: list[StoredPlan] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
-    modalities: set[str] = field(default_factory=set)
+    modalities: Counter[str] = field(default_factory=Counter)
 
-    def refuse_damaged(self, modality: str, folders: Collection[Path] | None = None) -> None:
+    def refuse_damaged(
+        self, modality: str, folders: Collection[Path] | None = None, known_only: bool = False
+    ) -> None:
         """Raise if a file that may be of `modality` is unreadable, within `folders` if they are given."""
         for damage in self.damage:
-            if damage.modality in (modality, _UNKNOWN) and (folders is None or damage.path.parent in folders):
+            may_be = damage.modality == modality or (damage.modality == _UNKNOWN and not known_only)
+            if may_be and (folders is None or damage.path.parent in folders):
                 raise InputError(damage.message)
 
     def refuse_damaged_structures(self) -> None:
@@ -69,8 +73,8 @@ def scan(root: Path) -> Contents:
         modality = _UNKNOWN
         try:
             with reading(path):
-                if _looks_like_dicom(path):
-                    dataset = pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True)
+                if looks_like_dicom(path):
+                    dataset = read_header(path)
                     modality = _modality(dataset)
                     _add(contents, path, dataset, modality)
         except InputError as error:
@@ -90,7 +94,7 @@ def holds_dicom(folder: Path) -> bool:
     """The bare voxels beside an image file's header may start as DICOM without a preamble does."""
     with reading(folder):
         paths = (path for path in _walk(folder, set()) if path.suffix.lower() not in (".raw", ".zraw"))
-        return any(map(_looks_like_dicom, paths))
+        return any(map(looks_like_dicom, paths))
 
 
 def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
@@ -106,7 +110,11 @@ def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
             yield from _walk(path, seen)
 
 
-def _looks_like_dicom(path: Path) -> bool:
+def read_header(path: Path) -> Dataset:
+    return pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True)
+
+
+def looks_like_dicom(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(132)
     # Without a preamble, a file starts with a tag of group 2 or 8.
@@ -128,19 +136,19 @@ def _modality(dataset: Dataset) -> str:
 def _add(contents: Contents, path: Path, dataset: Dataset, modality: str) -> None:
     if modality == "CT" and "LOCALIZER" in (dataset.get("ImageType") or ()):
         modality = "CT localizer"
-    if modality == _UNKNOWN or (modality in _MODALITIES.values() and _is_truncated(path, dataset)):
+    if modality == _UNKNOWN or (modality in _MODALITIES.values() and is_truncated(path, dataset)):
         raise InputError(f"{path} is truncated or damaged")
-    contents.modalities.add(modality)
+    contents.modalities[modality] += 1
     name = str(path.relative_to(contents.root)) if contents.root.is_dir() else path.name
     if modality == "CT":
         contents.slices += read_slices(path, dataset)
     elif modality == "RTSTRUCT":
         contents.structures += read_structures(path, name, dataset)
     elif modality == "RTPLAN":
-        contents.plans.append(read_plan(name, dataset))
+        contents.plans.append(parse_plan(path, name, dataset))
 
 
-def _is_truncated(path: Path, dataset: Dataset) -> bool:
+def is_truncated(path: Path, dataset: Dataset) -> bool:
     """pydicom returns what there is of a short file, or nothing, without raising."""
     if not dataset:
         return True

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from drrsim.anatomy.contours import enclosed_mm3
 from drrsim.errors import InputError
 from drrsim.io.dicom.files import scan
 from drrsim.io.dicom.patient import scan_of_phases
 from drrsim.io.dicom.phase_sets import find_phase_sets
+from drrsim.io.dicom.plans import StoredBeam
 from drrsim.io.dicom.series import Series, group_series
 from drrsim.io.dicom.stack import place_slices
 from drrsim.io.dicom.structures import Structure
-from drrsim.io.inventory import Inventory, IsocenterInfo, SeriesInfo, StructureInfo
+from drrsim.io.inventory import BeamInfo, Inventory, IsocenterInfo, SeriesInfo, StructureInfo
 
 
 def list_contents(root: Path) -> Inventory:
@@ -24,7 +27,8 @@ def list_contents(root: Path) -> Inventory:
             IsocenterInfo(plan.label, tuple(point.tolist()), numbers) for point in plan.isocenters_mm
         ]
     problems = [damage.message for damage in contents.damage]
-    if not (candidates or contents.structures or isocenters or problems):
+    beams = [_describe_beam(plan.label, beam, problems) for plan in contents.plans for beam in plan.beams]
+    if not (candidates or contents.structures or isocenters or problems or contents.modalities["RTIMAGE"]):
         kinds = ", ".join(sorted(contents.modalities))
         problems.append(f"{root} holds no CT series, structures or isocentres, only {kinds}")
     return Inventory(
@@ -36,6 +40,22 @@ def list_contents(root: Path) -> Inventory:
             scan_of_phases(contents, one).describe(one.number, [series.number for series in one.series])
             for one in find_phase_sets(candidates)
         ),
+        beams=tuple(beams),
+        rt_images=contents.modalities["RTIMAGE"],
+    )
+
+
+def _describe_beam(plan: str, stored: StoredBeam, problems: list[str]) -> BeamInfo:
+    gantry_deg = couch_deg = travel_deg = None
+    try:
+        beam = stored.read()
+        travel_deg = beam.travel_deg
+        gantry_deg, couch_deg = map(tuple, beam.angles_after(np.array([0, travel_deg])).T[:2].tolist())
+    except InputError as error:
+        problems.append(str(error))
+    isocenter_mm = tuple(stored.isocenters_mm[0].tolist()) if stored.isocenters_mm else None
+    return BeamInfo(
+        plan, stored.number, stored.name, stored.is_setup, gantry_deg, couch_deg, travel_deg, isocenter_mm
     )
 
 

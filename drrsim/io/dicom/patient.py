@@ -8,7 +8,7 @@ from drrsim.anatomy.contours import fill_contours
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
-from drrsim.io.bounds import lies_inside
+from drrsim.io.dicom.beams import placed as placed_beams
 from drrsim.io.dicom.choice import (
     choose_ct,
     named_by_phase,
@@ -25,14 +25,21 @@ from drrsim.io.dicom.stack import Stack, place_slices
 from drrsim.io.dicom.structures import Structure, find_structures, unknown_structure
 from drrsim.io.hounsfield import check_hounsfield
 from drrsim.io.scans import Phase, Scan
-
-_GIVE_ISOCENTER = "give isocenter=(x, y, z) (--isocenter)"
+from drrsim.io.setups import GIVE_ISOCENTER, StatedSetup, supported
 
 
 def open_dicom(
-    root: Path, target: str | None, choice: int | str | None, phase: object | None, needs_target: bool
+    root: Path,
+    target: str | None,
+    others: list[str],
+    choice: int | str | None,
+    phase: object | None,
+    needs_target: bool,
 ) -> Scan:
-    """Without `needs_target`, a structure that is not there leaves the phases with no masks."""
+    """Without `needs_target`, a structure that is not there leaves the phases with no masks.
+
+    `others` are the further structures that will be asked for. With no target, they choose the CT.
+    """
     contents = scan(root)
     candidates = group_series(contents.slices)
     if not candidates:
@@ -41,14 +48,18 @@ def open_dicom(
             f"{root} holds no CT series, only {', '.join(sorted(contents.modalities)) or 'damaged files'}"
         )
     sets = find_phase_sets(candidates)
-    named = []
-    if target is not None:
+
+    def called(name: str, is_needed: bool = True) -> list[Structure]:
         contents.refuse_damaged_structures()
-        named = find_structures(contents.structures, target)
-        named = named or named_by_phase(contents.structures, target, candidates, sets)
-        if not named and needs_target:
-            raise unknown_structure(contents.structures, target)
-    chosen = choose_ct(candidates, sets, named, choice, phase is not None)
+        found = find_structures(contents.structures, name)
+        found = found or named_by_phase(contents.structures, name, candidates, sets)
+        if not found and is_needed:
+            raise unknown_structure(contents.structures, name)
+        return found
+
+    named = [] if target is None else called(target, needs_target)
+    choosing = called(others[0]) if others and not named else named
+    chosen = choose_ct(candidates, sets, choosing, choice, phase is not None)
     if isinstance(chosen, PhaseSet):
         members, opened = chosen.series, scan_of_phases(contents, chosen)
         placed = structures_on_phases(named, chosen, candidates) if named else {}
@@ -66,6 +77,25 @@ def open_dicom(
     def mask(one: Phase, series: Series) -> Volume:
         return _fill(pick_structure(placed[series], series, candidates), one.grid(), series)
 
+    def structure(name: str, one: Phase) -> tuple[str, Volume]:
+        series = members[opened.phases.index(one)]
+        item = pick_structure(called(name), series, candidates)
+        drawn_on = item.drawn_on(candidates)
+        # As for the target, only the user moves contours between scans, and nobody between phases.
+        is_on_a_phase = len(drawn_on) == 1 and drawn_on[0] in members
+        is_placed = (phase if len(members) > 1 else choice) is not None and not is_on_a_phase
+        if drawn_on != [series] and not is_placed:
+            advice = (
+                opened.how_to_choose if len(members) > 1 else "to use it on this CT, give series= (--series)"
+            )
+            cause = why_unplaced(item, candidates)
+            if is_on_a_phase:
+                own = opened.phases[members.index(drawn_on[0])]
+                cause = f"{item.name!r} was drawn on phase {own.name}, and the CT is phase {one.name}"
+            raise InputError(f"{cause}; {advice}")
+        return item.name if name.casefold() == item.name.casefold() else name, _fill(item, one.grid(), series)
+
+    opened.structure, opened.frame_of_reference = structure, members[0].frame_of_reference
     for one, series in zip(opened.phases, members, strict=True):
         one.mask = partial(mask, one, series) if series in placed else None
     opened.position = partial(_position, members[0])
@@ -104,13 +134,10 @@ def _fill(structure: Structure, ct: Volume, series: Series) -> Volume:
 
 
 def _position(series: Series) -> str:
-    known = ", ".join(PATIENT_POSITIONS)
     if not series.position:
+        known = ", ".join(PATIENT_POSITIONS)
         raise InputError(f"the CT has no PatientPosition; give position= (--position), one of {known}")
-    if series.position not in PATIENT_POSITIONS:
-        kind = " (decubitus)" if series.position.endswith(("DL", "DR")) else ""
-        raise InputError(f"the patient position {series.position}{kind} is not supported, only {known}")
-    return series.position
+    return supported(series.position)
 
 
 def _plan_isocenter(
@@ -118,7 +145,7 @@ def _plan_isocenter(
 ) -> Floats | None:
     for damage in contents.damage:
         if damage.modality == "RTPLAN":
-            raise InputError(f"{damage.message}; remove it, or {_GIVE_ISOCENTER}")
+            raise InputError(f"{damage.message}; remove it, or {GIVE_ISOCENTER}")
     frames = [
         (plan, plan.frame_of_reference(contents.structures)) for plan in contents.plans if plan.isocenters_mm
     ]
@@ -129,18 +156,14 @@ def _plan_isocenter(
             if all(frame != other.frame_of_reference for other in candidates):
                 raise InputError(
                     f"the plan {plan.file} is not of the CT's frame of reference; "
-                    f"remove it, or {_GIVE_ISOCENTER}"
+                    f"remove it, or {GIVE_ISOCENTER}"
                 )
         return None
     isocenters_mm = distinct(point for plan in plans for point in plan.isocenters_mm)
     if len(isocenters_mm) > 1:
-        places = ", ".join(
-            f"({x:g}, {y:g}, {z:g}) in {plan.label!r}" for plan in plans for x, y, z in plan.isocenters_mm
-        )
-        raise InputError(f"there are {len(isocenters_mm)} plan isocentres; {_GIVE_ISOCENTER}: {places}")
-    if not lies_inside(isocenters_mm[0], grid):
-        x, y, z = isocenters_mm[0]
+        places = "; ".join(f"in {plan.label!r}, {placed_beams(plan.treating)}" for plan in plans)
         raise InputError(
-            f"the isocentre of {plans[0].file}, ({x:g}, {y:g}, {z:g}), lies outside the CT; {_GIVE_ISOCENTER}"
+            f"there are {len(isocenters_mm)} plan isocentres; {GIVE_ISOCENTER}, or choose beams with "
+            f"setup=read_plan(...) (--plan, --beams): {places}"
         )
-    return isocenters_mm[0]
+    return StatedSetup(plans[0].file, isocenters_mm[0], None, "").isocenter_in(grid, None)

@@ -55,19 +55,25 @@ def _stored_values(item: Slice) -> NDArray[Any]:
     dataset = item.dataset
     if dataset.get("SamplesPerPixel", 1) != 1:
         raise InputError(f"{item.path} is a colour picture, not a CT slice in HU")
+    if transfer_syntax(dataset).is_compressed:
+        frames = decompress(dataset, dataset.PixelData, int(dataset.get("NumberOfFrames") or 1))
+    else:
+        frames = pixel_array(dataset)
+    del dataset.PixelData
+    return frames.reshape(int(dataset.get("NumberOfFrames") or 1), *item.shape)
+
+
+def transfer_syntax(dataset: Dataset) -> uid.UID:
+    """A file that states none is given the one in which it was read."""
     if not dataset.file_meta.get("TransferSyntaxUID"):
         is_implicit, _ = dataset.original_encoding
         dataset.file_meta.TransferSyntaxUID = (
             uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
         )
-    frames = (
-        _decompress(dataset) if dataset.file_meta.TransferSyntaxUID.is_compressed else pixel_array(dataset)
-    )
-    del dataset.PixelData
-    return frames.reshape(int(dataset.get("NumberOfFrames") or 1), *item.shape)
+    return dataset.file_meta.TransferSyntaxUID
 
 
-def _decompress(dataset: Dataset) -> NDArray[Any]:
+def decompress(dataset: Dataset, encapsulated: bytes, frames: int) -> NDArray[Any]:
     """SimpleITK has the codecs, but rescales all frames alike, so it is given the bare pixels."""
     import SimpleITK as sitk
 
@@ -78,9 +84,10 @@ def _decompress(dataset: Dataset) -> NDArray[Any]:
     bare.SOPInstanceUID = uid.generate_uid()
     bare.SamplesPerPixel = 1
     bare.PhotometricInterpretation = "MONOCHROME2"
-    bare.NumberOfFrames = dataset.get("NumberOfFrames") or 1
-    for keyword in (*_PIXEL_MODULE, "PixelData"):
+    bare.NumberOfFrames = frames
+    for keyword in _PIXEL_MODULE:
         bare[keyword] = dataset[keyword]
+    bare.add_new("PixelData", "OB", encapsulated)
     with TemporaryDirectory() as folder, silenced_stderr():
         path = Path(folder) / "pixels.dcm"
         bare.save_as(path, enforce_file_format=True)

@@ -7,18 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from drrsim.arguments import one_of
 from drrsim.engine import Frames
 from drrsim.engine.backends import Array, Backend
+from drrsim.errors import InputError
 from drrsim.geometry import Placement
 
-LAYERS = ("image", "degraded", "label", "thickness", "line_integral")
+LAYERS = ("image", "degraded", "label", "thickness", "line_integral", "labels", "thicknesses")
+_CHANNELS = LAYERS[-2:]
+_OPTION_BY_LAYER = {"degraded": "--degrade", **dict.fromkeys(_CHANNELS, "--structure")}
 _PER_VIEW = ("target_px", "target_mm", "window")
 
 
 @dataclass(frozen=True)
 class Batch:
     layers: dict[str, NDArray[Any]]
-    """Those of LAYERS that exist, each `[N, H, W]`."""
+    """Those of LAYERS that exist, each `[N, H, W]`. With structures, the last two are `[N, C, H, W]`."""
     facts: dict[str, NDArray[Any]]
     """Geometry, target and window, each `[N, ...]`."""
 
@@ -48,7 +52,8 @@ class Batch:
             **dict(zip(("source_mm", "detector_mm", "column_step_mm", "row_step_mm"), vectors, strict=True)),
             "matrix": views.matrices(patient),
         }
-        return cls(on_host(LAYERS), facts)
+        has_structures = len(frames.label_names) > (frames.label is not None)
+        return cls(on_host(LAYERS if has_structures else LAYERS[: -len(_CHANNELS)]), facts)
 
     @classmethod
     def interleaved(cls, tubes: Sequence["Batch"], by_frame: dict[str, NDArray[Any]]) -> "Batch":
@@ -62,6 +67,19 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.layers["image"])
+
+    def layer(self, name: str | None) -> NDArray[Any]:
+        """By default the picture."""
+        name = self.picture_layer if name is None else one_of("layer", name, LAYERS)
+        if name not in self.layers:
+            raise InputError(f"there is no {name} layer without {_OPTION_BY_LAYER.get(name, '--target')}")
+        return self.layers[name]
+
+    @property
+    def structure_labels(self) -> list[NDArray[Any]]:
+        """`[N, H, W]` for each structure, without the target."""
+        channels = [*self.layers["labels"].swapaxes(0, 1)] if "labels" in self.layers else []
+        return channels[1:] if "label" in self.layers else channels
 
     @property
     def picture_layer(self) -> str:

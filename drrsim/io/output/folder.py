@@ -1,4 +1,4 @@
-"""A folder of PNG files, with a table and a contact sheet. No image is held for longer than its batch."""
+"""A folder of views, with a table and a contact sheet. No image is held for longer than its batch."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,19 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.geometry import Views
-from drrsim.io.output.batch import Batch
+from drrsim.io.output import rtk
+from drrsim.io.output.batch import LAYERS, Batch
 from drrsim.io.output.contact_sheet import ContactSheet
 from drrsim.io.output.encoding import write_png, write_rows
+from drrsim.io.output.formats import PICTURE_LAYERS, Png, tube_folder
 from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME, SequenceOverview
 from drrsim.io.output.tiles import tube_numbers
 
-_PICTURE_LAYERS = ("image", "degraded", "colour", "label")
-_VIEW_FILE = re.compile(rf"(?:{'|'.join(_PICTURE_LAYERS)})_(\d{{4,}})\.png")
-_FRAME_FILE = re.compile(r"(\d{4,})\.png")
+_LAYER = rf"(?:{'|'.join({*PICTURE_LAYERS, *LAYERS})}|structure\d+)"
+_FRAME_FILE = re.compile(r"(\d{4,})\.(?:png|dcm)")
+_VIEW_FILE = re.compile(f"{_LAYER}_{_FRAME_FILE.pattern}")
 _PARTS = {"target_px": ("target_column", "target_row"), "window": ("window_white", "window_black")}
 
 
-def earlier_files(folder: Path, views: Views, fps: float | None) -> list[Path]:
+def earlier_files(folder: Path, views: Views, fps: float | None, is_for_rtk: bool) -> list[Path]:
     """Those that earlier output's table accounts for, or whose names the new output may need."""
     table = folder / "views.csv"
     text = table.read_bytes() if table.is_file() else b""
@@ -38,54 +40,42 @@ def earlier_files(folder: Path, views: Views, fps: float | None) -> list[Path]:
         frame_counts |= {tube: max(frame_counts.get(tube, 0), len(views) // len(tubes)) for tube in tubes}
 
     names = [SHEET_NAME, table.name, "settings.json", *(ANIMATION_NAME, TRAJECTORY_NAME) * bool(frame_counts)]
+    names += (rtk.STACK_NAME, rtk.GEOMETRY_NAME) * (is_for_rtk or _was_for_rtk(folder))
     files = [*(folder / name for name in names), *_numbered(folder, _VIEW_FILE, view_count)]
     for tube, count in frame_counts.items():
-        for layer in _PICTURE_LAYERS:
-            files += _numbered(folder / _tube_folder(layer, tube), _FRAME_FILE, count)
+        for subfolder in folder.glob(tube_folder("*", tube)):
+            if re.fullmatch(tube_folder(_LAYER, tube), subfolder.name):
+                files += _numbered(subfolder, _FRAME_FILE, count)
     return [file for file in files if file.is_file()]
 
 
+def _was_for_rtk(folder: Path) -> bool:
+    settings = folder / "settings.json"
+    return settings.is_file() and b'"files": "rtk"' in settings.read_bytes()
+
+
 def write_folder(
-    batches: Iterable[Batch], views: Views, folder: Path, settings_json: str, fps: float | None
+    batches: Iterable[Batch], files: Png, views: Views, folder: Path, settings_json: str, fps: float | None
 ) -> None:
     (folder / "settings.json").write_text(settings_json)
     overview = ContactSheet(views) if fps is None else SequenceOverview(views, fps)
-    count = len(views) if fps is None else len(views) // len(tube_numbers(views))
     first = 0
-    with (folder / "views.csv").open("w", newline="") as table, ThreadPoolExecutor() as encoders:
+    with (folder / "views.csv").open("w", newline="") as table, ThreadPoolExecutor(1) as helper:
         for batch in batches:
-            files = dict(_pictures(batch, first, folder, digits=max(4, len(str(count - 1)))))
-            encoded = encoders.map(write_png, files.values(), files)
+            written = helper.submit(files.add, batch, first)
             write_rows(table, {"view": first + np.arange(len(batch)), **dict(_columns(batch))}, first == 0)
             overview.add(batch, first)
-            list(encoded)
+            written.result()
             first += len(batch)
+    files.finish()
     if isinstance(overview, ContactSheet):
         write_png(np.asarray(overview.picture), folder / SHEET_NAME)
     else:
         overview.save(folder)
 
 
-def _pictures(batch: Batch, first: int, folder: Path, digits: int) -> Iterator[tuple[Path, NDArray[Any]]]:
-    """A sequence has a folder for each layer and tube."""
-    for layer in filter(batch.layers.__contains__, _PICTURE_LAYERS):
-        images = batch.layers[layer]
-        if "frame" not in batch.facts:
-            for view, image in enumerate(images, first):
-                yield folder / f"{layer}_{view:0{digits}}.png", image
-            continue
-        for tube in np.unique(batch.facts["tube"]):
-            (subfolder := folder / _tube_folder(layer, tube)).mkdir(exist_ok=True)
-            for index in np.flatnonzero(batch.facts["tube"] == tube):
-                yield subfolder / f"{batch.facts['frame'][index]:0{digits}}.png", images[index]
-
-
-def _tube_folder(layer: str, tube: int) -> str:
-    return f"{layer}_tube{tube}"
-
-
 def _numbered(folder: Path, pattern: re.Pattern[str], count: int) -> list[Path]:
-    matches = ((file, pattern.fullmatch(file.name)) for file in sorted(folder.glob("*.png")))
+    matches = ((file, pattern.fullmatch(file.name)) for file in sorted(folder.glob("*")))
     return [file for file, match in matches if match and int(match[1]) < count]
 
 

@@ -16,7 +16,7 @@ from drrsim.errors import InputError
 from drrsim.geometry import Views
 from drrsim.io.output.batch import LAYERS, Batch
 
-_SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz")
+_SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz", ".dcm")
 # Such a name surely means a file, so it must not quietly become a folder.
 _ANY_FILE_SUFFIX = re.compile(r"\.(h5|mp4|[a-z]{2,5})", re.IGNORECASE)
 # Every layer at once for NPZ; for the others one float32 layer and SimpleITK's copy of it.
@@ -33,21 +33,27 @@ def check_stack(path: Path, views: Views, layer: str | None) -> None:
     suffix = stack_suffix(path)
     if layer is not None:
         one_of("layer", layer, LAYERS)
-        if suffix in (None, ".npz"):
-            raise InputError(
-                "--layer picks what goes into a TIFF, MHA or NIfTI file, and the output is not one"
-            )
+        if suffix == ".npz":
+            raise InputError("--layer picks one array, and an NPZ file holds them all")
+    if suffix == ".dcm" and len(views) > 1:
+        raise InputError(
+            f"a .dcm file holds one view, not {len(views):,}; name a folder, with --format dicom"
+        )
     if suffix is None:
         if _ANY_FILE_SUFFIX.fullmatch(path.suffix) and not path.is_dir():
             raise InputError(
                 f"cannot write {path.suffix}; name a folder for PNG, or a {', '.join(_SUFFIXES)} file"
             )
         return
-    size_bytes = len(views) * views.shape[0] * views.shape[1] * _BYTES_PER_PIXEL
-    if size_bytes > CpuBackend().memory_bytes:
-        raise InputError(f"{views} need {size_bytes / 2**30:,.0f} GiB as one file; write them to a folder")
+    check_memory(views)
     if suffix.startswith(".nii") and len(views) > _NIFTI_MAX_SIDE:
         raise InputError(f"a NIfTI file holds at most {_NIFTI_MAX_SIDE:,} views, not {len(views):,}")
+
+
+def check_memory(views: Views) -> None:
+    size_bytes = len(views) * views.shape[0] * views.shape[1] * _BYTES_PER_PIXEL
+    if size_bytes > CpuBackend().memory_bytes:
+        raise InputError(f"{views} need {size_bytes / 2**30:,.0f} GiB as one file; write them as PNG files")
 
 
 def write_stack(
@@ -59,24 +65,31 @@ def write_stack(
         with path.open("wb") as file:
             np.savez(file, settings=settings_json, **arrays)
         return
-    stack = _join(({"layer": _layer_of(batch, layer)} for batch in batches), len(views))["layer"]
+    stack = _join(({"layer": batch.layer(layer)} for batch in batches), len(views))["layer"]
     stack = stack.view(np.uint8) if stack.dtype == bool else stack
-    pixel_mm = np.linalg.norm(views.vectors[0, 2:], axis=1)
     if suffix in (".tif", ".tiff"):
         import tifffile
 
-        per_cm = (10 / pixel_mm[0], 10 / pixel_mm[1])
+        per_cm = tuple(10 / _pixel_mm(views))
         tifffile.imwrite(
             path, stack, photometric="minisblack", resolution=per_cm, resolutionunit="CENTIMETER"
         )
     else:
-        _write_with_itk(stack, pixel_mm, views, path)
+        write_itk_stack(stack, views, path)
 
 
-def _write_with_itk(stack: NDArray[Any], pixel_mm: Floats, views: Views, path: Path) -> None:
+def _pixel_mm(views: Views) -> Floats:
+    return np.linalg.norm(views.vectors[0, 2:], axis=1)
+
+
+def write_itk_stack(stack: NDArray[Any], views: Views, path: Path) -> None:
+    """Channels, where there are any, become the components of a vector image."""
     import SimpleITK as sitk
 
-    image = sitk.GetImageFromArray(stack, isVector=False)
+    has_channels, pixel_mm = stack.ndim == 4, _pixel_mm(views)
+    image = sitk.GetImageFromArray(
+        np.moveaxis(stack, 1, -1) if has_channels else stack, isVector=has_channels
+    )
     image.SetSpacing([*pixel_mm, 1])
     image.SetOrigin([*(-pixel_mm * views.center_px), 0])
     # ITK knows only lower-case suffixes, and does not notice when a NIfTI file is cut short.
@@ -97,15 +110,6 @@ def _write_with_itk(stack: NDArray[Any], pixel_mm: Floats, views: Views, path: P
             shutil.copyfileobj(source, packed)
     else:
         plain.rename(path)
-
-
-def _layer_of(batch: Batch, layer: str | None) -> NDArray[Any]:
-    name = batch.picture_layer if layer is None else one_of("layer", layer, LAYERS)
-    if name not in batch.layers:
-        raise InputError(
-            f"there is no {name} layer without {'--degrade' if name == 'degraded' else '--target'}"
-        )
-    return batch.layers[name]
 
 
 def _join(parts: Iterable[dict[str, NDArray[Any]]], count: int) -> dict[str, NDArray[Any]]:

@@ -1,7 +1,9 @@
 """Small pictures of single views, with a caption and the target's outline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,38 +15,53 @@ from drrsim.io.output.batch import Batch
 
 CAPTION_PX = 20
 OUTLINE_COLOUR = (255, 70, 40)
+_STRUCTURE_COLOURS = (
+    (0, 170, 255),
+    (60, 200, 90),
+    (255, 200, 0),
+    (210, 110, 255),
+    (0, 220, 210),
+    (255, 140, 190),
+)
 _LEAST_SIDE_PX = 256
+
+Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Tile:
     caption: str
     picture: Image.Image
-    outline: Image.Image | None
-    """A mask, cropped to `outline_px`."""
-    outline_px: tuple[int, int]
+    outlines: list[tuple[Colour, tuple[int, int, int, int], Image.Image]]
+    """Each a colour, a box, and the mask that fills it."""
 
     @classmethod
     def of(
-        cls, caption: str, image: NDArray[Any], label: NDArray[Any] | None, size: tuple[int, int]
+        cls,
+        caption: str,
+        image: NDArray[Any],
+        label: NDArray[Any] | None,
+        size: tuple[int, int],
+        structures: Sequence[NDArray[Any]] = (),
     ) -> "Tile":
         """`size` is the picture's width and height."""
 
         def resized(values: NDArray[Any]) -> Image.Image:
             return Image.fromarray(values).resize(size, Image.Resampling.BILINEAR)
 
-        outline, box = None, None
-        if label is not None:
-            rim = Image.fromarray(_rim(np.asarray(resized(label * np.uint8(255))) > 127))
-            outline = rim.crop(box) if (box := rim.getbbox()) else None
-        return cls(caption, resized(image), outline, box[:2] if box else (0, 0))
+        outlines = []
+        for mask, colour in [*zip(structures, cycle(_STRUCTURE_COLOURS)), (label, OUTLINE_COLOUR)]:
+            if mask is not None:
+                rim = Image.fromarray(_rim(np.asarray(resized(mask * np.uint8(255))) > 127))
+                if box := rim.getbbox():
+                    outlines.append((colour, box, rim.crop(box)))
+        return cls(caption, resized(image), outlines)
 
     def paste(self, sheet: Image.Image, left: int, top: int) -> None:
         write(sheet, (left + 4, top + 3), self.caption)
         sheet.paste(self.picture, (left, top + CAPTION_PX))
-        if self.outline is not None:
-            corner = (left + self.outline_px[0], top + CAPTION_PX + self.outline_px[1])
-            sheet.paste(OUTLINE_COLOUR, corner, self.outline)
+        for colour, box, outline in self.outlines:
+            sheet.paste(colour, (left + box[0], top + CAPTION_PX + box[1]), outline)
 
 
 class Tiler:
@@ -71,6 +88,7 @@ class Tiler:
             batch.layers.get("colour", batch.layers[batch.picture_layer])[index],
             label,
             size,
+            [labels[index] for labels in batch.structure_labels],
         )
 
 
