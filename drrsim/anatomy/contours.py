@@ -1,5 +1,6 @@
 """Planar contours to masks and volumes, by the even-odd rule."""
 
+import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,9 @@ def fill_contours(contours: Sequence[Floats], grid: Volume, slices_mm: Floats | 
     step_mm = faces_mm[1] - faces_mm[0]
     scanned_mm = centers_mm if slices_mm is None else np.sort(slices_mm @ normal)
 
-    mask = np.zeros((depth, rows, columns), np.float32)
+    # NumPy would ask for huge pages, and so a small contour on each slice would take the whole grid's memory.
+    pages = mmap.mmap(-1, 4 * depth * rows * columns, mmap.MAP_PRIVATE)
+    mask = np.frombuffer(pages, np.float32).reshape(depth, rows, columns)
     for slab in _slabs(contours, normal, scanned_mm, step_mm):
         plane_mm = slab.contours[0][0] @ normal
         beyond_mm = max(centers_mm[0] - plane_mm, plane_mm - centers_mm[-1])

@@ -80,13 +80,13 @@ struct Lattice {
   int first[3], count[3], step = 1;
 
   DRRSIM_INLINE Lattice(const Bounds& box, float most_points) {
-    float points = 1;
     for (int axis = 0; axis < 3; ++axis) {
       first[axis] = int(clamp(box.low[axis], -1e6f, 1e6f));
       count[axis] = max(int(clamp(box.high[axis], -1e6f, 1e6f)) - first[axis] + 1, 1);
-      points *= float(count[axis]);
     }
-    while (points > most_points * step * step * step) ++step;
+    // A side thinner than the step still takes one point, or a flat box would take far too many.
+    const auto along = [&](int axis) { return max(float(count[axis]) / step, 1.0f); };
+    while (along(kX) * along(kY) * along(kZ) > most_points) ++step;
   }
 
   // Lanes cover four columns of a few rows, which wastes fewer of them at the box's edge.

@@ -70,7 +70,7 @@ def test_any_bits_in_a_launch_leave_the_next_render_right(backend, method):
         (patient, views), field = scene(rng), field_of(waves, (20, 20, 20), 10) if seed % 2 else None
         renderer = Renderer(patient, method, backend)
         before = backend.to_numpy(renderer.project(views, field))
-        with suppress(InputError):
+        with suppress(ValueError, TypeError):
             Renderer(patient, method, spoiling(backend, rng)).render(views, field)
         assert np.array_equal(backend.to_numpy(renderer.project(views, field)), before), seed
 

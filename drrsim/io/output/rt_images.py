@@ -26,14 +26,7 @@ _IDENTITY = (
 )
 # The standard demands these, and lets them be empty.
 _EMPTY = (
-    *(
-        "PatientBirthDate",
-        "PatientSex",
-        "ReferringPhysicianName",
-        "StudyID",
-        "AccessionNumber",
-        "OperatorsName",
-    ),
+    *("PatientBirthDate", "PatientSex", "ReferringPhysicianName", "AccessionNumber", "OperatorsName"),
     *("PatientOrientation", "RadiationMachineName", "PrimaryDosimeterUnit"),
 )
 _FULL_SCALE = 65535
@@ -47,7 +40,8 @@ def identity_in(path: Path) -> dict[str, str]:
             f"{path} holds CTs of {len(identities)} patients, studies or frames of reference; to copy an "
             "identity, name a folder that has one"
         )
-    return {keyword: text for keyword, text in zip(_IDENTITY, identities.pop(), strict=True) if text}
+    tags = dict(zip(_IDENTITY, identities.pop(), strict=True))
+    return {keyword: text for keyword, text in tags.items() if text or not keyword.endswith("UID")}
 
 
 class RtImageWriter:
@@ -72,6 +66,7 @@ class RtImageWriter:
             # A shared ID would merge every export into one patient.
             "PatientID": f"drrsim-{study[-12:]}",
             "StudyInstanceUID": study,
+            "StudyID": "1",
             "StudyDate": f"{self._start:%Y%m%d}",
             "StudyTime": f"{self._start:%H%M%S}",
             "SamplesPerPixel": 1,
