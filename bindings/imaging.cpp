@@ -53,28 +53,33 @@ struct NoiseMapSettings {
   std::array<float, kGreyLevels> by_grey;
   Pair base;
   float maximum;
+  std::optional<float> center_share;
 
   void fill(NoiseMap& map) const {
     std::copy(by_grey.begin(), by_grey.end(), map.by_grey);
     map.base = {base[0], base[1]};
     map.maximum = maximum;
+    map.center_share = center_share.value_or(-1);
   }
 };
 
 // A degradation's settings, converted once and used for many launches.
 class NoiseModel {
  public:
-  NoiseModel(const NoiseMapSettings& probability, const NoiseMapSettings& amplitude, float beam_offset_sd_px,
-             const Pair& flat_radius_px, float diffuse_mean, float sharp_mean, float sharp_sd,
+  NoiseModel(const NoiseMapSettings& probability, const NoiseMapSettings& amplitude,
+             const Pair& beam_center_px, float beam_offset_sd_px, const Pair& flat_radius_px,
+             float diffuse_mean, float sharp_mean, float sharp_sd, float sharp_per_amplitude,
              float mist_share, const std::array<float, kDiffusionRadius + 1>& diffusion_weights,
              const std::array<float, kMistRadius + 1>& mist_weights) {
     probability.fill(settings_.probability);
     amplitude.fill(settings_.amplitude);
+    std::copy(beam_center_px.begin(), beam_center_px.end(), settings_.beam_center_px);
     settings_.beam_offset_sd_px = beam_offset_sd_px;
     settings_.flat_radius_px = {flat_radius_px[0], flat_radius_px[1]};
     settings_.diffuse_mean = diffuse_mean;
     settings_.sharp_mean = sharp_mean;
     settings_.sharp_sd = sharp_sd;
+    settings_.sharp_per_amplitude = sharp_per_amplitude;
     settings_.mist_share = mist_share;
     std::copy(diffusion_weights.begin(), diffusion_weights.end(), settings_.diffusion_weights);
     std::copy(mist_weights.begin(), mist_weights.end(), settings_.mist_weights);
@@ -96,6 +101,7 @@ class NoiseModel {
     }
     arguments.seed = seed;
     arguments.indices = launch.use_indices(indices);
+    for (float& offset_px : arguments.beam_center_px) offset_px *= scale;
     arguments.beam_offset_sd_px *= scale;
     arguments.flat_radius_px.low *= scale;
     arguments.flat_radius_px.high *= scale;
@@ -117,13 +123,14 @@ void bind_imaging(py::module_& module) {
   module.def("morphology", &morphology);
   module.def("tone", &tone);
   py::class_<NoiseMapSettings>(module, "NoiseMap")
-      .def(py::init<std::array<float, kGreyLevels>, Pair, float>());
+      .def(py::init<std::array<float, kGreyLevels>, Pair, float, std::optional<float>>());
   py::class_<NoiseModel>(module, "NoiseModel")
-      .def(py::init<const NoiseMapSettings&, const NoiseMapSettings&, float, const Pair&, float, float, float,
-                    float, const std::array<float, kDiffusionRadius + 1>&,
+      .def(py::init<const NoiseMapSettings&, const NoiseMapSettings&, const Pair&, float, const Pair&, float,
+                    float, float, float, float, const std::array<float, kDiffusionRadius + 1>&,
                     const std::array<float, kMistRadius + 1>&>(),
-           "probability"_a, "amplitude"_a, "beam_offset_sd_px"_a, "flat_radius_px"_a, "diffuse_mean"_a,
-           "sharp_mean"_a, "sharp_sd"_a, "mist_share"_a, "diffusion_weights"_a, "mist_weights"_a)
+           "probability"_a, "amplitude"_a, "beam_center_px"_a, "beam_offset_sd_px"_a, "flat_radius_px"_a,
+           "diffuse_mean"_a, "sharp_mean"_a, "sharp_sd"_a, "sharp_per_amplitude"_a, "mist_share"_a,
+           "diffusion_weights"_a, "mist_weights"_a)
       .def("degrade", &NoiseModel::apply<Kernel::degrade>)
       .def("noise_maps", &NoiseModel::apply<Kernel::noise_maps>);
 }

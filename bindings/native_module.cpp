@@ -52,6 +52,7 @@ py::dict layout() {
   DRRSIM_LAYOUT(MorphologyArguments, last)
   DRRSIM_LAYOUT(ToneArguments, window)
   DRRSIM_LAYOUT(DegradeArguments, mist_weights)
+  DRRSIM_LAYOUT(FlatPanelArguments, blur_weights)
   DRRSIM_LAYOUT(OccludeArguments, occluders)
   DRRSIM_LAYOUT(RelightArguments, lights)
   DRRSIM_LAYOUT(WarpArguments, is_float)
@@ -76,6 +77,7 @@ PYBIND11_MODULE(_native, module) {
   bind_deformation(module);
   bind_projection(module);
   bind_imaging(module);
+  bind_flat_panel(module);
   bind_augmentation(module);
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("run_on_cpu", &run_on_cpu);

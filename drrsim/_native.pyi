@@ -21,6 +21,8 @@ MAX_ELEMENT_PX: int
 DIFFUSION_RADIUS: int
 MIST_RADIUS: int
 SOFTEN_RADIUS: int
+SCATTER_CELLS: int
+PANEL_BLUR_RADIUS: int
 
 class Field:
     def __init__(self, center_px: tuple[float, float], radius_px: float | None, /) -> None: ...
@@ -77,18 +79,22 @@ class Grid:
     ) -> Launch: ...
 
 class NoiseMap:
-    def __init__(self, by_grey: _Table, base: tuple[float, float], maximum: float, /) -> None: ...
+    def __init__(
+        self, by_grey: _Table, base: tuple[float, float], maximum: float, center_share: float | None, /
+    ) -> None: ...
 
 class NoiseModel:
     def __init__(
         self,
         probability: NoiseMap,
         amplitude: NoiseMap,
+        beam_center_px: tuple[float, float],
         beam_offset_sd_px: float,
         flat_radius_px: tuple[float, float],
         diffuse_mean: float,
         sharp_mean: float,
         sharp_sd: float,
+        sharp_per_amplitude: float,
         mist_share: float,
         diffusion_weights: _Table,
         mist_weights: _Table,
@@ -126,6 +132,20 @@ def tone(
     measured_images: int,
     /,
 ) -> Launch: ...
+def flat_panel(
+    integral: _Capsule,
+    scatter: _Capsule,
+    result: _Capsule,
+    seed: int,
+    indices: _Capsule,
+    hardening: float,
+    scatter_gain: float,
+    scatter_weights: _Table,
+    blur_weights: _Table,
+    photons: float,
+    electronic_sd: float,
+    gives_integrals: bool,
+) -> list[Launch]: ...
 def occlude(integral: _Capsule, occluders: _Capsule, /) -> Launch: ...
 def relight(source: _Capsule, lights: _Capsule, result: _Capsule, field: Field, /) -> Launch: ...
 def warp(source: _Capsule, warps: _Capsule, result: _Capsule, dtype: str, /) -> Launch: ...

@@ -15,6 +15,10 @@ class BackendError(DrrsimError, RuntimeError):
     """A backend that this machine or process cannot run. The message names what is missing."""
 
 
+class Notice(UserWarning):
+    """Something that drrsim has done unasked, and that its user should know."""
+
+
 def require_extra(extra: str, user: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
         raise BackendError(f"{user} needs {' and '.join(missing)}; run: pip install 'drrsim[{extra}]'")

@@ -190,6 +190,7 @@ struct NoiseMap {
   float by_grey[kGreyLevels];  // Peaks at 1.
   Interval base;
   float maximum;
+  float center_share;  // The rise above the base at the beam, over that in the corner. Negative: the paper's.
 };
 
 struct DegradeArguments {
@@ -201,15 +202,37 @@ struct DegradeArguments {
   const uint64* indices;  // With the seed, each fixes one image's noise.
   NoiseMap probability;
   NoiseMap amplitude;
+  float beam_center_px[2];  // Right and down from the image's centre.
   float beam_offset_sd_px;
   Interval flat_radius_px;
   float diffuse_mean;
   float sharp_mean;
   float sharp_sd;
+  float sharp_per_amplitude;
   float mist_share;
   // Symmetric filters, from the centre outwards.
   float diffusion_weights[kDiffusionRadius + 1];
   float mist_weights[kMistRadius + 1];
+};
+
+// Scatter is smooth, so it is worked out on this many cells a side.
+constexpr int kScatterCells = 16;
+constexpr int kPanelBlurRadius = 6;
+
+struct FlatPanelArguments {
+  Panel panel;
+  const float* integral;
+  float* scatter;  // [count][kScatterCells][kScatterCells], in shares of the open beam.
+  float* result;
+  uint64 seed;
+  const uint64* indices;
+  float hardening;
+  float scatter_gain;
+  float scatter_weights[2][kScatterCells];  // Down and across, by the distance in cells.
+  float photons;                            // In a pixel of the open beam.
+  float electronic_sd;                      // In photons.
+  int gives_integrals;                      // Or else photons.
+  float blur_weights[2][kPanelBlurRadius + 1];
 };
 
 // The shadow of an ellipsoid, which adds `peak` to the line integral at its centre.
@@ -278,7 +301,9 @@ struct SoftenArguments {
   X(occlude, OccludeArguments)        \
   X(relight, RelightArguments)        \
   X(warp, WarpArguments)              \
-  X(soften, SoftenArguments)
+  X(soften, SoftenArguments)          \
+  X(scatter, FlatPanelArguments)      \
+  X(flat_panel, FlatPanelArguments)
 
 // These answer the host's questions, so they run there whatever the backend.
 #define DRRSIM_HOST_KERNELS(X) \

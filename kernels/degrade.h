@@ -9,12 +9,16 @@ namespace drrsim::DRRSIM_TARGET {
 
 enum RandomStream : uint32 { kPixelStream, kBeamStream, kBaseStream };
 
+// A noise map's level is base + by_grey · (at_beam + per_rise · rise).
+struct MapTerms {
+  Float base, at_beam, per_rise;
+};
+
 // What is drawn afresh for each image.
 struct Exposure {
   Float beam_row, beam_column;
   Float falloff;  // 1 / (2 σ_d²)
-  Float probability_base, probability_gain;
-  Float amplitude_base, amplitude_gain;
+  MapTerms probability, amplitude;
 };
 
 // Equation 6.
@@ -29,24 +33,25 @@ DRRSIM_INLINE Exposure draw_exposure(const DegradeArguments& arguments, int imag
   const RandomWords base = philox(arguments.seed, index, kBaseStream, splat(0u));
   Float right, down;
   normal_pair(beam.word[0], beam.word[1], right, down);
-  right *= arguments.beam_offset_sd_px;
-  down *= arguments.beam_offset_sd_px;
+  right = fma(right, splat(arguments.beam_offset_sd_px), splat(arguments.beam_center_px[0]));
+  down = fma(down, splat(arguments.beam_offset_sd_px), splat(arguments.beam_center_px[1]));
   const Float flat_radius = uniform(beam.word[2], arguments.flat_radius_px);
 
   Exposure exposure;
   exposure.beam_row = panel.center_row + down;
   exposure.beam_column = panel.center_column + right;
   exposure.falloff = 0.5f / (flat_radius * flat_radius);
-  exposure.probability_base = uniform(base.word[0], arguments.probability.base);
-  exposure.amplitude_base = uniform(base.word[1], arguments.amplitude.base);
   // A map reaches its maximum at the noisiest grey level in the corner farthest from the beam.
   const Float corner =
       radial_rise(exposure.falloff, panel.center_row + abs(down), panel.center_column + abs(right));
-  const auto gain = [&](const NoiseMap& map, Float least) {
-    return (map.maximum - least) / max(least + corner, splat(1e-12f));
+  const auto terms = [&](const NoiseMap& map, UInt word) {
+    const Float least = uniform(word, map.base), span = map.maximum - least;
+    const Float share =
+        map.center_share < 0 ? least / max(least + corner, splat(1e-12f)) : splat(map.center_share);
+    return MapTerms{least, span * share, span * (1.0f - share) / max(corner, splat(1e-12f))};
   };
-  exposure.probability_gain = gain(arguments.probability, exposure.probability_base);
-  exposure.amplitude_gain = gain(arguments.amplitude, exposure.amplitude_base);
+  exposure.probability = terms(arguments.probability, base.word[0]);
+  exposure.amplitude = terms(arguments.amplitude, base.word[1]);
   return exposure;
 }
 
@@ -72,11 +77,10 @@ DRRSIM_INLINE NoiseLevel noise_level(const Exposure& exposure, const GreyTables&
                                      Int column) {
   const Float rise =
       radial_rise(exposure.falloff, float(row) - exposure.beam_row, to_float(column) - exposure.beam_column);
-  const auto level = [&](const float* by_grey, Float base, Float gain) {
-    return fma(look_up<kGreyLevels>(by_grey, grey) * (base + rise), gain, base);
+  const auto level = [&](const float* by_grey, const MapTerms& terms) {
+    return fma(look_up<kGreyLevels>(by_grey, grey), fma(rise, terms.per_rise, terms.at_beam), terms.base);
   };
-  return {level(tables.probability, exposure.probability_base, exposure.probability_gain),
-          level(tables.amplitude, exposure.amplitude_base, exposure.amplitude_gain)};
+  return {level(tables.probability, exposure.probability), level(tables.amplitude, exposure.amplitude)};
 }
 
 template <int tile_px>
@@ -145,7 +149,9 @@ DRRSIM_INLINE void degrade_tile(const DegradeArguments& arguments, int index,
       Float diffuse, sharp;
       normal_pair(random[run].word[0], random[run].word[1], diffuse, sharp);
       diffuse = fma(diffuse, level[run].amplitude, splat(arguments.diffuse_mean));
-      sharp = fma(sharp, splat(arguments.sharp_sd), splat(arguments.sharp_mean));
+      const Float sharp_sd =
+          fma(level[run].amplitude, splat(arguments.sharp_per_amplitude), splat(arguments.sharp_sd));
+      sharp = fma(sharp, sharp_sd, splat(arguments.sharp_mean));
       const Mask is_noisy = uniform(random[run].word[2]) < level[run].probability;
       store(&scratch.diffuse[row][column], is_noisy ? diffuse : splat(0.0f));
       store(&scratch.noisy[row][column], to_float(grey[run]) + (is_noisy ? sharp : splat(0.0f)));

@@ -24,8 +24,9 @@ DRRSIM_INLINE Index reflect(Index index, int size) {
   return index < 0 ? ~index : index;
 }
 
-// The run of greys from column `start` of a line, mirrored at its ends, and the columns that they come from.
-DRRSIM_INLINE Int load_reflected(const uint8* line, int size, int start, Int& columns) {
+// The run of pixels from column `start` of a line, mirrored at its ends, and the columns that they come from.
+template <class Pixel>
+DRRSIM_INLINE auto load_reflected(const Pixel* line, int size, int start, Int& columns) {
   const bool is_inside = start >= 0 && start + kLanes <= size;
   columns = is_inside ? start + lane_index() : reflect(start + lane_index(), size);
   return is_inside ? load(line + start) : gather(line, columns);

@@ -1,4 +1,5 @@
 // From line integrals to the 8-bit image. One team handles one image.
+// NaN marks a hidden pixel, as behind a collimator blade: the window ignores it, and it comes out black.
 #pragma once
 
 #include "lanes.h"
@@ -54,12 +55,16 @@ DRRSIM_INLINE void select_ranks(const ToneArguments& arguments, const float* int
     const int prefix[kRanks] = {scratch.prefix[0], scratch.prefix[1], scratch.prefix[2], scratch.prefix[3]};
     for_each_run<1>(kRanks, kBins, [&](int which, int bin) { scratch.histograms[which][bin] = 0; });
     for_each_run(panel.rows, panel.columns, [&](int row, int column) {
-      const Int bits = to_bits(abs(load(integral + row * panel.columns + column, panel.columns - column)));
+      const Float value = load(integral + row * panel.columns + column, panel.columns - column);
+      // Noise can take air below zero.
+      const Int bits = to_bits(abs(max(value, splat(0.0f))));
       const Int known = bits >> unknown_bits;
       if (!any((known == prefix[0]) | (known == prefix[1]) | (known == prefix[2]) | (known == prefix[3]))) {
         return;
       }
-      const Mask counts = run_in_field(panel, row, column) & (column + lane_index() < panel.columns);
+      const Mask is_number = value == value;
+      const Mask counts =
+          is_number & run_in_field(panel, row, column) & (column + lane_index() < panel.columns);
       const Int digit = (bits >> shift) & ((1 << digit_bits) - 1);
       DRRSIM_UNROLL
       for (int which = 0; which < kRanks; ++which) {

@@ -2,8 +2,10 @@
 
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +24,7 @@ from drrsim.cli import (
     training,
 )
 from drrsim.cli.display import printable
-from drrsim.errors import DrrsimError
+from drrsim.errors import DrrsimError, Notice
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
@@ -70,10 +72,28 @@ def run_program() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. Whatever the user can mend is reported in one line."""
     try:
-        return app(arguments, prog_name="drrsim", standalone_mode=False) or 0
+        with _plain_notices():
+            return app(arguments, prog_name="drrsim", standalone_mode=False) or 0
     except typer.TyperException as error:
         cause, status = error.format_message(), error.exit_code
     except (DrrsimError, OSError, MemoryError) as error:
         cause, status = str(error) or "out of memory", 1
     print(f"error: {printable(cause)}", file=sys.stderr)
     return status
+
+
+@contextmanager
+def _plain_notices() -> Iterator[None]:
+    """Each once, and without the place in the code."""
+    usual, shown = warnings.showwarning, set[str]()
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
+        if category is not Notice:
+            usual(message, category, *rest, **options)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"note: {printable(message)}", file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=Notice):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -16,8 +16,8 @@ from drrsim.engine.renderer import METHODS
 from drrsim.engine.target import LabelOptions
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation
+from drrsim.fluoro.batches import MAX_SEED
 from drrsim.fluoro.colour import colourise
-from drrsim.fluoro.degradation import MAX_SEED
 from drrsim.geometry import Views
 from drrsim.io.output import Batch
 

@@ -13,7 +13,7 @@ from drrsim.anatomy import Patient
 from drrsim.arguments import finite, whole
 from drrsim.data.draws import SPLITS
 from drrsim.errors import InputError
-from drrsim.fluoro.degradation import MAX_SEED
+from drrsim.fluoro.batches import MAX_SEED
 from drrsim.io import load
 from drrsim.io.paths import PathName, existing
 

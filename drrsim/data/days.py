@@ -13,7 +13,7 @@ from drrsim.anatomy import Patient
 from drrsim.arguments import Floats
 from drrsim.data.draws import Draws, Purpose, between, in_unit_ball
 from drrsim.data.recipes import Recipe
-from drrsim.data.recipes.imaging import Noise, Vector
+from drrsim.data.recipes.profile import Profile, Vector
 from drrsim.data.recipes.variation import Breaths
 from drrsim.data.stored.manifest import describe_patient
 from drrsim.data.subjects import Subject
@@ -84,15 +84,23 @@ class Treatment:
     """Films one day through the given views, which are one pose."""
 
     def __init__(
-        self, recipe: Recipe, patient: Patient, day: Day, views: Views, noise: Noise | None, backend: Backend
+        self,
+        recipe: Recipe,
+        patient: Patient,
+        day: Day,
+        views: Views,
+        noise: Profile | None,
+        backend: Backend,
     ) -> None:
         if patient.target is None:
             raise InputError("there is no target to follow; load it with target= (--target)")
         self.rate_hz = recipe.motion.rate_hz if isinstance(recipe.motion, Breaths) else Breaths().rate_hz
-        plain = Recipe(task="forecasting", motion="breathing", render=recipe.render.model_dump())
+        plain = Recipe(
+            task="forecasting", motion="breathing", markers="keep", render=recipe.render.model_dump()
+        )
         self._subject = Subject(with_motion(patient, recipe.motion.model), plain, backend)
         self.day, self.setup, self._views, self._backend = day, self._subject.setup, views, backend
-        self._degradation = None if noise is None else noise.build().with_field_of(views)
+        self._device = noise and noise.device(views)
 
     @property
     def _amplitude_mm(self) -> float:
@@ -135,10 +143,10 @@ class Treatment:
             integral = subject.renderer(0).project(
                 repeated, [field for field in fields for _ in range(tubes)]
             )
-            images = toned(backend, backend.joined([resting, integral]), views, leading_images=tubes)[0][
-                tubes:
-            ]
-            if self._degradation is not None:
-                images = self._degradation(images, seed, start * tubes, backend=backend)
+            integral = backend.joined([resting, integral])
+            images = toned(backend, integral, views, leading_images=tubes)[0]
+            if self._device is not None:
+                numbers = np.append(np.arange(-tubes, 0), start * tubes + np.arange(len(repeated)))
+                images = self._device.images(backend, images, integral, seed, numbers, leading_images=tubes)
             offsets_mm = subject.locator.centroids_mm(fields) - self.setup.isocenter
-            yield backend.to_numpy(images).reshape(-1, tubes, *views.shape), offsets_mm
+            yield backend.to_numpy(images[tubes:]).reshape(-1, tubes, *views.shape), offsets_mm

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.arguments import Floats, one_of, whole
-from drrsim.fluoro.degradation import MAX_SEED
+from drrsim.fluoro.batches import MAX_SEED
 
 Numbers = NDArray[np.int64]
 
@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     STRAYING = 11
     SPARING = 12
     TRANSPLANT = 13
+    DECOYS = 14
 
 
 class Draws:

@@ -1,12 +1,12 @@
 """What makes trackers fail: the liver, megavoltage scatter, a full inhale, and a target that is not there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from drrsim.arguments import Floats
-from drrsim.data.draws import Draws, Numbers, Purpose, between, in_unit_ball
+from drrsim.data.draws import Draws, Numbers, Purpose, between, image_numbers, in_unit_ball
 from drrsim.data.recipes.variation import Absent, Astray, Failures, Liver
 from drrsim.data.subjects import Subject
 from drrsim.engine import Renderer
@@ -16,6 +16,9 @@ from drrsim.geometry import Views
 
 # The dome's top points this far from the head at most.
 _MOST_LEAN_DEG = 25
+
+_DECOYS, _DECOY_CHANCE, _DECOY_REACH_MM = 4, 0.7, 20
+_DECOY_RADII_MM, _DECOY_PEAKS = (0.6, 2.5), (0.2, 3)
 
 
 def livers(
@@ -44,6 +47,23 @@ def strayed(astray: Astray, draws: Draws, scenes: Numbers, shifts_mm: Floats) ->
     chance, distance, *direction = draws.uniform(Purpose.STRAYING, scenes, 4)
     far_mm = between(astray.shift_mm, distance)[:, None] * in_unit_ball(np.ones(len(scenes)), *direction)
     return np.where(chance[:, None] < astray.probability, far_mm, shifts_mm)
+
+
+def decoys(
+    draws: Draws, scenes: Numbers, subject: Subject, views: Views
+) -> Iterator[tuple[Floats, Floats, Floats]]:
+    """Markers' shadows at random places near the target, as `occlude` takes them, one marker after another.
+
+    Recorded frames will show the markers that the CT has lost, and a network must have learnt to ignore them.
+    """
+    count = len(views) // len(scenes)
+    shares = draws.uniform(Purpose.DECOYS, image_numbers(scenes, count), 6 * _DECOYS).reshape(_DECOYS, 6, -1)
+    (center_mm, radius_mm), pixel_mm = subject.resting_target, views.pixel_at_isocenter_mm()[:, None]
+    for chance, peak, *rest in shares:
+        offsets_mm = (2 * np.transpose(rest[:2]) - 1) * (radius_mm + _DECOY_REACH_MM)
+        radii_px = np.maximum(between(_DECOY_RADII_MM, np.transpose(rest[2:])) / pixel_mm, 0.75)
+        centers_px = np.nan_to_num(views.project(center_mm, subject.setup)) + offsets_mm / pixel_mm
+        yield centers_px, radii_px, between(_DECOY_PEAKS, peak) * (chance < _DECOY_CHANCE)
 
 
 def cast_transplanted(

@@ -87,7 +87,8 @@ class Shelf(Generic[Item]):
 class Sampler:
     """Makes a stream's samples on one backend. It keeps `spare_scenes` more than samples in order need.
 
-    `subjects` are those of another sampler, whose recipe prepares the same patients alike.
+    `subjects` are those of another sampler, whose recipe prepares the same patients alike. With
+    `gives_integrals`, samples have the layer `integral`.
     """
 
     def __init__(
@@ -97,17 +98,21 @@ class Sampler:
         cache_gib: float | None,
         spare_scenes: int = 0,
         subjects: Subjects | None = None,
+        gives_integrals: bool = False,
     ) -> None:
         recipe = stream.recipe
         self.backend, self._stream, self._lock = backend, stream, Lock()
         self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
-        self._studio, self._views_per_frame = Studio(recipe, stream.draws, backend), recipe.views_per_frame
+        self._device = recipe.degradation and recipe.degradation.device(recipe.build_imager().views())
+        shown = {"clean": recipe.task == "restoration", "integral": gives_integrals}
+        self._hidden = {name for name, is_shown in shown.items() if not is_shown}
+        keeps_integrals = gives_integrals or bool(self._device and self._device.reads_integrals)
+        self._studio = Studio(recipe, stream.draws, backend, keeps_integrals)
+        self._views_per_frame = recipe.views_per_frame
         self._panel, _ = self._studio.pose(np.arange(_TRIAL_POSES))
         self.subjects: Subjects = subjects or Subjects(stream.cohort, recipe, backend, self._panel, cache_gib)
         for place in filter(stream.cohort.is_in_memory, range(len(stream.cohort))):
             self.subjects.open(place)
-        noise = recipe.degradation
-        self._degradation = None if noise is None else noise.build().with_field_of(self._panel)
         pixels = _PIXELS_AT_ONCE * (1 if backend.name == "cpu" else _GPU_FACTOR)
         self.efficient_count = min(max(pixels // recipe.pixels_per_sample, 1), _MOST_AT_ONCE)
         """How many samples are best made in one call."""
@@ -136,7 +141,7 @@ class Sampler:
         runs = [slice(first, first + channels) for first in (origins.frame * self._views_per_frame).tolist()]
         sources = {"image": [take.image for take in takes]}
         for name in takes[0].scene.layers:
-            if name != "clean" or recipe.task == "restoration":
+            if name not in self._hidden:
                 sources[name] = [take.scene.layers[name] for take in takes]
         layers = {
             name: self.backend.joined([images[run] for images, run in zip(arrays, runs, strict=True)])
@@ -165,16 +170,38 @@ class Sampler:
         settings, draws = self._stream.recipe.failures, self._stream.draws
         scenes = self._scenes.fetch(self.schedule.scenes(takes), self._shoot)
         images = self.backend.joined([scene.layers["clean"] for scene in scenes])
-        count = len(images) // len(takes)
-        if settings.scatter.probability or settings.inhale.probability:
+        count, backend, device = len(images) // len(takes), self.backend, self._device
+
+        def lit(images: Array) -> Array:
+            if not settings.scatter.probability and not settings.inhale.probability:
+                return images
             lights = failures.lights(settings, draws, takes, np.array([scene.inhale for scene in scenes]))
-            images = relit(
-                self.backend, images, self._panel, *(part.repeat(self._views_per_frame) for part in lights)
+            return relit(
+                backend, images, self._panel, *(part.repeat(self._views_per_frame) for part in lights)
             )
-        degraded, share = images, self._stream.recipe.degraded_share
-        if self._degradation is not None:
-            keys = draws.key(Purpose.DEGRADATION), image_numbers(takes, count)
-            degraded = self._degradation(images, *keys, backend=self.backend)
+
+        degraded = images = lit(images)
+        if device is not None:
+            integrals = (
+                backend.joined([one.layers["integral"] for one in scenes]) if device.reads_integrals else None
+            )
+            seed, numbers = draws.key(Purpose.DEGRADATION), image_numbers(takes, count)
+            # Each sequence keeps the window of its own first frame.
+            step = count if count > self._views_per_frame else len(images)
+            parts = [
+                device.images(
+                    backend,
+                    images[run],
+                    None if integrals is None else integrals[run],
+                    seed,
+                    numbers[run],
+                    leading_images=self._views_per_frame if count > self._views_per_frame else None,
+                )
+                for run in (slice(first, first + step) for first in range(0, len(images), step))
+            ]
+            degraded = backend.joined(parts) if parts[1:] else parts[0]
+            degraded = lit(degraded) if device.reads_integrals else degraded
+        share = self._stream.recipe.degraded_share
         chances = draws.uniform(Purpose.SPARING, takes, 1)[0] if share < 1 else np.zeros(len(takes))
         for place, (number, scene) in enumerate(zip(takes.tolist(), scenes, strict=True)):
             shown = degraded if chances[place] < share else images

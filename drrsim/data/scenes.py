@@ -26,7 +26,7 @@ class Scene:
     layers: dict[str, Array]
     """`[frames × views, H, W]` on the device, the view varying fastest: `clean`, `label`, `thickness`.
 
-    Structures add `label 1`, `thickness 1` and so on.
+    Structures add `label 1`, `thickness 1` and so on, and a flat panel needs `integral`.
     """
     facts: np.void
     target_mm: Floats
@@ -35,8 +35,9 @@ class Scene:
 
 
 class Studio:
-    def __init__(self, recipe: Recipe, draws: Draws, backend: Backend) -> None:
+    def __init__(self, recipe: Recipe, draws: Draws, backend: Backend, keeps_integrals: bool) -> None:
         self._recipe, self._draws, self._backend = recipe, draws, backend
+        self._keeps_integrals = keeps_integrals
         self._imager, self._views_per_frame = recipe.build_imager(), recipe.views_per_frame
         self.facts_dtype = np.dtype(
             [
@@ -137,9 +138,14 @@ class Studio:
             occlude(
                 self._backend, integral, centers_px, radii_px, water_mm * renderer.attenuation.water_per_mm
             )
+        if subject.marker_count(phase):
+            for shadows in failures.decoys(self._draws, scenes, subject, posed):
+                occlude(self._backend, integral, *(values[of_image] for values in shadows))
         # A sequence keeps its first frame's window, so that no frame tells of a later one.
         clean, _ = toned(self._backend, integral, views, leading_images=len(posed))
-        return {"clean": clean, **layers}, target_mm
+        return {"clean": clean, **layers} | (
+            {"integral": integral} if self._keeps_integrals else {}
+        ), target_mm
 
     def _facts(self, subject: Subject, views: Views) -> np.ndarray:
         per_frame = self._views_per_frame

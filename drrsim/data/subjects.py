@@ -19,10 +19,11 @@ from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.engine.locator import Locator
 from drrsim.engine.target import LabelOptions
-from drrsim.errors import InputError
+from drrsim.errors import InputError, Notice
 from drrsim.geometry import Setup, Views
 from drrsim.motion import Breathing, build
 from drrsim.phantoms import interpolate_slices
+from drrsim.phantoms.unmarking import without_markers
 
 _LEAST_SHARE_IN_VIEW = 0.5
 _USUAL_SHARE_OF_MEMORY = 0.25
@@ -40,6 +41,7 @@ class Subject:
         self.held, self._recipe, self._backend = patient, recipe, backend
         self.setup = Setup(patient.isocenter.copy(), patient.position)
         self._renderers: dict[int, Renderer] = {}
+        self._marker_counts: dict[int, int] = {}
 
     @cached_property
     def patient(self) -> Patient:
@@ -67,6 +69,17 @@ class Subject:
         if phase not in self._renderers:
             render, patient = self._recipe.render, self.patient
             patient = patient.phase(phase) if self.phase_count > 1 else patient
+            if self._recipe.markers == "remove" and patient.target is not None:
+                ct, count = without_markers(patient.ct, patient.target)
+                if count:
+                    self._marker_counts[phase] = count
+                    patient = patient.replace(ct=ct, phases=None)
+                    warnings.warn(
+                        f"removed {count} marker{'s' * (count > 1)} near the target from "
+                        "the CT, so that no network follows them; the recipe's 'markers: keep' leaves them in",
+                        Notice,
+                        stacklevel=1,
+                    )
             if not self._recipe.has_labels:
                 patient = patient.replace(target=None)
             elif patient.target is None:
@@ -81,6 +94,11 @@ class Subject:
                 antialias=render.antialias,
             )
         return self._renderers[phase]
+
+    def marker_count(self, phase: int = 0) -> int:
+        """How many have been taken out of that phase."""
+        self.renderer(phase)
+        return self._marker_counts.get(phase, 0)
 
     @cached_property
     def breathing(self) -> Breathing:

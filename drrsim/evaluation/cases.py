@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort
 from drrsim.data.draws import Draws, Numbers, Purpose
-from drrsim.data.recipes.imaging import Noise
 from drrsim.data.recipes.variation import Scans
 from drrsim.data.samples import Sampler, Samples, Stream
 from drrsim.data.stored.manifest import describe_patient
@@ -87,7 +86,7 @@ class Cases:
         self._sampler = Sampler(Stream.of(self.recipe, cohort, seed, "test"), backend, None)
         self.subjects, self._draws, self._host = self._sampler.subjects, Draws(seed, "test"), CpuBackend()
         noise = run.recipe.changed(degradation=degrade).degradation if degrade else run.recipe.degradation
-        self.noise = noise or Noise()
+        self.noise = noise or Profile()
         self._degradation = _louder(self.noise.build(), noise_scale).with_field_of(run.imager)
         self.noise_scale = noise_scale
         self.voxels_sha256: dict[int, str] = {}

@@ -1,38 +1,42 @@
 """Yan et al.'s model of fluoroscopic noise and blur."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from drrsim import _native
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.engine.backends import Array, Backend
-from drrsim.engine.backends.arrays import apply_where_stored, dtype_name
+from drrsim.engine.backends.arrays import apply_where_stored
 from drrsim.errors import InputError
 from drrsim.fluoro import synctrax
-from drrsim.fluoro.gaussian import gaussian_weights, widest_sigma_px
+from drrsim.fluoro.batches import MAX_SEED, batch_shape, noise_indices
+from drrsim.fluoro.flat_panel import FlatPanel
+from drrsim.fluoro.gaussian import checked_weights
 from drrsim.geometry import Imager, Views
-from drrsim.geometry.views import image_shape
 
 # The beam's offset, the flat radius and the field are in pixels of an image with this shorter side.
 REFERENCE_PX = 256
-MAX_SEED = 2**64 - 1
+FLAT_PANEL = "flat-panel"
 
 
 @dataclass(frozen=True, eq=False)
 class NoiseMap:
     """A noise level for each pixel. It rises from a base, drawn for each image from the range `base`, to
     `maximum` at the peak of `by_grey` (256 values) in the corner farthest from the beam.
+
+    At the beam it rises only by `center_share` of that. By default this is Yan et al.'s, which the base sets.
     """
 
     base: tuple[float, float]
     maximum: float
     by_grey: Floats = field(default_factory=lambda: np.ones(256), repr=False)
+    center_share: float | None = None
 
     def __post_init__(self) -> None:
         curve = finite("by_grey", self.by_grey, (256,))
@@ -42,8 +46,13 @@ class NoiseMap:
         if not 0 <= low <= high <= finite("maximum", self.maximum, ()):
             raise InputError(f"a noise map needs 0 ≤ base ≤ maximum, not {self.base} and {self.maximum}")
 
+        if self.center_share is not None and finite("center_share", self.center_share, ()) < 0:
+            raise InputError(f"center_share must not be negative, but is {self.center_share}")
+
     def to_native(self) -> _native.NoiseMap:
-        return _native.NoiseMap(self.by_grey / np.max(self.by_grey), self.base, self.maximum)
+        return _native.NoiseMap(
+            self.by_grey / np.max(self.by_grey), self.base, self.maximum, self.center_share
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +75,22 @@ class Degradation:
     beam_offset_sd_px: float = math.sqrt(30)
     flat_radius_px: tuple[float, float] = (103.0, 113.0)
     field_radius_px: float | None = 124.0
+    sharp_per_amplitude: float = 0.0
+    """The sharp layer's deviation is `sharp_sd` and this much of the amplitude."""
+    beam_center_px: tuple[float, float] = (0.0, 0.0)
+    """Right and down from the image's centre."""
 
     def __post_init__(self) -> None:
-        for name in ("diffuse_mean", "sharp_mean", "sharp_sd", "beam_offset_sd_px", "mist_share"):
+        for name in (
+            "diffuse_mean",
+            "sharp_mean",
+            "sharp_sd",
+            "sharp_per_amplitude",
+            "beam_offset_sd_px",
+            "mist_share",
+        ):
             finite(name, getattr(self, name), ())
+        finite("beam_center_px", self.beam_center_px, (2,))
         positive("flat_radius_px", self.flat_radius_px, (2,))
         if self.field_radius_px is not None:
             positive("field_radius_px", self.field_radius_px, ())
@@ -78,9 +99,20 @@ class Degradation:
         _ = self._model  # Checks the blurs now, not at the first image.
 
     @classmethod
-    def preset(cls, name: str) -> "Degradation":
-        """`synctrax` is Yan et al.'s model, and `gaussian` the uniform noise that they compare it with."""
-        return cls(**_PRESETS[one_of("degradation", name, _PRESETS)])
+    def preset(cls, name: str) -> Any:
+        """`synctrax` is Yan et al.'s model, and `gaussian` the uniform noise that they compare it with.
+
+        `flat-panel` is a `FlatPanel`, which takes line integrals.
+        """
+        name = one_of("degradation", name, PRESETS)
+        return FlatPanel() if name == FLAT_PANEL else cls(**_PRESETS[name])
+
+    @classmethod
+    def calibrate(cls, frames: "Sequence[ArrayLike] | ArrayLike") -> "Degradation":
+        """The noise of a device, from its frames of a still phantom: uint8 or uint16, or floats in 0 … 1."""
+        from drrsim.fluoro.calibration import calibrate_intensifier
+
+        return calibrate_intensifier(frames).degradation
 
     def with_field_of(self, imager: Imager | Views) -> "Degradation":
         """The same noise inside this imager's field, so that it blacks out nothing that has a label."""
@@ -110,16 +142,18 @@ class Degradation:
         return _native.NoiseModel(
             probability=self.probability.to_native(),
             amplitude=self.amplitude.to_native(),
+            beam_center_px=self.beam_center_px,
+            sharp_per_amplitude=self.sharp_per_amplitude,
             beam_offset_sd_px=self.beam_offset_sd_px,
             flat_radius_px=self.flat_radius_px,
             diffuse_mean=self.diffuse_mean,
             sharp_mean=self.sharp_mean,
             sharp_sd=self.sharp_sd,
             mist_share=self.mist_share,
-            diffusion_weights=_gaussian(
+            diffusion_weights=checked_weights(
                 "diffusion_sigma_px", self.diffusion_sigma_px, _native.DIFFUSION_RADIUS
             ),
-            mist_weights=_gaussian("mist_sigma_px", self.mist_sigma_px, _native.MIST_RADIUS),
+            mist_weights=checked_weights("mist_sigma_px", self.mist_sigma_px, _native.MIST_RADIUS),
         )
 
     def _apply(
@@ -132,9 +166,9 @@ class Degradation:
         first_index: ArrayLike,
         backend: Backend | None,
     ) -> Array:
-        count, rows, columns = _batch_shape(images)
+        count, rows, columns = batch_shape(images, "images", "uint8")
         seed = whole("seed", seed, 0, MAX_SEED)
-        indices = _indices(first_index, count)
+        indices = noise_indices(first_index, count)
         scale = min(rows, columns) / REFERENCE_PX
         radius_px = None if self.field_radius_px is None else self.field_radius_px * scale
         circle = _native.Field(((columns - 1) / 2, (rows - 1) / 2), radius_px)
@@ -146,31 +180,6 @@ class Degradation:
             return result
 
         return apply_where_stored(run, images, backend)
-
-
-def _batch_shape(images: Array) -> tuple[int, int, int]:
-    shape, dtype = tuple(getattr(images, "shape", ())), dtype_name(images)
-    if len(shape) != 3 or not all(shape) or dtype != "uint8":
-        raise InputError(f"images must be a uint8 array [N, H, W], not {dtype} of shape {shape}")
-    return (shape[0], *image_shape(shape[1:]))
-
-
-def _gaussian(name: str, sigma_px: float, most_radius: int) -> Floats:
-    sigma = float(positive(name, sigma_px, ()))
-    if sigma >= widest_sigma_px(most_radius):
-        raise InputError(f"{name} must be below {widest_sigma_px(most_radius):g}, not {sigma:g}")
-    return gaussian_weights(sigma, most_radius)
-
-
-def _indices(first_index: ArrayLike, count: int) -> NDArray[np.int64]:
-    """Their bits are what counts, so those from 2⁶³ on pass as negative."""
-    if not np.ndim(first_index):
-        first = np.uint64(whole("first_index", first_index, 0, MAX_SEED - count))
-        return (first + np.arange(count, dtype=np.uint64)).view(np.int64)
-    indices = np.asarray(first_index)
-    if indices.shape != (count,) or indices.dtype.kind not in "iu":
-        raise InputError(f"first_index must be a whole number, or one for each of the {count:,} images")
-    return indices.astype(np.int64)
 
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -189,3 +198,4 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "sharp_sd": 2.98,
     },
 }
+PRESETS = (*_PRESETS, FLAT_PANEL)

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.arguments import Floats
+from drrsim.arguments import Floats, finite
+from drrsim.errors import InputError
 
 # Blurs are cut at this many standard deviations, as SciPy's are.
 _TRUNCATE = 4
@@ -19,3 +20,12 @@ def gaussian_weights(sigma_px: ArrayLike, radius_px: int) -> Floats:
     sigma, steps = np.maximum(sigma_px, 1e-3)[..., None], np.arange(radius_px + 1)
     weights = np.exp(-0.5 * (steps / sigma) ** 2) * (steps <= _TRUNCATE * sigma + 0.5)
     return weights / (2 * weights.sum(axis=-1, keepdims=True) - weights[..., :1])
+
+
+def checked_weights(name: str, sigma_px: ArrayLike, radius_px: int) -> Floats:
+    widths_px = finite(name, sigma_px)
+    if not 0 <= widths_px.min() <= widths_px.max() < widest_sigma_px(radius_px):
+        raise InputError(
+            f"{name} must be from 0 to below {widest_sigma_px(radius_px):g} pixels, not {widths_px.max():g}"
+        )
+    return gaussian_weights(widths_px, radius_px)

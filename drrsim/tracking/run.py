@@ -21,6 +21,7 @@ from drrsim.data.stored.manifest import describe_patient, scan_hashes
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup
 from drrsim.io.paths import PathName, existing, reading
+from drrsim.tracking.depth import Spread
 from drrsim.tracking.scales import Scale
 
 FORMAT, FORMAT_VERSION = "drrsim run", 1
@@ -50,6 +51,10 @@ class PatientRecord(_Record):
     phantom: str | None = None
     scale: Scale | None = None
     """For a forecasting network."""
+    spread: Spread | None = None
+    """For a tracker with one tube."""
+    markers: int = 0
+    """How many were taken out of the CT."""
     scans_sha256: list[str] = Field(default_factory=list)
 
     @classmethod

@@ -28,6 +28,7 @@ from drrsim.errors import InputError
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, reading
 from drrsim.progress import Progress
+from drrsim.tracking.depth import Spread
 from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Reach, Run
 from drrsim.tracking.scales import Scale
 from drrsim.training.curves import draw_curves, scores_in
@@ -162,8 +163,8 @@ def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
 def check_network(recipe: Recipe) -> None:
     assert recipe.training is not None
     tubes = len(recipe.build_imager().tubes)
-    if recipe.has_labels and tubes < 2:
-        raise InputError("a position needs an imager with two tubes or more, such as orthogonal or synctrax")
+    if recipe.training.network == "resnet50" and tubes < 2:
+        raise InputError("resnet50 needs an imager with two tubes or more, such as orthogonal or synctrax")
     if recipe.task == "forecasting" and tubes > 1:
         raise InputError("a forecasting network reads one tube; choose it with tubes")
     with torch.device("meta"):
@@ -233,8 +234,13 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
 
 def _record(shop: Workshop, recipe: Recipe, number: int, subject: Subject) -> PatientRecord:
     record = PatientRecord.of(number, subject.held, shop.phantoms.get(number))
+    lacks_depth = recipe.has_labels and len(recipe.build_imager().tubes) == 1
     return record.model_copy(
-        update={"scale": Scale.of(subject.breathing) if recipe.task == "forecasting" else None}
+        update={
+            "scale": Scale.of(subject.breathing) if recipe.task == "forecasting" else None,
+            "spread": Spread.of(subject.breathing) if lacks_depth else None,
+            "markers": subject.marker_count(),
+        }
     )
 
 

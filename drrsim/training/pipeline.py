@@ -24,7 +24,7 @@ from drrsim.training.folders import RUN_FILES, clear_run, copy_run
 from drrsim.training.lesson import Watcher
 
 # The stages of a pipeline see the same images.
-_SHARED_SETTINGS = ("imager", "size_px", "pose", "motion", "render")
+_SHARED_SETTINGS = ("imager", "size_px", "pose", "motion", "markers", "render")
 # A regressor of masks sees no image itself, so what its recipe says of images is for its masker.
 _MASKER_SETTINGS = ("label", "failures", "degradation", "degraded_share", "augmentation")
 

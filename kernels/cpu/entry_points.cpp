@@ -3,6 +3,7 @@
 #include "../augment.h"
 #include "../compose.h"
 #include "../degrade.h"
+#include "../flat_panel.h"
 #include "../morphology.h"
 #include "../tone.h"
 #include "kernel_table.h"
@@ -57,6 +58,8 @@ constexpr auto occlude_entry =
 constexpr auto relight_entry = kEntry<whole_image, relight_image>;
 constexpr auto warp_entry = kEntry<image_tiles, without_scratch<WarpArguments, warp_tile<kImageTilePx>>>;
 constexpr auto soften_entry = kEntry<image_tiles, soften_tile<kImageTilePx>>;
+constexpr auto scatter_entry = kEntry<whole_image, scatter_image>;
+constexpr auto flat_panel_entry = kEntry<image_tiles, expose_tile<kImageTilePx>>;
 
 }  // namespace
 

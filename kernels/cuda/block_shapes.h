@@ -31,5 +31,7 @@ constexpr BlockShape occlude_shape{32, 256};
 constexpr BlockShape relight_shape = tone_shape;
 constexpr BlockShape warp_shape{32, 256};
 constexpr BlockShape soften_shape{32, 256};
+constexpr BlockShape scatter_shape{kMaxSide, kScatterCells * kScatterCells};
+constexpr BlockShape flat_panel_shape{32, 256};
 
 }  // namespace drrsim::cuda

@@ -5,6 +5,7 @@
 #include "../augment.h"
 #include "../compose.h"
 #include "../degrade.h"
+#include "../flat_panel.h"
 #include "../morphology.h"
 #include "../tone.h"
 #include "project.cuh"
@@ -67,6 +68,16 @@ DRRSIM_ENTRY_POINT(warp, WarpArguments) { warp_tile<warp_shape.tile_px>(argument
 DRRSIM_ENTRY_POINT(soften, SoftenArguments) {
   __shared__ SoftenScratch<soften_shape.tile_px> scratch;
   soften_tile(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(scatter, FlatPanelArguments) {
+  __shared__ ScatterScratch scratch;
+  scatter_image(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(flat_panel, FlatPanelArguments) {
+  __shared__ FlatPanelScratch<flat_panel_shape.tile_px> scratch;
+  expose_tile(arguments, blockIdx.x, scratch);
 }
 
 }  // namespace drrsim::cuda

@@ -13,7 +13,17 @@ MEMORY_BYTES = 8 << 30
 RUBBISH = 77
 _RAY_CASTERS = [f"{shape}{rule}" for shape in ("", "bent_") for rule in ("trilinear", "siddon", "target")]
 _AUGMENTERS = ("occlude", "relight", "warp", "soften")
-ENTRY_POINTS = (*_RAY_CASTERS, "compose", "morphology", "tone", "degrade", "noise_maps", *_AUGMENTERS)
+ENTRY_POINTS = (
+    *_RAY_CASTERS,
+    "compose",
+    "morphology",
+    "tone",
+    "degrade",
+    "noise_maps",
+    *_AUGMENTERS,
+    "scatter",
+    "flat_panel",
+)
 
 
 class EmulatedCuda(CudaBackend):

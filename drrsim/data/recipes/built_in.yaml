@@ -57,6 +57,20 @@ tracker:
     batch_size: 8
 
 # For patients that it has never seen, who differ more from each other than a breath deforms one of them.
+tracker-arc:
+  base: tracker
+  imager: truebeam
+  size_px: [192, 256]
+  pose: {gantry_deg: [0, 360]}
+  # Training and tracking window the same crop.
+  failures: {scatter: {probability: 0.3, brightness: [0.85, 1.1], contrast: [0.7, 1]}}
+  degradation: flat-panel
+  degraded_share: 0.9
+  augmentation: {noise_probability: 0.2}
+  reuse: 3
+  training: {batch_size: 16, steps: 30000}
+  tracking: {min_presence: 0.9}
+
 tracker-cohort:
   base: tracker
   imager: synctrax

@@ -1,6 +1,6 @@
 """The parts of a recipe that say how an image is taken."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -13,7 +13,6 @@ from drrsim.data.recipes.fields import Pair, Section, WholePair, named
 from drrsim.engine import METHODS
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.errors import InputError
-from drrsim.fluoro import Degradation, NoiseMap
 from drrsim.geometry import Imager
 
 Vector = tuple[float, float, float]
@@ -129,50 +128,3 @@ class Label(Section):
         if self.threshold_mm is not None and self.threshold_voxels is not None:
             raise InputError("give threshold_mm or threshold_voxels, and set the other to null")
         return self
-
-
-class NoiseLevel(Section):
-    base: Pair | None = None
-    maximum: float | None = None
-    by_grey: tuple[float, ...] | None = None
-
-    @classmethod
-    def spelt_out(cls, given: Any) -> Any:
-        return vars(given) if isinstance(given, NoiseMap) else given
-
-
-class Noise(Section):
-    """A `Degradation`: a preset, and the fields that differ from it. The field's radius is the imager's."""
-
-    preset: str = "synctrax"
-    """synctrax or gaussian; any field of Degradation may follow"""
-    probability: NoiseLevel | None = None
-    amplitude: NoiseLevel | None = None
-    diffuse_mean: float | None = None
-    sharp_mean: float | None = None
-    sharp_sd: float | None = None
-    diffusion_sigma_px: float | None = None
-    mist_sigma_px: float | None = None
-    mist_share: float | None = None
-    beam_offset_sd_px: float | None = None
-    flat_radius_px: Pair | None = None
-
-    @classmethod
-    def spelt_out(cls, given: Any) -> Any:
-        if isinstance(given, Degradation):
-            return {
-                one.name: getattr(given, one.name) for one in fields(given) if one.name in cls.model_fields
-            }
-        return {"preset": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _is_a_degradation(self) -> Self:
-        self.build()
-        return self
-
-    def build(self) -> Degradation:
-        preset = Degradation.preset(self.preset)
-        changes = self.model_dump(exclude={"preset"}, exclude_none=True)
-        for name in changes.keys() & {"probability", "amplitude"}:
-            changes[name] = replace(getattr(preset, name), **changes[name])
-        return replace(preset, **changes)

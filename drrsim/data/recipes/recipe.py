@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from importlib.resources import files
 from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
@@ -10,8 +11,9 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 from drrsim.data.recipes import text
 from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.fields import Section, WholePair, explained, named
-from drrsim.data.recipes.imaging import ImagerChoice, Label, Noise, Pose, Render
+from drrsim.data.recipes.imaging import ImagerChoice, Label, Pose, Render
 from drrsim.data.recipes.learning import TASKS_BY_NETWORK, Tracking, Training
+from drrsim.data.recipes.profile import Profile, names_file
 from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Probability, Scans
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
@@ -62,13 +64,15 @@ class Recipe(Section):
     motion: Motion = Scans()
     forecast: Forecast | None = None
     """for forecasting only"""
+    markers: Annotated[str, named("markers", ("remove", "keep"))] = "remove"
+    """or keep: what becomes of fiducial markers near the target, which a network would otherwise follow"""
     render: Render = Render()
     label: Label = Label()
     failures: Failures = Failures()
     degradation: Annotated[
-        Noise | None, BeforeValidator(lambda given: None if str(given).casefold() == "none" else given)
+        Profile | None, BeforeValidator(lambda given: None if str(given).casefold() == "none" else given)
     ] = None
-    """null for clean images"""
+    """a preset or a profile's file; null for clean images"""
     degraded_share: Probability = 1
     """of the samples; the others stay clean"""
     augmentation: Augmentation = Augmentation()
@@ -106,6 +110,8 @@ class Recipe(Section):
             return _built_in(recipe)
         path = existing(recipe)
         settings = text.read(path)
+        if isinstance(name := settings.get("degradation"), str) and names_file(name):
+            settings["degradation"] = path.parent / Path(name).expanduser()
         try:
             return _from_text(settings)
         except InputError as error:
@@ -197,8 +203,8 @@ class Recipe(Section):
         self._is_a_size(imager.shape)
         # Refuses gantry angles for an imager that is fixed in the room.
         imager.views(gantry=self.pose.gantry_deg)
-        if self.task == "regression" and len(imager.tubes) < 2:
-            raise InputError("regression needs an imager with two tubes or more, such as orthogonal")
+        if self.degradation is not None:
+            self.degradation.device(imager.views())
         if self.task == "restoration" and self.degradation is None:
             raise InputError("restoration needs a degradation, such as synctrax")
         if not self.has_labels and self.label != Label():

@@ -1,4 +1,4 @@
-"""Recipes as YAML 1.2, in which 0:45:5 is no number and a key given twice is an error."""
+"""Recipes and profiles as YAML 1.2, in which 0:45:5 is no number and a key given twice is an error."""
 
 import io
 import os
@@ -54,13 +54,13 @@ def parse(content: bytes) -> Any:
     return reader.load(content)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, kind: str = "recipe", example: str = "base: segmentation") -> dict[str, Any]:
     if path.is_dir():
-        raise InputError(f"{path} is a folder, and a recipe is a YAML file or a built-in name")
+        raise InputError(f"{path} is a folder, and a {kind} is a YAML file or a built-in name")
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is too large for a recipe, which has at most {MAX_BYTES:,} bytes")
+        raise InputError(f"{path} is too large for a {kind}, which has at most {MAX_BYTES:,} bytes")
     try:
         settings = parse(content)
         # Aliases can make a few lines stand for billions of values.
@@ -69,17 +69,17 @@ def read(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or " ".join(str(error).split())
         place = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"cannot read the recipe {path}{place}: {cause[:200]}") from None
+        raise InputError(f"cannot read the {kind} {path}{place}: {cause[:200]}") from None
     if not isinstance(settings, dict) or not settings:
-        raise InputError(f"{path} holds no recipe, which is lines such as 'base: segmentation'")
+        raise InputError(f"{path} holds no {kind}, which is lines such as '{example}'")
     return {str(key): value for key, value in settings.items()}
 
 
-def printed(recipe: BaseModel) -> str:
+def printed(recipe: BaseModel, is_sparse: bool = False) -> str:
     writer, text = YAML(), io.StringIO()
     writer.width = 120
     writer.Representer = _Representer
-    writer.dump(_commented(recipe), text)
+    writer.dump(_commented(recipe, is_sparse), text)
     return text.getvalue()
 
 

@@ -1,0 +1,43 @@
+"""Either kind of degradation, from a render to the 8-bit images that a network reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from drrsim.engine.backends import Array, Backend
+from drrsim.engine.tone import toned
+from drrsim.fluoro.degradation import Degradation
+from drrsim.fluoro.flat_panel import FlatPanel
+from drrsim.geometry import Views
+
+
+@dataclass(frozen=True)
+class Device:
+    """`views` gives the images' pixels and field. With `renormalises`, an intensifier's noisy images are
+    windowed again, as its recorded frames will be. A flat panel's always are.
+    """
+
+    degradation: Degradation | FlatPanel
+    views: Views
+    renormalises: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degradation", self.degradation.with_field_of(self.views))
+
+    @property
+    def reads_integrals(self) -> bool:
+        return isinstance(self.degradation, FlatPanel)
+
+    def images(
+        self, backend: Backend, clean: Array, integrals: Array, seed: int, indices: ArrayLike, **window: Any
+    ) -> Array:
+        """It reads only one of `clean` and `integrals`. `window` is for `toned`."""
+        noisy = self.degradation(integrals if self.reads_integrals else clean, seed, indices, backend=backend)
+        if self.reads_integrals:
+            return toned(backend, noisy, self.views, **window)[0]
+        return (
+            toned(backend, 1 - backend.divided(noisy, 255), self.views, **window)[0]
+            if self.renormalises
+            else noisy
+        )
