@@ -132,20 +132,22 @@ def tone(
     measured_images: int,
     /,
 ) -> Launch: ...
+def scatter(
+    integral: _Capsule, cells: _Capsule, hardening: float, gain: float, weights: _Table, /
+) -> Launch: ...
 def flat_panel(
     integral: _Capsule,
-    scatter: _Capsule,
+    cells: _Capsule,
     result: _Capsule,
     seed: int,
     indices: _Capsule,
     hardening: float,
-    scatter_gain: float,
-    scatter_weights: _Table,
+    cell_from_px: _Table,
     blur_weights: _Table,
     photons: float,
     electronic_sd: float,
     gives_integrals: bool,
-) -> list[Launch]: ...
+) -> Launch: ...
 def occlude(integral: _Capsule, occluders: _Capsule, /) -> Launch: ...
 def relight(source: _Capsule, lights: _Capsule, result: _Capsule, field: Field, /) -> Launch: ...
 def warp(source: _Capsule, warps: _Capsule, result: _Capsule, dtype: str, /) -> Launch: ...

@@ -229,6 +229,7 @@ struct FlatPanelArguments {
   float hardening;
   float scatter_gain;
   float scatter_weights[2][kScatterCells];  // Down and across, by the distance in cells.
+  float cell_from_px[2][2];                 // Down and across, a slope and an offset.
   float photons;                            // In a pixel of the open beam.
   float electronic_sd;                      // In photons.
   int gives_integrals;                      // Or else photons.

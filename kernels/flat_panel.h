@@ -56,12 +56,12 @@ DRRSIM_INLINE void scatter_image(const FlatPanelArguments& arguments, int image,
          arguments.scatter_weights[1]);
 }
 
-DRRSIM_INLINE Float scatter_at(const float* cells, const Panel& panel, int row, Int column) {
-  const auto place = [](Float pixel, int size) {
-    return clamp((pixel + 0.5f) * (float(kScatterCells) / size) - 0.5f, splat(0.0f),
-                 splat(kScatterCells - 1.001f));
+DRRSIM_INLINE Float scatter_at(const FlatPanelArguments& arguments, const float* cells, int row, Int column) {
+  const auto place = [](Float pixel, const float (&line)[2]) {
+    return clamp(fma(pixel, splat(line[0]), splat(line[1])), splat(0.0f), splat(kScatterCells - 1.001f));
   };
-  const Float down = place(splat(float(row)), panel.rows), across = place(to_float(column), panel.columns);
+  const Float down = place(splat(float(row)), arguments.cell_from_px[0]);
+  const Float across = place(to_float(column), arguments.cell_from_px[1]);
   const Int first = truncate(down) * kScatterCells + truncate(across);
   const auto along = [&](int offset) {
     return lerp(gather(cells + offset, first), gather(cells + offset + 1, first), fraction(across));
@@ -121,7 +121,8 @@ DRRSIM_INLINE void expose_tile(const FlatPanelArguments& arguments, int index,
         blur(&scratch.blurred_down[row][column + kPanelBlurRadius], 1, arguments.blur_weights[1]);
     const int count = tile.columns - column;
     row += tile.top, column += tile.left;
-    const Float mean = (primary + scatter_at(cells, panel, row, column + lane_index())) * arguments.photons;
+    const Float mean =
+        (primary + scatter_at(arguments, cells, row, column + lane_index())) * arguments.photons;
     const RandomWords random =
         philox(arguments.seed, image_index, 0, UInt(row * panel.columns + column + lane_index()));
     Float quantum, electronic;

@@ -19,6 +19,8 @@ from drrsim.data.schedule import Origins, Schedule
 from drrsim.data.subjects import Subjects
 from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
+from drrsim.fluoro.flat_panel import Surround
+from drrsim.fluoro.imaging import Device
 from drrsim.fluoro.retouching import relit
 from drrsim.geometry.views import ANGLES
 from drrsim.io.paths import PathName
@@ -104,7 +106,7 @@ class Sampler:
         self.backend, self._stream, self._lock = backend, stream, Lock()
         self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
         self._device = recipe.degradation and recipe.degradation.device(recipe.build_imager().views())
-        shown = {"clean": recipe.task == "restoration", "integral": gives_integrals}
+        shown = {"clean": recipe.task == "restoration", "integral": gives_integrals, "surround": False}
         self._hidden = {name for name, is_shown in shown.items() if not is_shown}
         keeps_integrals = gives_integrals or bool(self._device and self._device.reads_integrals)
         self._studio = Studio(recipe, stream.draws, backend, keeps_integrals)
@@ -182,30 +184,32 @@ class Sampler:
 
         degraded = images = lit(images)
         if device is not None:
-            integrals = (
-                backend.joined([one.layers["integral"] for one in scenes]) if device.reads_integrals else None
-            )
-            seed, numbers = draws.key(Purpose.DEGRADATION), image_numbers(takes, count)
-            # Each sequence keeps the window of its own first frame.
-            step = count if count > self._views_per_frame else len(images)
-            parts = [
-                device.images(
-                    backend,
-                    images[run],
-                    None if integrals is None else integrals[run],
-                    seed,
-                    numbers[run],
-                    leading_images=self._views_per_frame if count > self._views_per_frame else None,
-                )
-                for run in (slice(first, first + step) for first in range(0, len(images), step))
-            ]
-            degraded = backend.joined(parts) if parts[1:] else parts[0]
+            degraded = self._degraded(device, scenes, images, image_numbers(takes, count))
             degraded = lit(degraded) if device.reads_integrals else degraded
         share = self._stream.recipe.degraded_share
         chances = draws.uniform(Purpose.SPARING, takes, 1)[0] if share < 1 else np.zeros(len(takes))
         for place, (number, scene) in enumerate(zip(takes.tolist(), scenes, strict=True)):
             shown = degraded if chances[place] < share else images
             yield number, Take(scene, shown[place * count : (place + 1) * count])
+
+    def _degraded(self, device: Device, scenes: list[Scene], images: Array, numbers: Numbers) -> Array:
+        recipe, backend, seed = self._stream.recipe, self.backend, self._stream.draws.key(Purpose.DEGRADATION)
+        count, parts = len(images) // len(scenes), []
+        # Each sequence keeps the window of its own first frame.
+        is_sequence = recipe.frames_per_scene > 1
+        for first in range(0, len(scenes), step := 1 if is_sequence else len(scenes)):
+            own, run = scenes[first : first + step], slice(first * count, (first + step) * count)
+            integrals = surround = None
+            if device.reads_integrals:
+                integrals = backend.joined([scene.layers["integral"] for scene in own])
+                if recipe.crop_px is not None:
+                    coarse = backend.joined([scene.layers["surround"] for scene in own])
+                    surround = Surround(coarse, recipe.uncropped_shape, recipe.crop_px[:2])
+            leading = self._views_per_frame if is_sequence else None
+            parts.append(
+                device.images(backend, images[run], integrals, seed, numbers[run], surround, leading_images=leading)
+            )
+        return backend.joined(parts) if parts[1:] else parts[0]
 
     def _facts(
         self, numbers: Numbers, origins: Origins, scenes: list[Scene], augmenter: Augmenter

@@ -1,7 +1,7 @@
 """Clean renders. A scene is one patient in one pose, as a single frame or a sequence, seen by some tubes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from drrsim.fluoro.retouching import occlude
 from drrsim.geometry.views import ANGLES, Views
 
 _OFF_STEP_DEG = 5
+_SURROUND_PX = (32, 32)
 _CHANNELS = {"label": "labels", "thickness": "thicknesses"}
 
 
@@ -26,7 +27,7 @@ class Scene:
     layers: dict[str, Array]
     """`[frames × views, H, W]` on the device, the view varying fastest: `clean`, `label`, `thickness`.
 
-    Structures add `label 1`, `thickness 1` and so on, and a flat panel needs `integral`.
+    Structures add `label 1`, `thickness 1` and so on, and a flat panel needs `integral` and `surround`.
     """
     facts: np.void
     target_mm: Floats
@@ -143,9 +144,14 @@ class Studio:
                 occlude(self._backend, integral, *(values[of_image] for values in shadows))
         # A sequence keeps its first frame's window, so that no frame tells of a later one.
         clean, _ = toned(self._backend, integral, views, leading_images=len(posed))
-        return {"clean": clean, **layers} | (
-            {"integral": integral} if self._keeps_integrals else {}
-        ), target_mm
+        if self._keeps_integrals:
+            layers["integral"] = integral
+            if recipe.crop_px is not None:
+                # Scatter is too smooth to notice a deformation.
+                center_px = np.add(views.center_px, recipe.crop_px[1::-1]).tolist()
+                panels = replace(views, shape=recipe.uncropped_shape, center_px=(center_px[0], center_px[1]))
+                layers["surround"] = renderer.project(panels.resized(_SURROUND_PX))
+        return {"clean": clean, **layers}, target_mm
 
     def _facts(self, subject: Subject, views: Views) -> np.ndarray:
         per_frame = self._views_per_frame

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort
 from drrsim.data.draws import Draws, Numbers, Purpose
+from drrsim.data.recipes.profile import Profile
 from drrsim.data.recipes.variation import Scans
 from drrsim.data.samples import Sampler, Samples, Stream
 from drrsim.data.stored.manifest import describe_patient

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,9 +23,18 @@ _PHOTON_LIMITS = (0.01, 1e9)
 OPEN_BEAM_SHARE = 0.8
 
 
+class Surround(NamedTuple):
+    """Coarse line integrals of the whole panel, whose scatter falls on a crop of it."""
+
+    integrals: Array
+    shape: tuple[int, int]
+    corner_px: tuple[int, int]
+    """The panel's rows and columns, and the crop's top and left, in the crop's pixels."""
+
+
 @dataclass(frozen=True)
 class FlatPanel:
-    """Beam hardening, scatter, blur, photon noise and electronic noise, in that order. Lengths are on the panel.
+    """Beam hardening, scatter, blur, and photon and electronic noise, in turn. Lengths are on the panel.
 
     Change fields with `dataclasses.replace`, and take an imager's pixels with `with_field_of`.
     """
@@ -59,7 +69,7 @@ class FlatPanel:
 
     @classmethod
     def calibrate(cls, frames: Sequence[ArrayLike] | ArrayLike, pixel_mm: ArrayLike) -> "FlatPanel":
-        """The dose and the electronic noise, from linear frames of a still phantom with open beam beside it."""
+        """The dose and the electronic noise, from linear frames of a still phantom in an open beam."""
         from drrsim.fluoro.calibration import calibrate_flat_panel
 
         return calibrate_flat_panel(frames, pixel_mm).degradation
@@ -84,12 +94,13 @@ class FlatPanel:
         first_index: ArrayLike = 0,
         *,
         backend: Backend | None = None,
+        surround: Surround | None = None,
     ) -> Array:
         """float32 `[N, H, W]` as the panel measures them, in an array of the same kind on the same device.
 
         The noise of image i depends only on `seed` and `first_index + i`, or `first_index[i]` of an array.
         """
-        return self._apply(True, line_integrals, seed, first_index, backend)
+        return self._apply(True, line_integrals, seed, first_index, backend, surround)
 
     def counts(
         self,
@@ -100,7 +111,7 @@ class FlatPanel:
         backend: Backend | None = None,
     ) -> Array:
         """The photons behind the same call's result, before the logarithm."""
-        return self._apply(False, line_integrals, seed, first_index, backend)
+        return self._apply(False, line_integrals, seed, first_index, backend, None)
 
     def _apply(
         self,
@@ -109,32 +120,34 @@ class FlatPanel:
         seed: int,
         first_index: ArrayLike,
         backend: Backend | None,
+        surround: Surround | None,
     ) -> Array:
         shape = batch_shape(integrals, "a flat panel's input, the line integrals,", "float32")
         seed, indices = whole("seed", seed, 0, MAX_SEED), noise_indices(first_index, shape[0])
-        pixel_mm, cells = np.array(self.pixel_mm), _native.SCATTER_CELLS
-        distances_mm = np.outer(pixel_mm * shape[1:] / cells, np.arange(cells))
+        pixel_mm, side = np.array(self.pixel_mm), _native.SCATTER_CELLS
+        cell_px = np.divide(surround.shape if surround else shape[1:], side)
+        corner_px = np.add(surround.corner_px if surround else (0, 0), 0.5)
+        distances_mm = np.outer(pixel_mm * cell_px, np.arange(side))
+        weights = np.exp(-0.5 * (distances_mm / self.scatter_sigma_mm) ** 2)
 
         def run(backend: Backend, source: Array) -> Array:
-            scatter, result = (
-                backend.empty((shape[0], cells, cells), "float32"),
-                backend.empty(shape, "float32"),
-            )
-            for launch in _native.flat_panel(
+            cells, result = backend.empty((shape[0], side, side), "float32"), backend.empty(shape, "float32")
+            lit = backend.capsule(surround.integrals if surround else source)
+            backend.run(_native.scatter(lit, backend.capsule(cells), self.hardening, self.scatter, weights))
+            launch = _native.flat_panel(
                 backend.capsule(source),
-                backend.capsule(scatter),
+                backend.capsule(cells),
                 backend.capsule(result),
                 seed,
                 backend.capsule(backend.upload(indices)),
                 hardening=self.hardening,
-                scatter_gain=self.scatter,
-                scatter_weights=np.exp(-0.5 * (distances_mm / self.scatter_sigma_mm) ** 2),
+                cell_from_px=np.column_stack([1 / cell_px, corner_px / cell_px - 0.5]),
                 blur_weights=checked_weights("blur_mm", self.blur_mm / pixel_mm, _native.PANEL_BLUR_RADIUS),
                 photons=self.photons,
                 electronic_sd=self.electronic_sd * float(np.sqrt(pixel_mm.prod())),
                 gives_integrals=gives_integrals,
-            ):
-                backend.run(launch)
+            )
+            backend.run(launch)
             return result
 
         return apply_where_stored(run, integrals, backend)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from drrsim.engine.backends import Array, Backend
 from drrsim.engine.tone import toned
 from drrsim.fluoro.degradation import Degradation
-from drrsim.fluoro.flat_panel import FlatPanel
+from drrsim.fluoro.flat_panel import FlatPanel, Surround
 from drrsim.geometry import Views
 
 
@@ -30,14 +30,21 @@ class Device:
         return isinstance(self.degradation, FlatPanel)
 
     def images(
-        self, backend: Backend, clean: Array, integrals: Array, seed: int, indices: ArrayLike, **window: Any
+        self,
+        backend: Backend,
+        clean: Array,
+        integrals: Array,
+        seed: int,
+        indices: ArrayLike,
+        surround: Surround | None = None,
+        **window: Any,
     ) -> Array:
         """It reads only one of `clean` and `integrals`. `window` is for `toned`."""
-        noisy = self.degradation(integrals if self.reads_integrals else clean, seed, indices, backend=backend)
-        if self.reads_integrals:
-            return toned(backend, noisy, self.views, **window)[0]
-        return (
-            toned(backend, 1 - backend.divided(noisy, 255), self.views, **window)[0]
-            if self.renormalises
-            else noisy
-        )
+        if isinstance(self.degradation, FlatPanel):
+            measured = self.degradation(integrals, seed, indices, backend=backend, surround=surround)
+        else:
+            noisy = self.degradation(clean, seed, indices, backend=backend)
+            if not self.renormalises:
+                return noisy
+            measured = 1 - backend.divided(noisy, 255)
+        return toned(backend, measured, self.views, **window)[0]

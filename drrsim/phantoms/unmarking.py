@@ -50,7 +50,7 @@ def without_markers(ct: Volume, target: Volume) -> tuple[Volume, int]:
     cleared = ct.array.copy()
     for label, place in enumerate(ndimage.find_objects(labels), 1):
         around = tuple(slice(max(part.start - 1, 0), part.stop + 1) for part in place)
-        # Each voxel takes the nearest tissue's value, which keeps the edge of a tumour that the marker touches.
+        # Each voxel takes the nearest tissue's value, which keeps the edge of a tumour beside it.
         nearest = ndimage.distance_transform_edt(labels[around] > 0, step_mm, False, True)
         inside = labels[around] == label
         cleared[near][around][inside] = hu[around][tuple(nearest[:, inside])]

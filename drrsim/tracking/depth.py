@@ -70,7 +70,7 @@ class DepthEstimator:
 
 
 def fitted_to_rays(views: Views, pixels: Floats, setup: Placement) -> Located:
-    """A whole sequence of a point whose motion is not known. Its Gaussian is fitted to all the rays at once."""
+    """A whole sequence of a point whose motion is not known. Its Gaussian is fitted to all the rays."""
     points_mm, beams = rays_of(views, pixels, setup)
     # Least squares finds the mean where the gantry turns, and leaves it at the isocentre's depth where not.
     across = np.eye(3) - beams[:, :, None] * beams[:, None]

@@ -25,6 +25,7 @@ from drrsim.data.stored.manifest import differences
 from drrsim.data.subjects import Subject, Subjects
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
+from drrsim.fluoro.degradation import FLAT_PANEL
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, reading
 from drrsim.progress import Progress
@@ -163,6 +164,8 @@ def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
 def check_network(recipe: Recipe) -> None:
     assert recipe.training is not None
     tubes = len(recipe.build_imager().tubes)
+    if recipe.crop_px is not None:
+        raise InputError("a run tracks whole frames, and chooses its own crop; set crop_px to null")
     if recipe.training.network == "resnet50" and tubes < 2:
         raise InputError("resnet50 needs an imager with two tubes or more, such as orthogonal or synctrax")
     if recipe.task == "forecasting" and tubes > 1:
@@ -249,10 +252,10 @@ def _feed(run: Run) -> Recipe:
     if run.training.network != "tracker":
         return recipe
     assert run.reach is not None
-    top, left, *shape = run.reach.crop_px
-    if tuple(shape) != run.imager.shape:
-        recipe = recipe.changed(imager=run.imager.cropped(top, left, (shape[0], shape[1])), size_px=None)
-        if run.reach.flat_contrast is not None:
+    if run.reach.crop_px[2:] != run.imager.shape:
+        recipe = recipe.changed(crop_px=run.reach.crop_px)
+        is_flat_panel = recipe.degradation is not None and recipe.degradation.preset == FLAT_PANEL
+        if run.reach.flat_contrast is not None and not is_flat_panel:
             # In its own window a flat crop would show its target many times more boldly than a frame does.
             least, most = run.reach.flat_contrast
             scatter = {"probability": 1, "contrast": [0.75 * least, min(2 * most, 1)]}

@@ -7,7 +7,15 @@ from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from drrsim.arguments import one_of
 from drrsim.errors import InputError
@@ -76,6 +84,10 @@ def named(what: str, choices: Collection[str]) -> AfterValidator:
 # One number stands for both.
 Pair = Annotated[tuple[float, float], BeforeValidator(_both_ends)]
 WholePair = Annotated[tuple[int, int], BeforeValidator(_both_ends)]
+
+
+_Place, _Side = Annotated[int, Field(ge=0)], Annotated[int, Field(ge=2)]
+Box = tuple[_Place, _Place, _Side, _Side]
 
 
 def explained(error: ValidationError, tags: Collection[str]) -> str:

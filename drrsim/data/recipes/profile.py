@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, model_validator
 
 from drrsim.data.recipes import text
-from drrsim.data.recipes.fields import Pair, Section, explained, named
+from drrsim.data.recipes.fields import Box, Pair, Section, explained, named
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation, FlatPanel, NoiseMap
 from drrsim.fluoro.degradation import FLAT_PANEL, PRESETS
@@ -19,13 +19,6 @@ from drrsim.io.paths import PathName, existing, new_file
 FORMAT, FORMAT_VERSION = "drrsim profile", 1
 SUFFIXES = (".yaml", ".yml")
 POLARITIES, RESPONSES = ("air-bright", "air-dark"), ("logarithmic", "linear")
-
-Box = tuple[
-    Annotated[int, Field(ge=0)],
-    Annotated[int, Field(ge=0)],
-    Annotated[int, Field(ge=2)],
-    Annotated[int, Field(ge=2)],
-]
 
 
 class Conversion(Section):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 
 from drrsim.data.recipes import text
 from drrsim.data.recipes.angles import Steps
-from drrsim.data.recipes.fields import Section, WholePair, explained, named
+from drrsim.data.recipes.fields import Box, Section, WholePair, explained, named
 from drrsim.data.recipes.imaging import ImagerChoice, Label, Pose, Render
 from drrsim.data.recipes.learning import TASKS_BY_NETWORK, Tracking, Training
 from drrsim.data.recipes.profile import Profile, names_file
@@ -60,6 +60,8 @@ class Recipe(Section):
     imager: ImagerChoice = ImagerChoice(preset="synctrax")
     size_px: WholePair | None = None
     """[rows, columns] into which the panel is divided; the imager's own if null"""
+    crop_px: Box | None = None
+    """[top, left, rows, columns] of that image which samples show; all of it if null"""
     pose: Pose = Pose()
     motion: Motion = Scans()
     forecast: Forecast | None = None
@@ -139,7 +141,12 @@ class Recipe(Section):
     def build_imager(self) -> Imager:
         """At the output's size."""
         imager = self.imager.build()
-        return imager if self.size_px is None else imager.resized(self.size_px)
+        imager = imager if self.size_px is None else imager.resized(self.size_px)
+        return imager if self.crop_px is None else imager.cropped(*self.crop_px[:2], self.crop_px[2:])
+
+    @property
+    def uncropped_shape(self) -> tuple[int, int]:
+        return self.size_px or self.imager.build().shape
 
     @property
     def has_labels(self) -> bool:
