@@ -116,5 +116,8 @@ def like(path: str, size: str | None, kv_offset_deg: float | None, patient: Plac
         f"The kV source stands {offset_deg:+g}° from the image's gantry angle; --kv-offset changes that."
     ]
     if recording.isocenter_mm is None:
-        notes.append("The image states no isocentre; --isocenter gives the one at which it was taken.")
+        notes.append(
+            "The image states no isocentre. This is its beam's, if the plan is here; --isocenter gives "
+            "another."
+        )
     return Aim(views, recording, {}, tuple(notes), {"kv_offset_deg": offset_deg})

@@ -207,7 +207,9 @@ class Sampler:
                     surround = Surround(coarse, recipe.uncropped_shape, recipe.crop_px[:2])
             leading = self._views_per_frame if is_sequence else None
             parts.append(
-                device.images(backend, images[run], integrals, seed, numbers[run], surround, leading_images=leading)
+                device.images(
+                    backend, images[run], integrals, seed, numbers[run], surround, leading_images=leading
+                )
             )
         return backend.joined(parts) if parts[1:] else parts[0]
 

@@ -75,8 +75,8 @@ class Subject:
                     self._marker_counts[phase] = count
                     patient = patient.replace(ct=ct, phases=None)
                     warnings.warn(
-                        f"removed {count} marker{'s' * (count > 1)} near the target from "
-                        "the CT, so that no network follows them; the recipe's 'markers: keep' leaves them in",
+                        f"removed {count} marker{'s' * (count > 1)} near the target from the CT, so that no "
+                        "network follows them; the recipe's 'markers: keep' leaves them in",
                         Notice,
                         stacklevel=1,
                     )

@@ -28,7 +28,7 @@ def write_rt_images(
     """
     from drrsim.io.dicom.rt_geometry import check_views
     from drrsim.io.output.rt_images import RtImageWriter, identity_in
-    from drrsim.io.output.staging import staged_folder
+    from drrsim.io.output.staging import is_foreign_dicom, refuse_foreign_dicom, staged_folder
 
     stack = _checked(images, views)
     check_views(views)
@@ -40,7 +40,9 @@ def write_rt_images(
     writer = RtImageWriter(patient, None if identity is None else identity_in(existing(identity)))
     path, digits = Path(folder).expanduser(), max(4, len(str(len(views) - 1)))
     names = [f"image_{view:0{digits}}.dcm" for view in range(len(views))]
-    with staged_folder(path, _replaced(sorted(path.glob("image_[0-9]*[0-9].dcm")), overwrite)) as draft:
+    refuse_foreign_dicom(path / name for name in names if (path / name).is_file())
+    earlier = [file for file in sorted(path.glob("image_[0-9]*[0-9].dcm")) if not is_foreign_dicom(file)]
+    with staged_folder(path, _replaced(earlier, overwrite)) as draft:
         for view, name in enumerate(names):
             writer.write(draft / name, stack[view], views[view : view + 1], "image", times_s[view])
     return [path / name for name in names]

@@ -34,7 +34,6 @@ class Entry(NamedTuple):
     page: int
     opener: Callable[[Path], "OpenFile"]
     time_s: float | None = None
-    instance: int | None = None
     shot: "Shot | str | None" = None
 
 

@@ -35,7 +35,7 @@ class Beam:
 
     def angles_deg(self, step_deg: float = USUAL_STEP_DEG) -> Floats:
         """`[poses, 4]`, every `step_deg` from its start, and at its end unless that is the start again."""
-        step_deg = float(positive("step_deg", step_deg, ()))
+        step_deg = float(positive("the arc's step", step_deg, ()))
         count = np.ceil(round(min(self.travel_deg / step_deg, 1e15), _DECIMALS))
         steps = np.arange(whole("the number of poses in an arc", int(count), 0, MAX_VIEWS))
         angles_deg = self.angles_after(np.append(steps * step_deg, self.travel_deg))

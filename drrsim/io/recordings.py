@@ -1,7 +1,7 @@
 """The frames that one tube has recorded, whatever files they are in."""
 
 import glob
-import re
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -14,12 +14,9 @@ from drrsim.arguments import Floats, whole
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 from drrsim.io.frame_files import MAX_FRAMES, PICTURE_SUFFIXES, Entry, Greys, OpenFile, picture_entries
+from drrsim.io.frame_names import in_order, one_sequence
 from drrsim.io.paths import PathName, existing, natural_key, reading
-from drrsim.io.phase_names import grouped
 from drrsim.io.setups import StatedSetup
-
-_DIGITS = re.compile(r"\d+")
-_KINDS_SHOWN = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +27,9 @@ class Recording(StatedSetup):
     """
 
     entries: Sequence[Entry] = field(repr=False)
+    is_linear: bool | None = None
+    """Whether the values are in proportion to the dose, where the headers say."""
+    pixel_mm: tuple[float, float] | None = None
     _open: dict[Path, OpenFile] = field(default_factory=dict, repr=False)
     _first: list[tuple[int, int]] = field(default_factory=list, repr=False)
 
@@ -40,7 +40,7 @@ class Recording(StatedSetup):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Greys:
-        entry = self.entries[index]
+        entry = self.entries[operator.index(index)]
         with reading(entry.path):
             if entry.path not in self._open:
                 self.close()
@@ -103,15 +103,24 @@ def read_frames(path: PathName | Sequence[PathName]) -> Recording:
     files, is_chosen = _files(path)
     name = str(path if isinstance(path, str | PathLike) else files[0])
     pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
-    recording = _from_dicom(name, [file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES])
-    if recording is not None:
-        return recording
+    if others := [file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES]:
+        from drrsim.io.dicom.projections import dicom_recording
+
+        recording = dicom_recording(name, others)
+        if recording is not None and len(pictures) < 2:
+            return recording
+        if recording is not None and len(recording) > 1:
+            raise InputError(
+                f"{name} holds both DICOM frames and pictures; name one kind, as in '{name}/*.dcm'"
+            )
     if not pictures:
         raise InputError(
             f"{name} holds no frames, which are DICOM images or {', '.join(PICTURE_SUFFIXES)} files"
         )
+    if isinstance(path, str | PathLike):
+        pictures = in_order(pictures) if is_chosen else one_sequence(name, pictures)
     entries: list[Entry] = []
-    for file in pictures if is_chosen else _one_sequence(name, pictures):
+    for file in pictures:
         with reading(file):
             entries += picture_entries(file)
         whole("the number of frames", len(entries), 0, MAX_FRAMES)
@@ -134,51 +143,3 @@ def _files(path: PathName | Sequence[PathName]) -> tuple[list[Path], bool]:
         return [source], True
     files = [file for file in found if not file.name.startswith(".") and file.is_file()]
     return sorted(files, key=lambda file: natural_key(str(file).casefold())), is_pattern
-
-
-def _one_sequence(name: str, pictures: list[Path]) -> list[Path]:
-    """A lone picture of another name, such as a preview, is no frame."""
-    kinds = grouped(pictures, lambda file: _DIGITS.sub("*", file.name.casefold()))
-    kinds = [kind for kind in kinds if len(kind) > 1] or kinds
-    if len(kinds) > 1:
-        patterns = ", ".join(
-            f"'{kind[0].with_name(_DIGITS.sub('*', kind[0].name))}'" for kind in kinds[:_KINDS_SHOWN]
-        )
-        raise InputError(f"{name} holds {len(kinds)} sets of pictures; name one, in quotes: {patterns}")
-    return kinds[0]
-
-
-def _from_dicom(name: str, files: list[Path]) -> Recording | None:
-    if not files:
-        return None
-    from drrsim.io.dicom.files import looks_like_dicom
-    from drrsim.io.dicom.projections import read_projections
-
-    headers, count = [], 0
-    for file in files:
-        with reading(file):
-            if looks_like_dicom(file) and (header := read_projections(file)):
-                headers.append(header)
-                count = whole("the number of frames", count + len(header.entries), 1, MAX_FRAMES)
-    if not headers:
-        return None
-    series = grouped(headers, lambda header: header.series)
-    # Some systems give every frame a series of its own.
-    if 1 < len(series) < len(headers):
-        examples = ", ".join(
-            f"{len(one):,} like {one[0].entries[0].path.name}" for one in series[:_KINDS_SHOWN]
-        )
-        raise InputError(
-            f"{name} holds {len(series)} series ({examples}); name one by a pattern such as 'a_*.dcm'"
-        )
-    entries = [entry for header in headers for entry in header.entries]
-    if all(entry.instance is not None for entry in entries):
-        entries.sort(key=lambda entry: entry.instance or 0)
-    if all(entry.time_s is not None for entry in entries) and len(headers) in (
-        len(entries),
-        len({header.entries[0].time_s for header in headers}),
-    ):
-        entries.sort(key=lambda entry: entry.time_s or 0)
-    shot, first = entries[0].shot, headers[0]
-    isocenter_mm = None if shot is None or isinstance(shot, str) else shot.isocenter_mm
-    return Recording(name, isocenter_mm, first.position, first.frame_of_reference, entries)

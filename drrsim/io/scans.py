@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
@@ -53,6 +53,7 @@ class Scan:
     cycle_problem: str | None = None
     frame_of_reference: str | None = None
     structure: Callable[[str, Phase], tuple[str, Volume]] | None = None
+    beams: dict[tuple[str, int] | None, StatedSetup] = field(default_factory=dict)
     own_structures: dict[str, Callable[[], Volume]] = field(default_factory=dict)
 
     @property
@@ -91,6 +92,9 @@ class Scan:
 
     def adopt(self, setup: StatedSetup) -> None:
         """What it states comes before what the CT's own files do."""
+        if setup.isocenter_mm is None and setup.referenced_beam in self.beams:
+            beam = self.beams[setup.referenced_beam]
+            setup = replace(beam, position=setup.position or beam.position)
         stated_position = setup.position
         if stated_position:
             self.position = lambda: supported(stated_position)

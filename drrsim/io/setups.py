@@ -1,6 +1,6 @@
 """How a plan or a recorded image says that the patient lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
@@ -19,6 +19,8 @@ class StatedSetup:
     isocenter_mm: Floats | None
     position: str | None
     frame_of_reference: str
+    referenced_beam: tuple[str, int] | None = field(default=None, kw_only=True)
+    """A plan's UID and a beam's number."""
 
     def isocenter_in(self, ct: Volume, frame_of_reference: str | None) -> Floats | None:
         """Image files and saved patients have no frame of reference to compare."""

@@ -160,3 +160,50 @@ def test_what_is_ambiguous_or_damaged_is_named(tmp_path):
     refused("claims 900,000 frames", save(tmp_path, [cine(DEEP[0], NumberOfFrames=900_000)])[0])
     refused("NaN", stack(lambda frames: frames * np.float32(np.nan))(tmp_path, FRAMES))
     refused("ImageJ", stack(imagej=True, truncate=True)(tmp_path, FRAMES))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["Ch1_1_179.9", "Ch1_2_90.1", "Ch1_3_-10.2"],
+        ["frame", "frame (2)", "frame (10)"],
+        ["t_0.25", "t_0.5", "t_1.0"],
+        ["run-1.9", "run-1.10", "run-1.11"],
+        ["f-2", "f-10", "f-11"],
+    ],
+)
+def test_names_give_the_order(tmp_path, names):
+    for name, frame in zip(names, FRAMES, strict=False):
+        Image.fromarray(frame).save(tmp_path / f"{name}.png")
+    save(tmp_path, [cine(DEEP[5])])
+    np.testing.assert_allclose(np.array(read_frames(tmp_path)), FRAMES[:3] / 255, atol=1e-6)
+
+
+def test_files_share_one_scale_and_the_clock_that_runs(tmp_path):
+    stated = {"AcquisitionTime": "101500", "ContentDate": "20270102"}
+    datasets = [
+        cine(np.full((2, 2), 1000 // slope, np.uint16), RescaleSlope=slope, ContentTime=time, **stated)
+        for slope, time in ((2, "101500.2"), (1, "101500.1"))
+    ]
+    save(tmp_path, datasets)
+    recording = read_frames(tmp_path)
+    assert np.ptp(np.array(recording)) == 0 and np.diff(recording.time_s) == pytest.approx(0.1, abs=1e-6)
+
+
+def test_two_recordings_are_never_joined(tmp_path):
+    def refused(cause, folder):
+        with pytest.raises(InputError, match=cause):
+            read_frames(tmp_path / folder)
+
+    save(tmp_path / "a", [cine(DEEP[:2], NumberOfFrames=2, SeriesInstanceUID=f"1.{tube}") for tube in (1, 2)])
+    refused("2 series", "a")
+    save(tmp_path / "b", [cine(DEEP[0], PatientID=name) for name in "xy"])
+    refused("differ in their PatientID", "b")
+    for tube, frame in np.ndindex(2, 3):
+        Image.fromarray(FRAMES[0]).save(tmp_path / f"tube{tube}_{frame}.png")
+    refused(r"2 sets of pictures.*tube0_\*\.png", "")
+    short = cine(DEEP[:2], NumberOfFrames=2)
+    short.compress(uid.RLELossless)
+    short.NumberOfFrames = 5
+    save(tmp_path / "c", [short])
+    refused("claims 5 frames", "c")

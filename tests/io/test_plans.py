@@ -104,6 +104,7 @@ def test_several_isocentres_and_plans_ask_for_a_choice(tmp_path):
         ([turn(0, "NONE"), turn(90)], "changes its GantryAngle with no direction"),
         ([turn(0, GantryPitchAngle=10.0)], "pitches the gantry"),
         ([turn(0), {"IsocenterPosition": list(THERE)}], "and moving"),
+        ([turn(0, TableTopLateralPosition=0), {"TableTopLateralPosition": 9}], "table travels"),
     ],
 )
 def test_a_beam_that_cannot_be_followed_is_named(tmp_path, points, cause):

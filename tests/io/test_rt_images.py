@@ -8,7 +8,7 @@ from drrsim import Imager, InputError
 from drrsim.cli import main
 from drrsim.geometry import Setup
 from drrsim.io import read_frames, write_rt_images
-from tests.io.builders import FRAME, ct_slices, item, save
+from tests.io.builders import FRAME, ct_slices, item, plan, save
 
 ORIGIN = Setup(np.zeros(3))
 POINT = (10, 20, 30)
@@ -87,7 +87,7 @@ def test_doubtful_geometry_is_named_and_the_pixels_still_open(tmp_path, tags, ca
 
 
 def test_each_frame_of_a_cine_has_its_angle_and_time(tmp_path):
-    exposures = [
+    exposures = [item(ReferencedFrameNumber=4, KVP=100)] + [
         item(ReferencedFrameNumber=frame, GantryAngle=angle) for frame, angle in ((1, 10), (3, 12.5))
     ]
     path = changed(
@@ -156,3 +156,22 @@ def test_output_names_the_patient_only_when_asked(command, tmp_path):
     save(tmp_path / "other", ct_slices(FrameOfReferenceUID="7.7"))
     with pytest.raises(InputError, match="another frame of reference"):
         drrsim.load("other", setup=read_frames("named.dcm"))
+
+
+def test_an_image_without_an_isocentre_takes_its_beams(command, tmp_path):
+    treatment = plan((1, 2, 9), (-3, 0, 12))
+    save(tmp_path / "ct", [treatment], "plan")
+    reference = [item(ReferencedSOPInstanceUID=treatment.SOPInstanceUID)]
+    path = changed(
+        tmp_path, IsocenterPosition=None, ReferencedRTPlanSequence=reference, ReferencedBeamNumber=2
+    )
+    assert tuple(drrsim.load("ct", setup=read_frames(path)).isocenter) == (-3, 0, 12)
+
+
+def test_a_clinics_own_files_are_never_replaced(command, tmp_path, capsys):
+    recorded = changed(tmp_path / "kv", Manufacturer="Another")
+    content = recorded.read_bytes()
+    assert command("ct --size 64 -o kv --overwrite") == 0
+    assert command("ct --size 64 --format dicom -o kv --overwrite") == 1
+    assert command("ct --size 64 --tubes 1 -o ct/ct3.dcm --overwrite") == 1
+    assert capsys.readouterr().err.count("never replaced") == 2 and recorded.read_bytes() == content

@@ -149,6 +149,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a {FORMAT}")
     if str(version := settings.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InputError(
-            f"{path} has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}; upgrade drrsim"
+            f"{path} has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}; "
+            "upgrade drrsim"
         )
     return settings

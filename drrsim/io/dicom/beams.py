@@ -18,6 +18,8 @@ def chosen_plan(root: Path, names: list[str] | None, label: str | None) -> Plan:
     if label is None:
         contents.refuse_damaged("RTPLAN", known_only=True)
     stored = _find_plan(contents.plans, label)
+    if names and any(beam.name.casefold() == ",".join(names).strip().casefold() for beam in stored.beams):
+        names = [",".join(names)]
     beams = stored.treating if names is None else [_find_beam(stored, name) for name in names]
     if not beams:
         raise InputError(f"the plan {stored.file} has no external beams" if names is None else "name a beam")

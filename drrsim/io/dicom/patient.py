@@ -98,6 +98,13 @@ def open_dicom(
     opened.structure, opened.frame_of_reference = structure, members[0].frame_of_reference
     for one, series in zip(opened.phases, members, strict=True):
         one.mask = partial(mask, one, series) if series in placed else None
+    for plan in contents.plans:
+        frame = plan.frame_of_reference(contents.structures)
+        for beam in plan.beams:
+            if len(beam.isocenters_mm) == 1:
+                opened.beams[plan.uid, beam.number] = StatedSetup(
+                    plan.file, beam.isocenters_mm[0], beam.position, frame
+                )
     opened.position = partial(_position, members[0])
     opened.isocenter = partial(_plan_isocenter, contents, members[0], candidates)
     return opened

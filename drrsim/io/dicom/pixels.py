@@ -91,7 +91,11 @@ def decompress(dataset: Dataset, encapsulated: bytes, frames: int) -> NDArray[An
     with TemporaryDirectory() as folder, silenced_stderr():
         path = Path(folder) / "pixels.dcm"
         bare.save_as(path, enforce_file_format=True)
-        return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))
+        try:
+            return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))
+        except RuntimeError:
+            syntax, size = bare.file_meta.TransferSyntaxUID.name, f"{bare.Rows}×{bare.Columns}"
+            raise ValueError(f"its pixels are damaged, or are not {size} in {syntax}") from None
 
 
 def _to_hounsfield(stored: NDArray[Any], item: Slice) -> NDArray[Any]:

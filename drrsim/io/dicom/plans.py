@@ -45,6 +45,15 @@ class StoredBeam:
         with reading(self.path):
             if not self.points or self.points[0].get("GantryAngle") in (None, ""):
                 raise InputError(f"beam {self} in {self.path} has no gantry angle")
+            for axis in ("Vertical", "Longitudinal", "Lateral"):
+                places_mm = [point.get(f"TableTop{axis}Position") for point in self.points]
+                if (
+                    np.ptp([float(one) for one in places_mm if one not in (None, "")] or 0)
+                    > _SAME_ISOCENTER_MM
+                ):
+                    raise InputError(
+                        f"the table travels during beam {self} in {self.path}, which is not supported"
+                    )
             gantry, couch, eccentric, pitch, roll, nod = (self._course_deg(*tags) for tags in _ROTATIONS)
         if np.abs(_shortest_deg(nod)).max() > _SAME_ANGLE_DEG:
             raise InputError(f"beam {self} in {self.path} pitches the gantry, which is not supported")
@@ -81,6 +90,7 @@ class StoredBeam:
 @dataclass(frozen=True)
 class StoredPlan:
     file: str
+    uid: str
     label: str
     beams: list[StoredBeam]
     stated_frame: str
@@ -132,6 +142,7 @@ def parse_plan(path: Path, file: str, dataset: Dataset) -> StoredPlan:
     structure_sets = dataset.get("ReferencedStructureSetSequence") or ()
     return StoredPlan(
         file=file,
+        uid=str(dataset.get("SOPInstanceUID")),
         label=str(dataset.get("RTPlanLabel") or file),
         beams=beams,
         stated_frame=str(dataset.get("FrameOfReferenceUID") or ""),

@@ -1,135 +1,165 @@
-"""Recorded frames in DICOM files: their times, geometry and pixels."""
+"""Recorded frames in DICOM files: their order, times and geometry."""
 
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from datetime import datetime
-from io import BytesIO
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydicom import encaps, uid
-from pydicom.dataelem import RawDataElement
+from pydicom import uid
 from pydicom.dataset import Dataset
-from pydicom.pixels.decoders.base import get_decoder
-from pydicom.pixels.processing import apply_color_lut
-from pydicom.pixels.utils import as_pixel_options
 from pydicom.valuerep import DA, DT, TM
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
 from drrsim.geometry.views import image_shape
-from drrsim.io.dicom.files import is_truncated, read_header
-from drrsim.io.dicom.pixels import decompress, transfer_syntax
+from drrsim.io.dicom.files import is_truncated, looks_like_dicom, read_header
+from drrsim.io.dicom.frame_pixels import DicomFrames, rescale_of
 from drrsim.io.dicom.rt_geometry import Shot, read_shots
-from drrsim.io.frame_files import MAX_FRAMES, Entry, Greys, greys_of
+from drrsim.io.frame_files import MAX_FRAMES, Entry
+from drrsim.io.paths import reading
+from drrsim.io.phase_names import grouped
+from drrsim.io.recordings import Recording
 
 # Their pixels are no projection.
 _VOLUMES = ("CT", "MR", "PT", "RTDOSE", "SEG")
 _EPOCH = datetime(2000, 1, 1)
+_SHARED = ("PatientID", "PatientPosition")
+_KEPT = (
+    *_SHARED,
+    "SeriesInstanceUID",
+    "SeriesDescription",
+    "FrameOfReferenceUID",
+    "PixelIntensityRelationship",
+)
+_SERIES_SHOWN = 6
 
 
-class Header(NamedTuple):
-    entries: list[Entry]
-    series: str
-    position: str | None
-    frame_of_reference: str
+class _Header(NamedTuple):
+    """`shots` has the reason for each frame, where the file gives no geometry."""
+
+    path: Path
+    shots: Sequence[Shot | str]
+    texts: dict[str, str]
+    instance: float
+    starts_s: tuple[float, float]
+    """By the acquisition's clock and the content's, or NaN."""
+    offsets_s: Floats
+    slope: float
+    pixel_mm: tuple[float, float] | None
+    referenced_beam: tuple[str, int] | None
 
 
-def read_projections(path: Path) -> Header | None:
+def dicom_recording(name: str, files: list[Path]) -> Recording | None:
+    """None if they hold no frames."""
+    headers, count = [], 0
+    for file in files:
+        with reading(file):
+            if looks_like_dicom(file) and (header := _read(file)):
+                headers.append(header)
+                count = whole("the number of frames", count + len(header.shots), 1, MAX_FRAMES)
+    if not headers:
+        return None
+    _check_one_recording(name, headers)
+    # Some systems give every frame the acquisition time of the first.
+    starts_s = max(
+        np.transpose([one.starts_s for one in headers]), key=lambda one: len({*one[np.isfinite(one)]})
+    )
+    keys = np.array([[one.instance for one in headers], starts_s])
+    order = np.lexsort([np.arange(len(headers)), *keys[np.isfinite(keys).all(axis=1)]])
+    first = headers[order[0]]
+    opener, entries = partial(DicomFrames, unit=abs(first.slope)), []
+    for place in order:
+        one = headers[place]
+        times_s = one.offsets_s + (
+            np.nan_to_num(starts_s[place]) if len(headers) == 1 < count else starts_s[place]
+        )
+        entries += [Entry(one.path, page, opener, times_s[page], shot) for page, shot in enumerate(one.shots)]
+    return Recording(
+        name,
+        getattr(first.shots[0], "isocenter_mm", None),
+        first.texts["PatientPosition"].upper() or None,
+        first.texts["FrameOfReferenceUID"],
+        entries,
+        {"LIN": True, "LOG": False}.get(first.texts["PixelIntensityRelationship"]),
+        first.pixel_mm,
+        referenced_beam=first.referenced_beam,
+    )
+
+
+def _check_one_recording(name: str, headers: list[_Header]) -> None:
+    series = grouped(headers, lambda one: one.texts["SeriesInstanceUID"])
+    # Some systems give every frame a series of its own.
+    if len(series) == sum(len(one.shots) for one in headers):
+        series = grouped(headers, lambda one: one.texts["SeriesDescription"])
+    if len(series) > 1:
+        examples = ", ".join(f"{len(one):,} like {one[0].path.name}" for one in series[:_SERIES_SHOWN])
+        raise InputError(
+            f"{name} holds {len(series)} series ({examples}); name one file, or a pattern such as 'a_*.dcm'"
+        )
+    has_isocenter = any(getattr(one.shots[0], "isocenter_mm", None) is not None for one in headers)
+    for keyword in (*_SHARED, *["FrameOfReferenceUID"] * has_isocenter):
+        for other in headers:
+            if other.texts[keyword] != headers[0].texts[keyword]:
+                raise InputError(f"{headers[0].path} and {other.path} differ in their {keyword}")
+
+
+def _read(path: Path) -> _Header | None:
     """None for another kind of object."""
     dataset = read_header(path)
-    if is_truncated(path, dataset) or (
-        "PixelData" not in dataset and dataset.get("Modality") in (None, "RTIMAGE")
-    ):
-        if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
-            return None
+    if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+        return None
+    has_pixels, modality = "PixelData" in dataset, dataset.get("Modality")
+    if is_truncated(path, dataset) or (not has_pixels and modality in (None, "RTIMAGE", "RF", "XA")):
         raise InputError(f"{path} is truncated or damaged")
-    if "PixelData" not in dataset or dataset.get("Modality") in _VOLUMES:
+    if not has_pixels or modality in _VOLUMES:
         return None
     rows, columns = image_shape((dataset.get("Rows"), dataset.get("Columns")))
     count = whole(f"NumberOfFrames in {path}", dataset.get("NumberOfFrames") or 1, 1, MAX_FRAMES)
-    syntax = transfer_syntax(dataset)
-    if not (syntax.is_compressed or syntax.is_deflated) and count * rows * columns > path.stat().st_size:
-        raise InputError(f"{path} is truncated: it claims {count:,} frames of {rows}×{columns}")
-    shots: list[Shot] | list[str]
+    with closing(DicomFrames(path, dataset=dataset)) as frames:
+        if frames.most_frames() < count:
+            raise InputError(f"{path} is truncated: it claims {count:,} frames of {rows}×{columns}")
+    shots: Sequence[Shot | str]
     try:
         shots = read_shots(path, dataset, count)
     except InputError as error:
         shots = [str(error)] * count
-    start_s, offsets_s = _start_s(dataset), _offsets_s(path, dataset, count)
-    times_s = (
-        [None] * count
-        if offsets_s is None or (start_s is None and count == 1)
-        else offsets_s + (start_s or 0)
+    plans, number = dataset.get("ReferencedRTPlanSequence"), dataset.get("ReferencedBeamNumber")
+    spacing = dataset.get("ImagePlanePixelSpacing") or dataset.get("ImagerPixelSpacing")
+    return _Header(
+        path,
+        shots,
+        {keyword: str(dataset.get(keyword) or "") for keyword in _KEPT},
+        np.nan if dataset.get("InstanceNumber") in (None, "") else float(dataset.InstanceNumber),
+        (_start_s(dataset, "Acquisition"), _start_s(dataset, "Content")),
+        _offsets_s(path, dataset, count),
+        rescale_of(dataset)[0],
+        (float(spacing[0]), float(spacing[1])) if np.shape(spacing) == (2,) else None,
+        (str(plans[0].get("ReferencedSOPInstanceUID")), int(number)) if plans and number else None,
     )
-    instance = None if dataset.get("InstanceNumber") in (None, "") else int(dataset.InstanceNumber)
-    return Header(
-        [Entry(path, page, Frames, times_s[page], instance, shots[page]) for page in range(count)],
-        str(dataset.get("SeriesInstanceUID")),
-        str(dataset.get("PatientPosition") or "").upper() or None,
-        str(dataset.get("FrameOfReferenceUID") or ""),
-    )
 
 
-class Frames:
-    """An open file. Only the frame that is asked for is read."""
-
-    def __init__(self, path: Path) -> None:
-        self._dataset = dataset = read_header(path)
-        self._syntax, element = transfer_syntax(dataset), dataset.get_item("PixelData", keep_deferred=True)
-        is_on_disk = (
-            isinstance(element, RawDataElement) and element.value is None and not self._syntax.is_deflated
+def _start_s(dataset: Dataset, clock: str) -> float:
+    # Anonymisers leave words in these tags.
+    with suppress(ValueError):
+        moment: datetime | None = (
+            DT(str(dataset.get(f"{clock}DateTime") or "")) if clock == "Acquisition" else None
         )
-        self._start = getattr(element, "value_tell", 0) if is_on_disk else 0
-        self._file: BinaryIO = path.open("rb") if is_on_disk else BytesIO(dataset.PixelData)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def read(self, page: int) -> Greys:
-        dataset, options = (
-            self._dataset,
-            as_pixel_options(self._dataset, pixel_keyword="PixelData", pixel_vr="OW"),
-        )
-        self._file.seek(self._start)
-        if self._syntax.is_compressed and dataset.get("SamplesPerPixel", 1) == 1:
-            frame = encaps.get_frame(self._file, page, number_of_frames=options["number_of_frames"])
-            stored = decompress(dataset, encaps.encapsulate([frame]), 1).reshape(
-                dataset.Rows, dataset.Columns
-            )
-        else:
-            stored, _ = get_decoder(self._syntax).as_array(self._file, index=page, **options)
-        if dataset.PhotometricInterpretation == "PALETTE COLOR":
-            coloured = apply_color_lut(stored, dataset)
-            return greys_of(coloured, np.iinfo(coloured.dtype).max)
-        full_scale = 2**dataset.BitsStored - 1
-        greys = greys_of(stored, full_scale)
-        slope, intercept = finite(
-            "the rescale", [dataset.get("RescaleSlope") or 1, dataset.get("RescaleIntercept") or 0]
-        ).tolist()
-        greys = greys * np.float32(np.sign(slope)) + np.float32(intercept / abs(slope) / full_scale)
-        return 1 - greys if dataset.PhotometricInterpretation == "MONOCHROME1" else greys
+        if not moment and (time := TM(str(dataset.get(f"{clock}Time") or ""))):
+            day = dataset.get(f"{clock}Date") or dataset.get("ContentDate") or dataset.get("AcquisitionDate")
+            moment = datetime.combine(DA(str(day or "")) or _EPOCH, time)
+        if moment:
+            return (moment.replace(tzinfo=None) - _EPOCH).total_seconds()
+    return np.nan
 
 
-def _start_s(dataset: Dataset) -> float | None:
-    def clock(prefix: str) -> datetime | None:
-        time = TM(str(dataset.get(f"{prefix}Time") or ""))
-        day = DA(str(dataset.get(f"{prefix}Date") or "")) or _EPOCH
-        return datetime.combine(day, time) if time else None
-
-    try:
-        moments = [DT(str(dataset.get("AcquisitionDateTime") or "")), clock("Acquisition"), clock("Content")]
-    except ValueError:
-        # Anonymisers leave words in these tags.
-        return None
-    moment = next(filter(None, moments), None)
-    return (moment.replace(tzinfo=None) - _EPOCH).total_seconds() if moment else None
-
-
-def _offsets_s(path: Path, dataset: Dataset, count: int) -> Floats | None:
+def _offsets_s(path: Path, dataset: Dataset, count: int) -> Floats:
     if count == 1:
         return np.zeros(1)
     if dataset.get("FrameTimeVector"):
         return finite(f"FrameTimeVector in {path}", dataset.FrameTimeVector, (count,)).cumsum() / 1000
     if step_ms := dataset.get("FrameTime") or (dataset.get("CineRate") and 1000 / dataset.CineRate):
         return np.arange(count) * finite(f"FrameTime in {path}", step_ms, ()) / 1000
-    return None
+    return np.full(count, np.nan)

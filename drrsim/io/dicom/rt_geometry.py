@@ -51,11 +51,12 @@ def read_shots(path: Path, dataset: Dataset, count: int) -> list[Shot]:
         int(item.get("ReferencedFrameNumber") or place): item for place, item in enumerate(exposures, 1)
     }
     shots: list[Shot] = []
+    current = Dataset()
     for frame in range(1, count + 1):
         # Several exposures of a single frame are a double exposure, and the image's own tags hold.
         own = by_frame.get(frame, Dataset()) if count > 1 or "GantryAngle" not in dataset else Dataset()
-        is_repeat = shots and not own
-        shots.append(shots[-1] if is_repeat else _shot(_Tags(path, [own, dataset]), shape))
+        current.update({element.tag: element for element in own if not element.is_empty})
+        shots.append(shots[-1] if shots and not own else _shot(_Tags(path, [current, dataset]), shape))
     return shots
 
 

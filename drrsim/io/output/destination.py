@@ -14,7 +14,13 @@ from drrsim.io.output.batch import Batch
 from drrsim.io.output.folder import earlier_files, write_folder
 from drrsim.io.output.formats import FORMATS, Job
 from drrsim.io.output.stack import check_stack, stack_suffix, write_stack
-from drrsim.io.output.staging import nearest_folder, staged_file, staged_folder
+from drrsim.io.output.staging import (
+    is_foreign_dicom,
+    nearest_folder,
+    refuse_foreign_dicom,
+    staged_file,
+    staged_folder,
+)
 
 
 class Destination:
@@ -59,6 +65,9 @@ class Destination:
         self._stale = (
             earlier_files(path, views, fps, self.files == "rtk") if self.is_folder else [path] * path.exists()
         )
+        if self.files == "dicom":
+            refuse_foreign_dicom(self._stale)
+        self._stale = [file for file in self._stale if not is_foreign_dicom(file)]
         stale = {*map(_file_id, self._stale)}
         for source in inputs:
             if source.is_file() and _file_id(source) in stale:

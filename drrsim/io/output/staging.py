@@ -1,11 +1,13 @@
 """Output that appears whole or not at all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from drrsim.errors import InputError
+
+_OUR_MANUFACTURER, _HEADER_BYTES = b"\x08\0\x70\0LO\x06\0drrsim", 2048
 
 
 @contextmanager
@@ -33,6 +35,19 @@ def staged_folder(path: Path, stale: Sequence[Path]) -> Iterator[Path]:
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(path)
+
+
+def is_foreign_dicom(path: Path) -> bool:
+    """A clinic's file, which no output may replace."""
+    if path.suffix.lower() != ".dcm":
+        return False
+    with path.open("rb") as file:
+        return _OUR_MANUFACTURER not in file.read(_HEADER_BYTES)
+
+
+def refuse_foreign_dicom(paths: Iterable[Path]) -> None:
+    for path in filter(is_foreign_dicom, paths):
+        raise InputError(f"{path} is a DICOM file that drrsim did not write, so it is never replaced")
 
 
 def nearest_folder(path: Path) -> Path:
