@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from drrsim import models as models
     from drrsim import motion as motion
     from drrsim import phantoms as phantoms
+    from drrsim import recorded as recorded
     from drrsim.anatomy import Patient as Patient
     from drrsim.anatomy import Volume as Volume
     from drrsim.engine import Frames as Frames
@@ -42,7 +43,18 @@ _HOMES = {
     "save": "io",
     "train": "training",
 }
-_PACKAGES = ("data", "fluoro", "geometry", "io", "models", "motion", "phantoms", "tracking", "training")
+_PACKAGES = (
+    "data",
+    "fluoro",
+    "geometry",
+    "io",
+    "models",
+    "motion",
+    "phantoms",
+    "recorded",
+    "tracking",
+    "training",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -11,12 +11,14 @@ import typer
 
 import drrsim
 from drrsim.cli import (
+    calibration,
     demonstration,
     diagnostics,
     evaluation,
     forecasting,
     generation,
     inspection,
+    marking,
     motion,
     rendering,
     simulation,
@@ -35,9 +37,11 @@ for command in (
     simulation.simulate,
     generation.recipe,
     generation.generate,
+    calibration.calibrate,
     training.train,
     forecasting.finetune,
     tracking.track,
+    marking.marker,
     evaluation.evaluate,
     forecasting.compare,
     tracking.export,
@@ -95,5 +99,5 @@ def _plain_notices() -> Iterator[None]:
             print(f"note: {printable(message)}", file=sys.stderr)
 
     with warnings.catch_warnings(action="always", category=Notice):
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield

@@ -33,7 +33,7 @@ def train_and_report(
     trained = figures_of(training.train, "tracker", ["phantom"], run, minutes=minutes, backend=backend)
     scene = {"duration": 8, "signal": "irregular", "degrade": "synctrax"}
     figures_of(simulation.simulate, "phantom", sequence, **scene, backend=backend)
-    tracked = figures_of(tracking.track, run, [sequence], table)
+    tracked = figures_of(tracking.track, run, [str(sequence)], table)
     pairs = max(round(_TEST_PAIRS * min(minutes / _TRAINING_MINUTES, 1)), 8)
     tested = figures_of(evaluation.evaluate, run, output=page, samples=pairs, sequences=1, backend=backend)
     seconds = time.perf_counter() - started_s

@@ -47,7 +47,7 @@ def evaluate(
     seed: int | None = None,
     energy_kev: Annotated[float | None, typer.Option(help="Test at another photon energy.")] = None,
     degrade: Annotated[
-        str | None, typer.Option(help="synctrax, gaussian or none. By default as in training.")
+        str | None, typer.Option(help="A preset, a profile or none. By default as in training.")
     ] = None,
     noise_scale: Annotated[
         float | None, typer.Option(min=0, max=10, help="Multiplies the degradation's noise.")
@@ -228,6 +228,10 @@ def show(figures: dict[str, Any]) -> None:
         print(report.circumstances(figures))
         for table in (tables.errors, tables.by_condition, tables.traps):
             print_table(*table(figures))
+        for one in tables.one_tube({"tracker": figures["tracker"]}):
+            print_table(*one)
         print(report.latency(figures))
     else:
-        print_table(*tables.errors(figures))
+        for one in (tables.errors(figures), *tables.beside_reference(figures)):
+            print_table(*one)
+        print(report.estimated_reference(figures), end="")

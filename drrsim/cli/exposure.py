@@ -1,8 +1,11 @@
 """From views to batches for the writers: the part that `render` and `simulate` share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 import drrsim
 from drrsim.anatomy import Patient, Volume
@@ -14,15 +17,19 @@ from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Backend
 from drrsim.engine.renderer import METHODS
 from drrsim.engine.target import LabelOptions
+from drrsim.engine.tone import toned
 from drrsim.errors import InputError
-from drrsim.fluoro import Degradation
+from drrsim.fluoro import Degradation, FlatPanel
 from drrsim.fluoro.batches import MAX_SEED
 from drrsim.fluoro.colour import colourise
+from drrsim.fluoro.degradation import PRESETS
+from drrsim.fluoro.flat_panel import OPEN_BEAM_SHARE
 from drrsim.geometry import Views
 from drrsim.io.output import Batch
 
 # Views are rendered and written this many pixels at a time.
 _BATCH_PIXELS = 1 << 21
+_FULL_SCALE = 65535
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Technique:
     degrade: str | None = None
     seed: int = 0
     colour: bool = False
+    counts: bool = False
+    """Whether to keep a flat panel's raw frames."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", one_of("method", self.method, METHODS))
@@ -48,9 +57,23 @@ class Technique:
             raise InputError("--antialias blurs the volume, so it needs --method trilinear")
         Attenuation(self.energy_kev)
         LabelOptions(self.label_threshold_mm, self.label_opening_px, self.label_closing_px)
-        if self.degrade is not None:
-            Degradation.preset(self.degrade)
+        if self.noise is not None:
             whole("seed", self.seed, 0, MAX_SEED)
+        if self.counts and not (self.noise and isinstance(self.noise[1], FlatPanel)):
+            raise InputError("there is no counts layer without a flat panel in --degrade")
+
+    @cached_property
+    def noise(self) -> tuple[str, Degradation | FlatPanel] | None:
+        """With a name for it that is no path."""
+        if self.degrade is None:
+            return None
+        if self.degrade.casefold() in PRESETS:
+            return self.degrade.casefold(), Degradation.preset(self.degrade)
+        # It takes a fifth of a second to load.
+        from drrsim.data.recipes.profile import Profile
+
+        profile = Profile.load(self.degrade)
+        return profile.name, profile.build()
 
 
 class Exposure:
@@ -61,9 +84,7 @@ class Exposure:
         self._renderer = Renderer(
             patient, technique.method, backend, energy_kev=technique.energy_kev, antialias=antialias
         )
-        self._degradation = None
-        if technique.degrade is not None:
-            self._degradation = Degradation.preset(technique.degrade).with_field_of(views)
+        self._degradation = technique.noise[1].with_field_of(views) if technique.noise else None
         self.settings: dict[str, Any] = {
             "version": drrsim.__version__,
             "backend": backend.describe(),
@@ -77,6 +98,7 @@ class Exposure:
             **aim.settings,
             **asdict(technique),
             "antialias": antialias,
+            "degrade": technique.noise and technique.noise[0],
         }
 
     def runs(self, count: int, tubes: int = 1, description: str = "Rendering") -> Iterator[slice]:
@@ -90,22 +112,35 @@ class Exposure:
         views: Views,
         noise_index: int,
         fields: Sequence[Volume] | None = None,
-        window: list[float] | None = None,
+        windows: Mapping[str, list[float]] | None = None,
         truncated_share: float | None = None,
     ) -> Batch:
-        """`noise_index` is that of the first view. `window` serves unless the technique has one."""
-        technique, backend = self.technique, self._backend
+        """`noise_index` is that of the first view. `windows`, by their facts' names, serve unless the
+        technique has one.
+        """
+        technique, backend, windows = self.technique, self._backend, windows or {}
         frames = self._renderer.render(
             views,
             fields,
             technique.label_threshold_mm,
             label_opening_px=technique.label_opening_px,
             label_closing_px=technique.label_closing_px,
-            window=technique.window or window,
+            window=technique.window or windows.get("window"),
         )
-        degrade = self._degradation
-        degraded = degrade and degrade(frames.image, technique.seed, noise_index, backend=backend)
+        degrade, keys = self._degradation, (technique.seed, noise_index)
+        if isinstance(degrade, FlatPanel):
+            measured = degrade(frames.line_integral, *keys, backend=backend)
+            ends = technique.window or windows.get("degraded_window")
+            degraded, used = toned(backend, measured, views, (ends[0], ends[1]) if ends else None)
+        else:
+            degraded = degrade and degrade(frames.image, *keys, backend=backend)
         batch = Batch.from_frames(frames, degraded, self.patient, backend, truncated_share)
+        if isinstance(degrade, FlatPanel):
+            batch.facts["degraded_window"] = backend.to_numpy(used)
+            if technique.counts:
+                photons = backend.to_numpy(degrade.counts(frames.line_integral, *keys, backend=backend))
+                raw = np.rint(photons * np.float32(OPEN_BEAM_SHARE * _FULL_SCALE / degrade.photons))
+                batch.layers["counts"] = raw.clip(0, _FULL_SCALE).astype(np.uint16)
         if technique.colour:
             batch.layers["colour"] = colourise(batch.layers[batch.picture_layer])
         return batch

@@ -57,7 +57,7 @@ def film(
             "format_version": FORMAT_VERSION,
             **exposure.settings,
             "tubes": [tube.number for tube in tubes],
-            "windows": [tube.window for tube in tubes],
+            "windows": [tube.windows["window"] for tube in tubes],
             "frames": len(signal),
             **timing,
             "model": breathing.model.kind,
@@ -106,12 +106,14 @@ class _Tube:
             exposure.batch(views[probes[run]], 0, [course[int(frame)] for frame in probes[run]]).facts
             for run in exposure.runs(len(probes), description="Finding the window")
         ]
-        whites, blacks = np.concatenate([part["window"] for part in facts]).T
-        self.window = [float(whites.min()), float(blacks.max())]
+        self.windows = {}
+        for name in facts[0].keys() & {"window", "degraded_window"}:
+            whites, blacks = np.concatenate([part[name] for part in facts]).T
+            self.windows[name] = [float(whites.min()), float(blacks.max())]
         self._truncated_share = None if np.ptp(gantry_deg) else float(facts[0]["truncated_share"][0])
 
     def batch(self, frames: slice) -> Batch:
         noise_index = self.number * _NOISE_INDICES_PER_TUBE + frames.start
         return self._exposure.batch(
-            self._views[frames], noise_index, self._course[frames], self.window, self._truncated_share
+            self._views[frames], noise_index, self._course[frames], self.windows, self._truncated_share
         )

@@ -10,6 +10,7 @@ import typer
 from drrsim.cli import cohorts, evaluation, opening, options
 from drrsim.cli.display import print_json, printable, with_progress
 from drrsim.cli.parsing import refuse_unused
+from drrsim.cli.sessions import Stated
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -200,36 +201,52 @@ def _recorded(
     import numpy as np
 
     from drrsim.geometry import Setup
-    from drrsim.io.films import read_film
+    from drrsim.io.films import is_simulated, read_film
     from drrsim.io.trajectories import read_positions
+    from drrsim.recorded.normalising import Normaliser
     from drrsim.tracking.forecaster import check_pace, scale_for
     from drrsim.tracking.frames import greys_of
-    from drrsim.tracking.poses import nominal_views, trained_views
+    from drrsim.tracking.poses import trained_views
     from drrsim.tracking.run import is_same_setup
     from drrsim.tracking.scales import Scale
     from drrsim.training.finetuning import Labelled
 
-    film, (label_s, label_mm) = read_film([frames], run.imager.tubes, fps), read_positions(labels)
-    check_pace(run, film.time_s)
+    (label_s, label_mm, _), stated, film = read_positions(labels), Stated(fps=fps), None
+    if is_simulated(frames):
+        stated.refuse("is for recorded frames; a simulated sequence states its own times")
+        film = read_film(frames, run.imager.tubes)
+        times_s, first_view = film.time_s, film.views[:1]
+    else:
+        # The patient's place does not change the pixels.
+        session = replace(stated, header_isocenter=False).session(
+            [str(frames)], run.imager, run.patients[0].setup, run
+        )
+        times_s, first_view = session.time_s, session.views[:1]
+    check_pace(run, times_s)
     label_s, label_mm = (values[np.isfinite(label_mm[:, 0])] for values in (label_s, label_mm))
-    places = np.rint(np.interp(label_s, film.time_s, np.arange(len(film.time_s)))).astype(int)
-    for time_s in label_s[np.abs(film.time_s[places] - label_s) * run.rate_hz > _SAME_TIME_SHARE][:1]:
+    places = np.rint(np.interp(label_s, times_s, np.arange(len(times_s)))).astype(int)
+    for time_s in label_s[np.abs(times_s[places] - label_s) * run.rate_hz > _SAME_TIME_SHARE][:1]:
         raise InputError(
-            f"the label at {time_s:g} s has no frame; they run from {film.time_s[0]:g} to "
-            f"{film.time_s[-1]:g} s"
+            f"the label at {time_s:g} s has no frame; they run from {times_s[0]:g} to {times_s[-1]:g} s"
         )
     if not len(places):
         raise InputError(f"{labels} holds no position")
     own, middle_mm = run.own_patient, (label_mm.min(axis=0) + label_mm.max(axis=0)) / 2
     is_near = own is not None and np.linalg.norm(middle_mm - own.isocenter_mm) < _SAME_PATIENT_MM
-    placed = film.setup or patient or (own.setup if own and is_near else Setup(middle_mm))
+    placed = (film and film.setup) or patient or (own.setup if own and is_near else Setup(middle_mm))
     setup = Setup(placed.isocenter, placed.position)
     if patient is not None and not is_same_setup(setup, patient):
         raise InputError("the frames have another isocentre than the patient")
-    views = nominal_views(run) if film.views is None else trained_views(run, film.views[:1])
+    views = trained_views(run, first_view)
     offsets_mm = np.full((places.max() + 1, 3), np.nan)
     offsets_mm[places] = label_mm - views.isocenter_mm(setup)[0]
-    greys = np.array([greys_of(run, film.images_of(frame))[0][0] for frame in range(len(offsets_mm))])
+    normalised = Normaliser(views, keeps_window=True)
+    greys = np.concatenate(
+        [
+            greys_of(run, film.images_of(frame))[0] if film else normalised(session.line_integrals(frame))
+            for frame in range(len(offsets_mm))
+        ]
+    )
     if patient is not None or (own is not None and is_same_setup(own.setup, setup)):
         return Labelled(greys, offsets_mm, setup, scale_for(run, patient), {})
     # A few labels may span no motion at all, and then the training patients' stands in.

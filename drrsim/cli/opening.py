@@ -79,6 +79,12 @@ def inputs(*names: str | None) -> list[Path]:
     return [expanded(re.sub(r":\d+$", "", name)) for name in names if name]
 
 
+def refuse_inputs(outputs: list[Path], inputs: list[Path]) -> None:
+    for output in filter(Path.exists, outputs):
+        if any(output.samefile(source) for source in inputs if source.name == output.name):
+            raise InputError(f"{output} is an input, so it cannot be the output too")
+
+
 def identity_source(patient: str, is_wanted: bool) -> Path | None:
     from drrsim.io.paths import existing
 

@@ -24,7 +24,29 @@ CacheGib = Annotated[
     float | None, typer.Option(help="Memory for prepared patients. By default a quarter of the machine's.")
 ]
 RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A folder from drrsim train.")]
-Fps = Annotated[float | None, typer.Option(help="For folders of PNG files.")]
+Fps = Annotated[float | None, typer.Option(help="For frames that hold no times.")]
+Recordings = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FRAMES...", help="For each tube, a folder, a multi-frame file or a pattern in quotes."
+    ),
+]
+Profiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--profile", help="How the frames are stored, in place of the run's. Once, or once for each tube."
+    ),
+]
+Geometry = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="CSV", help="Each frame's time_s, gantry_deg and so on. Once, or once for each tube."
+    ),
+]
+FrameAngle = Annotated[str | None, typer.Option(metavar="DEGREES", help="For frames that state none.")]
+HeaderIsocenter = Annotated[
+    bool, typer.Option(help="Take an RT Image's isocentre as a point of the CT, or else ignore it.")
+]
 Columns = Annotated[
     str | None, typer.Option(metavar="NAMES", help="The trace's columns, such as time_ms,-,inhale.")
 ]
@@ -102,7 +124,7 @@ Layer = Annotated[
     str | None,
     typer.Option(
         help="What a TIFF, MHA, NIfTI or DICOM file holds: image, degraded, label, thickness, line_integral, "
-        "labels or thicknesses."
+        "counts, labels or thicknesses."
     ),
 ]
 ImagerName = Annotated[
@@ -118,4 +140,9 @@ EnergyKev = Annotated[float, typer.Option(help="The photon energy.")]
 LabelThreshold = Annotated[float | None, typer.Option(help="Label only rays this long in the target.")]
 LabelOpening = Annotated[int, typer.Option(help="Open the label with a disc this wide.")]
 LabelClosing = Annotated[int, typer.Option(help="Then close it with a disc this wide.")]
-Degrade = Annotated[str | None, typer.Option(help="Add fluoroscopy's noise: synctrax or gaussian.")]
+Degrade = Annotated[
+    str | None,
+    typer.Option(
+        help="Add a device's noise: flat-panel, synctrax, gaussian, or a profile from drrsim calibrate."
+    ),
+]

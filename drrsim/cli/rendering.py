@@ -96,10 +96,18 @@ def render(
     imager = "recorded" if like else imager or opening.USUAL_IMAGER
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
-        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed
+        imager,
+        method,
+        antialias,
+        energy_kev,
+        *labelling,
+        parsing.parse_window(window),
+        degrade,
+        seed,
+        counts=str(layer).casefold() == "counts",
     )
     chosen_backend = select_backend(backend, device, threads)
-    inputs = [*opening.inputs(patient, target, plan, *structures or ()), *aim.inputs]
+    inputs = [*opening.inputs(patient, target, plan, degrade, *structures or ()), *aim.inputs]
     identity = opening.identity_source(patient, with_identity)
     destination = Destination(
         opening.expanded(output), aim.views, layer, overwrite, inputs, None, files, identity

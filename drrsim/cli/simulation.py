@@ -123,7 +123,16 @@ def simulate(
     imager = imager or opening.USUAL_IMAGER
     labelling = label_threshold_mm, label_opening_px, label_closing_px
     technique = Technique(
-        imager, method, antialias, energy_kev, *labelling, parsing.parse_window(window), degrade, seed, colour
+        imager,
+        method,
+        antialias,
+        energy_kev,
+        *labelling,
+        parsing.parse_window(window),
+        degrade,
+        seed,
+        colour,
+        str(layer).casefold() == "counts",
     )
     chosen_backend = select_backend(backend, device, threads)
     inputs = opening.inputs(patient, target, signal, plan, *structures or ())

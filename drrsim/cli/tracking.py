@@ -1,9 +1,7 @@
 """`drrsim track` and `drrsim export`."""
 
 import time
-from collections import Counter
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,17 +10,14 @@ import typer
 from drrsim.cli import opening, options, parsing
 from drrsim.cli.cohorts import Source
 from drrsim.cli.display import print_json, printable, with_progress
-from drrsim.errors import InputError
+from drrsim.cli.sessions import Stated
 
 if TYPE_CHECKING:
     from drrsim.anatomy import Patient
-    from drrsim.io.films import Film
-    from drrsim.tracking import Tracker
 
-Angle = Annotated[str | None, typer.Option(metavar="DEGREES", help="For folders of PNG files.")]
 Planning = Annotated[
     str | None,
-    typer.Option(help="The planning scan, if the run is not this patient's: for its isocentre and motion."),
+    typer.Option(help="The planning scan: for the first frame's DRR, and for a run of other patients."),
 ]
 _OF_A_SEQUENCE = ("trajectory", "views", "animation", "contact_sheet")
 
@@ -30,9 +25,10 @@ _OF_A_SEQUENCE = ("trajectory", "views", "animation", "contact_sheet")
 def track(
     run: options.RunPath,
     frames: Annotated[
-        list[Path],
+        list[str],
         typer.Argument(
-            metavar="FRAMES...", help="The output of drrsim simulate, or a folder of PNG files for each tube."
+            metavar="FRAMES...",
+            help="For each tube, a folder, a multi-frame file or a pattern; or what drrsim simulate wrote.",
         ),
     ],
     output: Annotated[
@@ -55,8 +51,16 @@ def track(
         str | None, typer.Option(help="linear or hold, for a run that does not forecast itself.")
     ] = None,
     fps: options.Fps = None,
-    gantry: Angle = None,
-    couch: Angle = None,
+    gantry: options.FrameAngle = None,
+    couch: options.FrameAngle = None,
+    geometry: options.Geometry = None,
+    kv_offset: options.KvOffset = None,
+    header_isocenter: options.HeaderIsocenter = True,
+    profile: options.Profiles = None,
+    paint_out: Annotated[
+        bool, typer.Option("--paint-out", help="Paint markers out of the frames first.")
+    ] = False,
+    check: Annotated[bool, typer.Option(help="Refuse a first frame that is unlike its DRR.")] = True,
     device: options.Device = None,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
@@ -67,51 +71,64 @@ def track(
     Example: drrsim track run/ sequence/ -o track.csv
     """
     from drrsim.arguments import one_of
+    from drrsim.io.films import is_simulated, read_film
     from drrsim.io.output.staging import nearest_folder, staged_file
-    from drrsim.io.paths import existing, new_file
+    from drrsim.io.paths import new_file
 
-    filtering, paths = one_of("filter", filtering, ("zero-phase", "causal", "none")), [*map(existing, frames)]
-    table = new_file(output, (".csv", ".CSV"), overwrite)
+    started_s, filtering = time.perf_counter(), one_of("filter", filtering, ("zero-phase", "causal", "none"))
+    table, source = new_file(output, (".csv", ".CSV"), overwrite), opening.expanded(frames[0])
     files = [
         table,
         *(new_file(table.with_suffix(suffix), (suffix,), overwrite) for suffix in (".png", ".webp")),
     ]
     nearest_folder(table.parent)
-    for file in files:
-        if (
-            file.exists()
-            and any(file.parent.samefile(path) for path in paths)
-            and file.stem in _OF_A_SEQUENCE
-        ):
-            raise InputError(f"{file} belongs to the sequence, so it cannot be the output too")
+    stated = Stated(profile, geometry, fps, gantry, couch, kv_offset, header_isocenter)
+    is_sequence = len(frames) == 1 and is_simulated(source)
+    if is_sequence:
+        stated.refuse("is for recorded frames; a simulated sequence states its own times and angles")
+        parsing.refuse_unused(
+            "is for recorded frames; name the sequence's folder of each tube", paint_out=paint_out
+        )
+        opening.refuse_inputs(files, [file for name in _OF_A_SEQUENCE for file in source.glob(f"{name}.*")])
     given = {"cutoff_hz": cutoff_hz, "latency_ms": latency_ms, "predictor": predictor}
     limits = {name: value for name, value in given.items() if value is not None} | dict.fromkeys(
         ["cutoff_hz"] * (filtering == "none")
     )
-    tracker = opening.open_tracker(run, before, device, threads, patient=_planning(patient, target), **limits)
+    planning = _planning(patient, target)
+    tracker = opening.open_tracker(run, before, device, threads, patient=planning, **limits)
     if tracker.latency_ms is None:
         parsing.refuse_unused("needs --latency-ms", predictor=predictor)
-    from drrsim.cli.following import follow
+    from drrsim.cli import first_frame
+    from drrsim.cli.following import Feed, follow
 
-    followed = follow(
-        tracker, _open_film(tracker, paths, fps, gantry, couch), filtering == "causal", with_progress
-    )
+    comparison, compared = None, table.with_suffix(".first.png")
+    if is_sequence:
+        feed = Feed.of_film(read_film(source, tracker.imager.tubes))
+    else:
+        session = stated.session(frames, tracker.imager, tracker.setup, tracker.run)
+        opening.refuse_inputs(files, stated.inputs(session))
+        feed = Feed.of_session(session, paint_out)
+        if check:
+            comparison = first_frame.checked(tracker, session, planning, compared, overwrite)
+    followed = follow(tracker, feed, filtering == "causal", with_progress)
     with ExitStack() as stack:
         followed.save(*(stack.enter_context(staged_file(file)) for file in files))
+        if comparison is not None:
+            comparison.picture.save(stack.enter_context(staged_file(compared)))
     figures = {"output": str(table), "plot": str(files[1]), "animation": str(files[2]), **followed.figures()}
+    if comparison is not None:
+        figures |= {"first_frame": str(compared), "likeness": comparison.likeness}
     if as_json:
-        print_json(figures)
+        print_json(figures | {"seconds": time.perf_counter() - started_s})
         return
-    refusals = Counter(figures["refusals"]).most_common()
     print(
         f"Found the target in {figures['found']:,} of {figures['frames']:,} frames, in "
         f"{figures['median_ms']:.1f} ms each."
     )
-    for reason, count in refusals:
-        print(f"  {count:,} gave no position: {reason}")
-    if figures["filter"] != "none":
-        print(f"The {figures['filter']} filter delays the positions by {figures['filter_delay_ms']:.0f} ms.")
+    print(*followed.remarks(), sep="", end="")
     print(f"Wrote {printable(table)}, {printable(files[1].name)} and {printable(files[2].name)}.")
+    if comparison is not None:
+        print(f"{printable(compared)} shows the first frame beside its DRR.")
 
 
 def export(
@@ -149,24 +166,3 @@ def _planning(patient: str | None, target: str | None) -> "Patient | None":
     if patient is None:
         parsing.refuse_unused("needs --patient", target=target)
     return None if patient is None else Source(patient, target)()
-
-
-def _open_film(
-    tracker: "Tracker", paths: list[Path], fps: float | None, gantry: str | None, couch: str | None
-) -> "Film":
-    from drrsim.geometry.views import ANGLES
-    from drrsim.io.films import read_film
-
-    film = read_film(paths, tracker.imager.tubes, fps)
-    if film.views is not None:
-        if (gantry, couch) != (None, None):
-            raise InputError("a simulated sequence states its own angles; leave out --gantry and --couch")
-        return film
-    angles_deg = [tracker.views.poses[0][name] for name in ANGLES]
-    for place, (name, text) in enumerate({"gantry": gantry, "couch": couch}.items()):
-        low, high = getattr(tracker.run.recipe.pose, f"{name}_deg")[:2]
-        if text is None and low != high:
-            raise InputError(f"the run covers {name} angles from {low:g} to {high:g}; give --{name}")
-        if text is not None:
-            [angles_deg[place]] = parsing.parse_numbers(f"--{name}", text, 1, "22.5")
-    return replace(film, views=tracker.imager.views([angles_deg[0]] * len(film.time_s), *angles_deg[1:]))

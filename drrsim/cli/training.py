@@ -31,13 +31,16 @@ def train(
         float | None, typer.Option(help="Finish in this time, preparation included, with fewer steps.")
     ] = None,
     steps: Annotated[int | None, typer.Option(help="For each network, in place of the recipe's.")] = None,
-    imager: Annotated[str | None, typer.Option(help="orthogonal, synctrax or exactrac.")] = None,
+    imager: Annotated[
+        str | None, typer.Option(help="orthogonal, synctrax, exactrac, truebeam or xvi.")
+    ] = None,
     tubes: options.Tubes = None,
     size: options.Size = None,
     gantry: Angles = None,
     couch: Angles = None,
     degrade: Annotated[
-        str | None, typer.Option(help="synctrax, gaussian, or none for no noise at all.")
+        str | None,
+        typer.Option(help="flat-panel, synctrax, gaussian, a profile, or none for no noise at all."),
     ] = None,
     after: Annotated[
         str | None,
@@ -76,6 +79,10 @@ def train(
     if imager or tubes:
         numbers = None if tubes is None else parsing.parse_counts("--tubes", tubes)
         changes["imager"] = {"tubes": numbers} | ({"preset": imager} if imager else {})
+    if imager and found.size_px is not None and size is None:
+        # The recipe's size has its own imager's proportions.
+        shape = opening.open_imager(imager, tubes, None).shape
+        changes["size_px"] = [round(side * max(found.size_px) / max(shape)) for side in shape]
     if size is not None:
         changes["size_px"] = parsing.parse_size(size)
     if degrade is not None:

@@ -13,7 +13,8 @@ from drrsim.anatomy import Patient
 from drrsim.arguments import Floats
 from drrsim.data.draws import Draws, Purpose, between, in_unit_ball
 from drrsim.data.recipes import Recipe
-from drrsim.data.recipes.profile import Profile, Vector
+from drrsim.data.recipes.imaging import Vector
+from drrsim.data.recipes.profile import Profile
 from drrsim.data.recipes.variation import Breaths
 from drrsim.data.stored.manifest import describe_patient
 from drrsim.data.subjects import Subject
@@ -100,7 +101,7 @@ class Treatment:
         )
         self._subject = Subject(with_motion(patient, recipe.motion.model), plain, backend)
         self.day, self.setup, self._views, self._backend = day, self._subject.setup, views, backend
-        self._device = noise and noise.device(views)
+        self._device = None if noise is None else noise.device(views)
 
     @property
     def _amplitude_mm(self) -> float:

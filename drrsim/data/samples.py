@@ -105,7 +105,8 @@ class Sampler:
         recipe = stream.recipe
         self.backend, self._stream, self._lock = backend, stream, Lock()
         self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
-        self._device = recipe.degradation and recipe.degradation.device(recipe.build_imager().views())
+        noise = recipe.degradation
+        self._device = None if noise is None else noise.device(recipe.build_imager().views())
         shown = {"clean": recipe.task == "restoration", "integral": gives_integrals, "surround": False}
         self._hidden = {name for name, is_shown in shown.items() if not is_shown}
         keeps_integrals = gives_integrals or bool(self._device and self._device.reads_integrals)

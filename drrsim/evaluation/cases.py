@@ -18,11 +18,12 @@ from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine import Renderer
 from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.evaluation.template import TemplateMatcher
-from drrsim.fluoro import Degradation
+from drrsim.fluoro import Degradation, FlatPanel
 from drrsim.fluoro.retouching import softened
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.views import ANGLES
 from drrsim.phantoms import remove_tumor
+from drrsim.recorded.depth import Spread
 from drrsim.tracking.run import Run
 
 Images = NDArray[np.uint8]
@@ -47,6 +48,8 @@ class Case:
     offset_mm: Floats
     """The target's true place, from the machine's isocentre along LPS."""
     inhale: float
+    integrals: NDArray[np.float32] | None = None
+    """What a flat panel makes its images of."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Plan:
     setup: Setup
     offset_mm: Floats
     matcher: TemplateMatcher
+    spread: Spread
 
 
 class Cases:
@@ -84,11 +88,14 @@ class Cases:
             # One patient after another, which reads each of them once.
             order={"patients_at_once": 1, "scenes_at_once": 1},
         )
-        self._sampler = Sampler(Stream.of(self.recipe, cohort, seed, "test"), backend, None)
+        self._sampler = Sampler(
+            Stream.of(self.recipe, cohort, seed, "test"), backend, None, gives_integrals=True
+        )
         self.subjects, self._draws, self._host = self._sampler.subjects, Draws(seed, "test"), CpuBackend()
         noise = run.recipe.changed(degradation=degrade).degradation if degrade else run.recipe.degradation
         self.noise = noise or Profile()
-        self._degradation = _louder(self.noise.build(), noise_scale).with_field_of(run.imager)
+        device = self.noise.device(run.imager.views())
+        self._device = replace(device, degradation=_louder(device.degradation, noise_scale))
         self.noise_scale = noise_scale
         self.voxels_sha256: dict[int, str] = {}
         self.plan = lru_cache(4)(self._plan)
@@ -111,7 +118,7 @@ class Cases:
         )
         subjects = None if isinstance(self.recipe.motion, Scans) else self.subjects
         sampler = Sampler(
-            Stream.of(recipe, self._cohort, self._seed, "test"), self._backend, None, 0, subjects
+            Stream.of(recipe, self._cohort, self._seed, "test"), self._backend, None, 0, subjects, True
         )
         numbers = np.arange(SEQUENCE_FRAMES)
         while True:
@@ -120,13 +127,14 @@ class Cases:
             )
             numbers = numbers + SEQUENCE_FRAMES
 
-    def seen(self, images: Images, number: int, condition: str) -> Images:
+    def seen(self, case: Case, number: int, condition: str) -> Images:
+        images = case.images
         indices = number * len(images) + np.arange(len(images))
-        if condition == "degraded":
-            return self._degradation(
-                images, self._draws.key(Purpose.DEGRADATION), indices, backend=self._host
+        if condition == "degraded" and (case.integrals is not None or not self._device.reads_integrals):
+            return self._device.images(
+                self._host, images, case.integrals, self._draws.key(Purpose.DEGRADATION), indices
             )
-        if condition == "clean":
+        if condition in ("clean", "degraded"):
             return images
         noise_sd = np.full(len(images), float(condition.split()[1]) ** 0.5)
         return softened(
@@ -149,13 +157,17 @@ class Cases:
             near_mm, far_mm = rng.uniform(0, _LEAST_SHIFT_MM), beyond_mm + rng.uniform(0, _ASTRAY_MM)
             for name, renderer, shift_mm in (("removed", cleared, near_mm), ("outside", whole, far_mm)):
                 views = self._views(case.views.poses[0], shift_mm * direction)
-                yield name, replace(case, images=self._backend.to_numpy(renderer.render(views).image))
-            yield "swapped", replace(case, images=np.roll(case.images, 1, axis=0))
-            yield "blank", replace(case, images=np.full_like(case.images, rng.integers(256)))
+                frames = renderer.render(views)
+                images, integrals = map(self._backend.to_numpy, (frames.image, frames.line_integral))
+                yield name, replace(case, images=images, integrals=integrals)
+            if len(case.images) > 1 and case.integrals is not None:
+                images, integrals = np.roll(case.images, 1, axis=0), np.roll(case.integrals, 1, axis=0)
+                yield "swapped", replace(case, images=images, integrals=integrals)
+            yield "blank", replace(case, images=np.full_like(case.images, rng.integers(256)), integrals=None)
 
     def _cases(self, samples: Samples) -> Iterator[Case]:
-        images, labels = (self._backend.to_numpy(samples.layers[name]) for name in ("image", "label"))
-        for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        layers = (self._backend.to_numpy(samples.layers[name]) for name in ("image", "label", "integral"))
+        for row, (image, label, integrals) in enumerate(zip(*layers, strict=True)):
             facts = {name: values[row] for name, values in samples.facts.items()}
             place, offset_mm = (
                 self._cohort.numbers.index(facts["patient"]),
@@ -169,6 +181,7 @@ class Cases:
                 self._views(facts),
                 offset_mm,
                 float(facts["inhale"]),
+                integrals,
             )
 
     def _views(self, angles: Any, shift_mm: Any = (0, 0, 0)) -> Views:
@@ -179,6 +192,7 @@ class Cases:
         views, to_numpy = self._run.imager.views(*angles_deg), self._backend.to_numpy
         with self.subjects.using(place) as subject:
             frames, setup = subject.renderer(0).render(views), subject.setup
+            spread = Spread.of(subject.breathing) if len(views) == 1 else Spread()
         offset_mm = to_numpy(frames.target_mm)[0] - setup.isocenter
         travel_mm = np.abs(np.subtract([self._reach.low_mm, self._reach.high_mm], offset_mm)).max()
         image, label, target_px = (
@@ -187,11 +201,14 @@ class Cases:
         return Plan(
             setup,
             offset_mm,
-            TemplateMatcher(image, label, target_px, views, setup, travel_mm + self._reach.margin_mm),
+            TemplateMatcher(image, label, target_px, views, setup, travel_mm + self._reach.margin_mm, spread),
+            spread,
         )
 
 
-def _louder(noise: Degradation, scale: float) -> Degradation:
+def _louder(noise: Degradation | FlatPanel, scale: float) -> Degradation | FlatPanel:
+    if isinstance(noise, FlatPanel):
+        return noise.with_photons(min(noise.photons / max(scale**2, 1e-9), 1e8))
     low, high = noise.amplitude.base
     amplitude = replace(
         noise.amplitude, base=(scale * low, scale * high), maximum=scale * noise.amplitude.maximum

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 import drrsim
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
-from drrsim.evaluation.errors import Figures, graded, position_figures
-from drrsim.io.trajectories import Positions
+from drrsim.evaluation.errors import Figures, graded, image_figures, position_figures, spectrum_figures
+from drrsim.io.trajectories import BEAM_COLUMNS, Positions
 
 FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
 # The reference is interpolated between its rows, but not across a gap of more than this many of its steps.
 _LONGEST_GAP_STEPS = 2.5
+# A target that moves before a still tube turns its ray by less.
+_STEADY_BEAM = 0.08
 
 
 class Example(NamedTuple):
@@ -28,19 +30,23 @@ class Trajectory(NamedTuple):
     times_s: Floats
     truth_mm: Floats
     estimates_mm: dict[str, Floats]
+    beams: Floats | None = None
 
     @classmethod
-    def of(cls, times_s: Floats, truth_mm: Floats, estimates_mm: dict[str, Floats]) -> "Trajectory":
+    def of(
+        cls, times_s: Floats, truth_mm: Floats, estimates_mm: dict[str, Floats], beams: Floats | None = None
+    ) -> "Trajectory":
         """With the best constant guess among its estimates."""
         constant_mm = np.broadcast_to(truth_mm.mean(axis=0), truth_mm.shape)
-        return cls(times_s, truth_mm, estimates_mm | {"constant guess": constant_mm})
+        return cls(times_s, truth_mm, estimates_mm | {"constant guess": constant_mm}, beams)
 
     def errors_mm(self) -> dict[str, Floats]:
         return {name: estimate_mm - self.truth_mm for name, estimate_mm in self.estimates_mm.items()}
 
     def figures(self) -> Figures:
         return {
-            name.replace(" ", "_").replace("-", "_"): position_figures(errors_mm) | graded(errors_mm)
+            name.replace(" ", "_").replace("-", "_"): position_figures(errors_mm, self.beams)
+            | graded(errors_mm)
             for name, errors_mm in self.errors_mm().items()
         }
 
@@ -56,7 +62,7 @@ class Findings:
 def compare(tracked: Positions, reference: Positions) -> Findings:
     """At the tracked times for which the reference has a position."""
     is_known = np.isfinite(reference.position_mm).all(axis=1)
-    known_s, known_mm, times_s = reference.time_s[is_known], reference.position_mm[is_known], tracked.time_s
+    known_s, times_s = reference.time_s[is_known], tracked.time_s
     if not len(known_s):
         raise InputError("the reference holds no position")
     step_s = np.median(np.diff(reference.time_s)) if len(reference.time_s) > 1 else 1
@@ -70,13 +76,45 @@ def compare(tracked: Positions, reference: Positions) -> Findings:
             f"the trajectory runs from {times_s[0]:g} to {times_s[-1]:g} s, and the reference from "
             f"{known_s[0]:g} to {known_s[-1]:g} s; they need one clock"
         )
-    truth_mm = np.column_stack([np.interp(times_s[is_covered], known_s, axis_mm) for axis_mm in known_mm.T])
-    trajectory = Trajectory.of(times_s[is_covered], truth_mm, {"tracker": tracked.position_mm[is_covered]})
+
+    def at_frames(columns: Floats) -> Floats:
+        return np.column_stack([np.interp(times_s[is_covered], known_s, one[is_known]) for one in columns])
+
+    def own(*names: str) -> Floats:
+        return np.column_stack([tracked.others[name][is_covered] for name in names])
+
+    beams = own(*BEAM_COLUMNS) if tracked.others.keys() >= {*BEAM_COLUMNS} else None
+    estimates_mm = {"tracker": tracked.position_mm[is_covered]}
+    trajectory = Trajectory.of(times_s[is_covered], at_frames(reference.position_mm.T), estimates_mm, beams)
+    by_tube, pixel_mm = {}, _pixel_mm(tracked)
+    # A constant offset in the patient is none in the image while the gantry turns.
+    is_turning = (
+        beams is not None
+        and np.nan_to_num(np.fmax.reduce(beams) - np.fmin.reduce(beams)).max() > _STEADY_BEAM
+    )
+    if not is_turning and np.isclose(pixel_mm or 1, _pixel_mm(reference) or pixel_mm or 1, 0.01):
+        for tube in (name.removesuffix("_column") for name in tracked.others if name.endswith("_column")):
+            names = f"{tube}_column", f"{tube}_row"
+            if all(name in one.others for one in (tracked, reference) for name in names):
+                by_tube[tube] = image_figures(
+                    own(*names), at_frames(np.array([reference.others[name] for name in names])), pixel_mm
+                )
     figures = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "drrsim_version": drrsim.__version__,
         "frames_without_reference": int((~is_covered).sum()),
         **trajectory.figures(),
+        "is_reference_depth_estimated": BEAM_COLUMNS[0] in reference.others,
+        "by_tube": by_tube,
+        "spectrum": {
+            name: spectrum_figures(trajectory.times_s, positions_mm)
+            for name, positions_mm in (("reference", trajectory.truth_mm), *estimates_mm.items())
+        },
     }
     return Findings(figures, trajectory.errors_mm(), [trajectory])
+
+
+def _pixel_mm(positions: Positions) -> float | None:
+    size_mm = positions.others.get("pixel_mm", [np.nan])[0]
+    return float(size_mm) if size_mm > 0 else None

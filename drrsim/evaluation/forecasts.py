@@ -12,7 +12,7 @@ import drrsim
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, positive
 from drrsim.data.days import Day, Recording, Treatment
-from drrsim.data.recipes.imaging import Noise
+from drrsim.data.recipes.profile import Profile
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures, position_figures
@@ -68,7 +68,7 @@ def evaluate_forecasts(
             if adapter.day
             else "the run was fine-tuned on your own frames; test it with drrsim track"
         )
-    noise: Noise | None = (
+    noise: Profile | None = (
         run.recipe.changed(degradation=degrade).degradation if degrade else run.recipe.degradation
     )
     treatment = Treatment(run.recipe, second_scan or patient, day, tracker.views, noise, backend)
@@ -103,7 +103,7 @@ def evaluate_forecasts(
             **day.model_dump(include={"baseline_mm", "amplitude_scale"}),
             "is_second_scan": second_scan is not None,
             "breathing": "measured" if traces else "synthetic, irregular",
-            "degradation": noise and noise.preset,
+            "degradation": noise and noise.name,
             "is_trained_patient": run.has_seen(patient),
         },
         "ahead_ms": (1000 * np.arange(steps) / treatment.rate_hz).tolist(),

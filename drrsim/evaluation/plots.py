@@ -4,13 +4,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from drrsim.arguments import Floats
-from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures
+from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures, spectrum
 from drrsim.evaluation.findings import Example
 from drrsim.io.output.trace_plot import stretches
 
 _WIDTH_IN = 9
 COLOURS = {
     "tracker": "#d9480f",
+    "marker": "#1971c2",
     "causal filter": "#9c36b5",
     "zero-phase filter": "#2b8a3e",
     "template matching": "#1971c2",
@@ -37,7 +38,7 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
     spells_s = np.column_stack([times_s[starts] - step_s / 2, times_s[stops - 1] - times_s[starts] + step_s])
     for axis, axes in enumerate(figure.subplots(3, sharex=True)):
         if truth_mm is not None:
-            axes.plot(times_s, truth_mm[:, axis], color="black", linewidth=2.5, alpha=0.35, label="truth")
+            axes.plot(times_s, truth_mm[:, axis], color="black", linewidth=2.5, alpha=0.35, label="reference")
         for name, curve_mm in reversed(drawn.items()):
             axes.plot(
                 times_s,
@@ -58,6 +59,22 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
         axes.grid(alpha=0.3)
     axes.set_xlabel("time, s")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    return figure
+
+
+def spectra(times_s: Floats, curves_mm: dict[str, Floats]) -> Figure:
+    figure = Figure((_WIDTH_IN, 2.8), layout="constrained")
+    for axis, axes in enumerate(figure.subplots(1, 3, sharey=True)):
+        for name, positions_mm in curves_mm.items():
+            frequencies_hz, amplitudes_mm = spectrum(times_s, positions_mm)
+            colour = COLOURS.get(name, "black")
+            axes.plot(
+                frequencies_hz, amplitudes_mm[:, axis].clip(1e-4), color=colour, linewidth=0.8, label=name
+            )
+        axes.set(title=AXES[axis], xlabel="frequency, Hz", yscale="log", ylim=(1e-3, 30))
+        axes.grid(alpha=0.3)
+    figure.axes[0].set(ylabel="amplitude, mm")
+    axes.legend(frameon=False)
     return figure
 
 

@@ -17,6 +17,11 @@ _GRADES = (
     "images. Below 3 px it is excellent, below 8 high, and below 13 moderate. It is low otherwise, or if a "
     "tenth of the frames are lost."
 )
+_MARKER = (
+    "A marker lies beside its tumour, so the absolute figures hold that distance, and the mean-aligned "
+    "ones do not. In each image, the offset is that of Yan et al.'s equation 11, the RMSE along x and y is "
+    "their equation 12, and E is the larger, their equation 13. IQR is the interquartile range."
+)
 _MOST_PLOTTED_SEQUENCES = 8
 
 
@@ -30,10 +35,11 @@ def circumstances(figures: Figures) -> str:
     if count == 1:
         who = "a patient that training saw" if seen else "a patient that training did not see"
     return (
-        f"Measured on {figures['tracker']['frames']:,} simulated pairs of "
-        f"{test['shape'][0]}×{test['shape'][1]} pixels, at {test['energy_kev']:g} keV, with "
-        f"{'no noise' if test['condition'] == 'clean' else noise}. They show {who}. The table is shifted by "
-        f"up to {test['max_shift_mm']:g} mm, which the tracker is not told."
+        f"Measured on {figures['tracker']['frames']:,} simulated "
+        f"{'pairs' if test['tubes'] > 1 else 'frames'} of {test['shape'][0]}×{test['shape'][1]} pixels, at "
+        f"{test['energy_kev']:g} keV, with {'no noise' if test['condition'] == 'clean' else noise}. They "
+        f"show {who}. The table is shifted by up to {test['max_shift_mm']:g} mm, which the tracker is not "
+        "told."
     )
 
 
@@ -61,6 +67,9 @@ def of_run(findings: Findings) -> Iterator[str]:
         f"{latency(figures)}",
     )
     yield from _positions(findings)
+    yield from map(
+        pages.table, tables.one_tube({name: figures[name] for name in ("tracker", "template_matching")})
+    )
     yield pages.text("h2", "Masks")
     if "dice" in figures["tracker"]:
         yield pages.table(tables.masks(figures))
@@ -107,6 +116,15 @@ def of_trajectory(findings: Findings) -> Iterator[str]:
         plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), "The trajectory and its reference"
     )
     yield from _positions(findings)
+    yield pages.text("h2", "Beside a marker") + pages.text("p", f"{_MARKER} {estimated_reference(figures)}")
+    yield from map(pages.table, tables.beside_reference(figures))
+    curves_mm = {"reference": one.truth_mm, "tracker": one.estimates_mm["tracker"]}
+    yield pages.picture(plots.spectra(one.times_s, curves_mm), "The motion's spectrum")
+
+
+def estimated_reference(figures: Figures) -> str:
+    remark = "The reference is from one tube too, so its own depth is an estimate.\n"
+    return remark * figures["is_reference_depth_estimated"]
 
 
 def _positions(findings: Findings) -> Iterator[str]:

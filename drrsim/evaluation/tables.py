@@ -39,6 +39,47 @@ def errors(figures: Figures) -> Table:
     return table_of("Errors, in mm", _methods(figures), columns)
 
 
+def beside_reference(figures: Figures) -> list[Table]:
+    """Of a trajectory."""
+    kinds = {"absolute": figures["tracker"], "mean-aligned": figures["tracker"].get("mean_aligned", {})}
+    sizes = {
+        "median": "euclidean_median_mm",
+        "IQR": "euclidean_iqr_mm",
+        "95th": "euclidean_p95_mm",
+        "RMS": "rms_mm",
+    }
+    tubes = {name.replace("tube", "tube "): one for name, one in figures["by_tube"].items()}
+    by_tube = {"offset x": "offset_px.column", "offset y": "offset_px.row", "RMSE x": "rmse_px.column"}
+    by_tube |= {
+        "RMSE y": "rmse_px.row",
+        "E": "error_px",
+        "E in SyncTraX's pixels": "grade_error_px",
+        "grade": "grade",
+    }
+    peaks = {
+        "peak, Hz": "peak_hz",
+        "its amplitude, mm": "peak_amplitude_mm",
+        "power below 2 Hz": "below_2_hz_share",
+    }
+    return [
+        table_of("The tracker's distance from the reference, in mm", kinds, sizes),
+        *one_tube(kinds),
+        *[table_of("In each image after alignment, in pixels", tubes, by_tube)] * bool(tubes),
+        table_of("The motion's spectrum", figures["spectrum"], peaks),
+    ]
+
+
+def one_tube(rows: dict[str, Figures]) -> list[Table]:
+    columns = {
+        "within 1 mm": "in_plane_within_1_mm_share",
+        "median": "in_plane_median_mm",
+        "95th": "in_plane_p95_mm",
+    }
+    columns |= {"depth RMS": "depth_rms_mm", "depth 95th": "depth_p95_mm"}
+    rows = {name: row for name, row in rows.items() if "depth_rms_mm" in row}
+    return [table_of("In the image plane, and in the estimated depth, in mm", rows, columns)] * bool(rows)
+
+
 def by_axis(figures: Figures) -> Table:
     columns = {
         f"{kind} {axis}": f"{kind.lower()}_by_axis_mm.{axis}" for kind in ("RMS", "bias") for axis in AXES

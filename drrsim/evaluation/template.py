@@ -8,6 +8,7 @@ from scipy import fft, ndimage
 
 from drrsim.arguments import Floats
 from drrsim.geometry import Setup, Views
+from drrsim.recorded.depth import DepthEstimator, Spread
 
 # The best of 5 to 30 mm on three tumours. With less around it, a small one is lost in the noise.
 MARGIN_MM = 20.0
@@ -17,7 +18,8 @@ _BLUR_PX = 1.0
 class TemplateMatcher:
     """Its templates are the target's box in each planning radiograph, with `MARGIN_MM` around it.
 
-    It searches `reach_mm` each way, to a fraction of a pixel, and always gives a position.
+    It searches `reach_mm` each way, to a fraction of a pixel, and always gives a position. With one
+    tube, `spread` gives the depth.
     """
 
     def __init__(
@@ -28,7 +30,9 @@ class TemplateMatcher:
         views: Views,
         setup: Setup,
         reach_mm: float,
+        spread: Spread | None = None,
     ) -> None:
+        self._spread = spread or Spread()
         pixel_mm = views.pixel_at_isocenter_mm().mean()
         self._views, self._setup, self._target_px = views, setup, target_px
         self._templates = [
@@ -38,7 +42,10 @@ class TemplateMatcher:
 
     def __call__(self, images: NDArray[np.uint8]) -> Floats:
         moves_px = [template.move_px(image) for template, image in zip(self._templates, images, strict=True)]
-        return self._views.triangulate(self._target_px + moves_px, self._setup)
+        pixels = self._target_px + moves_px
+        if len(pixels) == 1:
+            return DepthEstimator(self._spread)(self._views, pixels[0], self._setup, None).position_mm
+        return self._views.triangulate(pixels, self._setup)
 
 
 class _Template:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from drrsim.evaluation.errors import Figures, by_phase, position_figures
 from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Example, Findings, Trajectory
 from drrsim.evaluation.overlap import dice_and_iou, hd95_px
 from drrsim.fluoro.colour import colourise, corr_c2g
+from drrsim.geometry import Setup
 from drrsim.geometry.views import ANGLES
 from drrsim.progress import Progress, unreported
 from drrsim.tracking import Result, Tracker
@@ -78,6 +80,7 @@ class Trial:
         self._hd95_px: list[float] = []
         self._rests_mm: list[Floats] = []
         self._inhale: list[float] = []
+        self._seen_along: list[Floats] = []
         self._examples: list[tuple[float, Example]] = []
         self._traps: dict[str, list[bool]] = defaultdict(list)
 
@@ -105,8 +108,23 @@ class Trial:
     def _plan(self, case: Case) -> Plan:
         return self._cases.plan(case.place, *(float(case.views.poses[0][name]) for name in ANGLES))
 
+    def _set_up(self, case: Case) -> Setup:
+        plan, tracker = self._plan(case), self._tracker
+        tracker.setup = plan.setup
+        if tracker.spread != plan.spread:
+            tracker.spread = plan.spread
+            tracker.reset()
+        return plan.setup
+
+    def _beams(self, cases: Iterable[Case]) -> Floats | None:
+        """Those of a single tube."""
+        if len(self._tracker.views) > 1:
+            return None
+        rays = [np.diff(case.views.vectors_lps(self._plan(case).setup)[0, :2], axis=0)[0] for case in cases]
+        return np.array(rays) / np.linalg.norm(rays, axis=1, keepdims=True)
+
     def _track(self, case: Case, images: Images) -> tuple[Result, Floats]:
-        self._tracker.setup = setup = self._plan(case).setup
+        setup = self._set_up(case)
         start_s = time.perf_counter()
         result = self._tracker(images, case.views)
         if images.ndim == 3 and result.found:
@@ -117,8 +135,10 @@ class Trial:
         plan = self._plan(case)
         self._rests_mm.append(case.offset_mm - plan.offset_mm)
         self._inhale.append(case.inhale)
+        if (beams := self._beams([case])) is not None:
+            self._seen_along += [*beams]
         for condition in self._conditions:
-            images = self._cases.seen(case.images, case.number, condition.replace("colour", "degraded"))
+            images = self._cases.seen(case, case.number, condition.replace("colour", "degraded"))
             images = colourise(images) if condition == "colour" else images
             result, offset_mm = self._track(case, images)
             tally = self._tallies[condition]
@@ -148,8 +168,8 @@ class Trial:
 
     def _spring_traps(self, cases: list[Case]) -> None:
         for name, case in self._cases.traps(cases) if cases else ():
-            self._tracker.setup = self._plan(case).setup
-            images = self._cases.seen(case.images, case.number, self._condition)
+            self._set_up(case)
+            images = self._cases.seen(case, case.number, self._condition)
             self._traps[name].append(self._tracker(images, case.views).found)
         cases.clear()
 
@@ -157,7 +177,7 @@ class Trial:
         plan, limits = self._plan(frames[0]), self._tracker.limits
         times_s, tracked_mm, matched_mm = np.arange(SEQUENCE_FRAMES) / SEQUENCE_RATE_HZ, [], []
         for case in frames:
-            images = self._cases.seen(case.images, _FIRST_FRAME_NUMBER + case.number, self._condition)
+            images = self._cases.seen(case, _FIRST_FRAME_NUMBER + case.number, self._condition)
             tracked_mm.append(self._track(case, images)[1])
             matched_mm.append(plan.matcher(images) - plan.setup.isocenter)
         estimates_mm = {"tracker": np.array(tracked_mm)}
@@ -170,13 +190,16 @@ class Trial:
             estimates_mm["causal filter"] = np.array(live)
             estimates_mm["zero-phase filter"] = low_pass.both_ways(estimates_mm["tracker"], times_s)
         estimates_mm["template matching"] = np.array(matched_mm)
-        return Trajectory.of(times_s, np.array([case.offset_mm for case in frames]), estimates_mm)
+        return Trajectory.of(
+            times_s, np.array([case.offset_mm for case in frames]), estimates_mm, self._beams(frames)
+        )
 
     def _figures(self, errors_mm: dict[str, Floats], trajectories: list[Trajectory]) -> Figures:
         run, recipe, tracker = self._tracker.run, self._cases.recipe, self._tracker
+        beams = np.array(self._seen_along) if self._seen_along else None
         conditions = {
             name: {
-                **position_figures(np.array(tally.errors_mm)),
+                **position_figures(np.array(tally.errors_mm), beams),
                 **self._overlap_figures(tally),
                 "refusals": dict(tally.reasons),
                 "template_matching": position_figures(np.array(tally.template_errors_mm)),
@@ -195,12 +218,13 @@ class Trial:
             "training": run.outcome and run.outcome.model_dump(),
             "test": {
                 "condition": self._condition,
-                "degradation": self._cases.noise.preset,
+                "degradation": self._cases.noise.name,
                 "noise_scale": self._cases.noise_scale,
                 "energy_kev": recipe.render.energy_kev,
                 "motion": recipe.motion.kind,
                 "max_shift_mm": recipe.pose.max_shift_mm,
                 "shape": run.imager.shape,
+                "tubes": len(run.imager.tubes),
                 "patients": len(self._cases.voxels_sha256),
                 "unseen_patients": sum(
                     voxels not in trained_on for voxels in self._cases.voxels_sha256.values()
@@ -212,7 +236,7 @@ class Trial:
                 if name != "template_matching"
             }
             | ({"hd95_mm": float(hd95_px.mean() * run.pixel_mm)} if len(hd95_px) else {}),
-            "template_matching": position_figures(errors_mm["template matching"]),
+            "template_matching": position_figures(errors_mm["template matching"], beams),
             "constant_guess": position_figures(errors_mm["constant guess"]),
             "by_phase": by_phase(errors_mm["tracker"], np.array(self._inhale)),
             "by_condition": conditions,

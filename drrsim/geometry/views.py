@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import Placement, Z, lps_from_table, rotation, table_tilt
+from drrsim.geometry.transforms import Placement, Y, Z, lps_from_table, rotation, table_tilt
 
 ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
 POSE = np.dtype(
@@ -97,6 +97,14 @@ class Views:
         vectors[:, :2] -= (move_mm @ self._tilts())[:, None]
         poses["shift_mm"] += move_mm
         return replace(self, vectors=vectors, poses=poses)
+
+    def turned(self, gantry_deg: float) -> "Views":
+        """With the gantry turned this much further."""
+        vectors, poses = self.vectors_in_room() @ rotation(Y, -gantry_deg), self.poses.copy()
+        vectors = vectors @ rotation(Z, poses["couch_deg"])
+        vectors[:, :2] -= poses["shift_mm"][:, None]
+        poses["gantry_deg"] += gantry_deg
+        return replace(self, vectors=vectors @ self._tilts(), poses=poses)
 
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""
@@ -194,10 +202,15 @@ class Views:
         """
         starts, ends = self.rays(pixels, patient)
         along = (ends - starts) / np.linalg.norm(ends - starts, axis=-1, keepdims=True)
-        across = np.eye(3) - along[..., :, None] * along[..., None, :]
-        normal_matrix = across.sum(axis=0)
-        if (np.linalg.eigvalsh(normal_matrix)[..., 0] < 1 - np.cos(np.radians(MIN_STEREO_ANGLE_DEG))).any():
-            raise InputError(
-                f"triangulation needs two views whose rays cross at {MIN_STEREO_ANGLE_DEG:g}° or more"
-            )
-        return np.linalg.solve(normal_matrix, (across @ starts[..., None]).sum(axis=0))[..., 0]
+        return nearest_to_rays(starts, along)
+
+
+def nearest_to_rays(starts: Floats, along: Floats) -> Floats:
+    """Rays `[views, ..., 3]`, with unit directions."""
+    across = np.eye(3) - along[..., :, None] * along[..., None, :]
+    normal_matrix = across.sum(axis=0)
+    if (np.linalg.eigvalsh(normal_matrix)[..., 0] < 1 - np.cos(np.radians(MIN_STEREO_ANGLE_DEG))).any():
+        raise InputError(
+            f"triangulation needs two views whose rays cross at {MIN_STEREO_ANGLE_DEG:g}° or more"
+        )
+    return np.linalg.solve(normal_matrix, (across @ starts[..., None]).sum(axis=0))[..., 0]

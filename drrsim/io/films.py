@@ -1,16 +1,15 @@
-"""Reading frames: what `drrsim simulate` has written, or a folder of PNG files for each tube."""
+"""Reading a sequence that `drrsim simulate` has written."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import Floats, finite, positive
+from drrsim.arguments import Floats, finite
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.transforms import lps_from_table
@@ -31,33 +30,18 @@ class Film:
     time_s: Floats
     images_of: Callable[[int], Images]
     """A frame's `[tubes, H, W]`, or `[tubes, H, W, 3]`."""
-    views: Views | None = None
+    views: Views
     """One for each frame and tube."""
-    setup: Setup | None = None
-    truth_mm: Floats | None = None
+    setup: Setup
+    truth_mm: Floats | None
 
 
-def read_film(paths: Sequence[Path], tubes: Sequence[int], fps: float | None) -> Film:
-    """One simulated sequence, or a folder of pictures for each of `tubes`."""
-    if len(paths) == 1 and (len(tubes) > 1 or paths[0].is_file() or (paths[0] / "settings.json").exists()):
-        film = _read_simulated(paths[0], tubes)
-        if fps is not None:
-            raise InputError("a simulated sequence states its own times; leave out --fps")
-        return film
-    if len(paths) != len(tubes):
-        raise InputError(f"name a folder for each of the run's tubes, {tubes}, not {len(paths)}")
-    if fps is None:
-        raise InputError("PNG files hold no times; give --fps")
-    return _read_recordings(paths, fps)
+def is_simulated(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" or (path / "settings.json").is_file()
 
 
-def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
+def read_film(path: Path, tubes: Sequence[int]) -> Film:
     """A folder or an NPZ file, through the given tubes."""
-    if not (path / "settings.json").is_file() and path.suffix.lower() != ".npz":
-        raise InputError(
-            f"{path} is not a folder or NPZ file from drrsim simulate; for other frames, name a folder of "
-            f"PNG files for each of the {len(tubes)} tubes"
-        )
     with reading(path):
         settings, facts = _folder_contents(path) if path.is_dir() else _archive_contents(path)
         if lacking := [tube for tube in tubes if tube not in settings["tubes"]]:
@@ -91,18 +75,7 @@ def _read_simulated(path: Path, tubes: Sequence[int]) -> Film:
         return Film(finite("time_s", facts["time_s"][rows[:, 0]]), images_of, views, setup, truth_mm)
 
 
-def _read_recordings(paths: Sequence[Path], fps: float) -> Film:
-    rate_hz, recordings = float(positive("fps", fps, ())), [*map(read_frames, paths)]
-    if len({*map(len, recordings)}) > 1:
-        raise InputError(
-            f"the tubes have {' and '.join(f'{len(own):,}' for own in recordings)} frames, which must pair up"
-        )
-    return Film(np.arange(len(recordings[0])) / rate_hz, partial(_stacked, recordings))
-
-
 def _stacked(recordings: list[Recording], frame: int) -> Images:
-    if len({own.shape for own in recordings}) > 1:
-        raise InputError(f"{' and '.join(own.file for own in recordings)} differ in size")
     return np.rint(np.stack([own[frame] for own in recordings]).clip(0, 1) * 255).astype(np.uint8)
 
 

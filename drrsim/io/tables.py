@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,11 @@ class Table:
             cells += [row[column].strip() if column < len(row) else "" for column in columns]
             line_numbers.append(line_number)
         return _parse(cells).reshape(-1, len(columns)), line_numbers
+
+    def headings_with(self, wanted: Collection[str]) -> list[str]:
+        """The first row of headings that has one of these, spelt as time_s is; or none."""
+        rows = ([re.sub(r"[\W_]+", "_", cell.casefold()).strip("_") for cell in row] for row in self.preamble)
+        return next((row for row in rows if any(heading in wanted for heading in row)), [])
 
     def quote(self, line_number: int) -> str:
         return f"line {line_number} of {self.path}, {self._lines[line_number - 1].strip()[:60]!r},"

@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,16 @@ from drrsim.io.paths import PathName, existing, reading
 from drrsim.io.tables import Table
 from drrsim.io.trace_columns import AXES, find_columns
 
+BEAM_COLUMNS = ("beam_l", "beam_p", "beam_s")
+_OTHER_COLUMNS = re.compile(r"tube\d+_(column|row)|pixel_mm|beam_[lps]")
+
 
 class Positions(NamedTuple):
     time_s: Floats
     position_mm: Floats
     """`[N, 3]` in LPS, with NaN where there is none."""
+    others: Mapping[str, Floats] = MappingProxyType({})
+    """Further columns, by their headings."""
 
 
 def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
@@ -36,20 +42,22 @@ def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
         axes = sorted(found.keys() & AXES.keys(), key=AXES.__getitem__)
         if "time" not in found or len(axes) != 3:
             raise InputError(f"{path} needs the columns time_s, left_mm, posterior_mm and superior_mm")
-        values, lines = table.read([found[role].place for role in ("time", *axes)])
+        headings = table.headings_with(("time_s",)) * (not forecast)
+        others = {name: place for place, name in enumerate(headings) if _OTHER_COLUMNS.fullmatch(name)}
+        cells, lines = table.read([*(found[role].place for role in ("time", *axes)), *others.values()])
+    values = cells[:, :4]
     values *= [found["time"].unit or 1, *(AXES[role][1] * (found[role].unit or 1) for role in axes)]
     time_s, position_mm = values[:, 0], values[:, 1:]
     for row in np.flatnonzero(~(np.diff(time_s, prepend=-np.inf) > 0))[:1]:
         raise InputError(f"{table.quote(lines[row])} has no time, or none later than the line before")
     for row in np.flatnonzero(np.isnan(position_mm).any(axis=1) & ~np.isnan(position_mm).all(axis=1))[:1]:
         raise InputError(f"{table.quote(lines[row])} has only a part of a position")
-    return Positions(time_s, position_mm)
+    return Positions(time_s, position_mm, dict(zip(others, cells[:, 4:].T, strict=True)))
 
 
 def _forecast_names(table: Table) -> list[str]:
-    rows = ([re.sub(r"\W+", "_", cell.casefold()).strip("_") for cell in row] for row in table.preamble)
-    headings = next((row for row in rows if "forecast_time_s" in row), None)
-    if headings is None:
+    headings = table.headings_with(("forecast_time_s",))
+    if not headings:
         raise InputError(f"{table.path} holds no forecasts; write them with drrsim track --latency-ms")
     wanted = {f"forecast_{name}": name for name in ("time_s", "left_mm", "posterior_mm", "superior_mm")}
     return [
@@ -57,9 +65,20 @@ def _forecast_names(table: Table) -> list[str]:
     ]
 
 
-def write_track(
-    path: Path, positions: Positions, others: dict[str, Floats], reasons: Sequence[str | None]
-) -> None:
+def pixel_columns(tubes: Sequence[int], pixels: Floats, pixel_mm: float) -> dict[str, Floats]:
+    """From `[N, tubes, 2]`, and the size of a pixel at the isocentre."""
+    names = [f"tube{tube}_{axis}" for tube in tubes for axis in ("column", "row")]
+    return dict(zip(names, pixels.reshape(len(pixels), -1).T, strict=True)) | {
+        "pixel_mm": np.full(len(pixels), pixel_mm)
+    }
+
+
+def depth_columns(beams: Floats, depth_sd_mm: Floats) -> dict[str, Floats]:
+    return dict(zip(BEAM_COLUMNS, beams.T, strict=True)) | {"estimated_depth_sd_mm": depth_sd_mm}
+
+
+def write_track(path: Path, positions: Positions, reasons: Sequence[str | None]) -> None:
+    others = positions.others
     numbers = np.column_stack([positions.position_mm, *others.values()])
     with path.open("w", newline="") as file:
         table = csv.writer(file)
@@ -68,4 +87,6 @@ def write_track(
         )
         for frame, (time_s, row, reason) in enumerate(zip(positions.time_s, numbers, reasons, strict=True)):
             cells = (f"{number:.4f}" if np.isfinite(number) else "" for number in row)
-            table.writerow([frame, f"{time_s:.9g}", int(reason is None), *cells, reason])
+            table.writerow(
+                [frame, np.format_float_positional(time_s, 9, trim="-"), int(reason is None), *cells, reason]
+            )

@@ -21,7 +21,7 @@ from drrsim.data.stored.manifest import describe_patient, scan_hashes
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup
 from drrsim.io.paths import PathName, existing, reading
-from drrsim.tracking.depth import Spread
+from drrsim.recorded.depth import Spread
 from drrsim.tracking.scales import Scale
 
 FORMAT, FORMAT_VERSION = "drrsim run", 1

@@ -9,21 +9,27 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, finite
+from drrsim.data.days import with_motion
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Setup, Views
 from drrsim.io.paths import PathName, existing
+from drrsim.motion import Breathing
+from drrsim.recorded.depth import DepthEstimator, Spread
+from drrsim.recorded.normalising import Normaliser, is_featureless
 from drrsim.tracking.devices import torch_device
 from drrsim.tracking.filters import LowPass
 from drrsim.tracking.frames import greys_of, masks_at, rescaled
 from drrsim.tracking.poses import nominal_views, trained_views
 from drrsim.tracking.predictors import Forecast, Predictor
 from drrsim.tracking.readers import load_reader
-from drrsim.tracking.run import Run
-from drrsim.tracking.verdict import LOST, Judge, Verdict
+from drrsim.tracking.run import Run, is_same_setup
+from drrsim.tracking.verdict import HIDDEN, LOST, Judge, Verdict
 
 # torch picks and prepares its kernels in the first calls.
 _WARM_UPS = 2
+_MOST_HIDDEN_SHARE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,14 @@ class Result:
     """Where the target will be after the latency, in LPS."""
     forecast_radius_mm: float | None = None
     """Calibrated to hold the target nine times in ten."""
+    beam: Floats | None = None
+    """With one tube: the unit vector in LPS along which the position is estimated, and not seen."""
+    depth_sd_mm: float | None = None
+    """The standard error of that estimate."""
+
+    @property
+    def is_depth_estimated(self) -> bool:
+        return self.beam is not None
 
 
 class Sight(NamedTuple):
@@ -65,6 +79,15 @@ class Tracker:
         self.run, self.reader, self.device = run, reader.to(device), device
         self.limits, self.setup = run.recipe.changed(tracking=limits).tracking, _setup(run, patient)
         self.imager, self.views = run.imager, nominal_views(run)
+        self.spread = _spread(run, patient)
+        # Only the tracker's own network is trained on a crop.
+        is_cropped = run.reach is not None and run.training.network == "tracker"
+        top, left, rows, columns = (
+            run.reach.crop_px if run.reach and is_cropped else (0, 0, *self.views.shape)
+        )
+        self._region = np.s_[:, top : top + rows, left : left + columns]
+        self._region_views = self.views.crop(top, left, (rows, columns))
+        self._region_field = self._region_views.field_mask()
         self._time_s: float
         self.reset()
 
@@ -98,8 +121,33 @@ class Tracker:
 
     def __call__(self, images: Any, views: Views | None = None, time_s: float | None = None) -> Result:
         """One time step: uint8 `[tubes, H, W]`, or RGB `[tubes, H, W, 3]`. A filter needs `time_s`."""
+        return self._step(*greys_of(self.run, images), views, time_s)
+
+    def measure(self, line_integrals: Any, views: Views | None = None, time_s: float | None = None) -> Result:
+        """The same for floats `[tubes, H, W]` at the run's size, such as a `Session` gives.
+
+        They may have any gain and offset, and are NaN where hidden. They are windowed as training's were.
+        """
+        integrals, shape = np.asarray(line_integrals), (len(self.views), *self.views.shape)
+        if integrals.dtype.kind != "f" or integrals.shape != shape:
+            raise InputError(
+                f"line integrals must be floats {list(shape)}, not {integrals.dtype} {list(integrals.shape)}"
+            )
+        greys, region = np.zeros(shape, np.uint8), integrals[self._region]
+        if not is_featureless(region, self._region_field):
+            greys[self._region] = self._normalise(region)
+        return self._step(greys, shape[1:], views, time_s, np.isnan(integrals))
+
+    def _step(
+        self,
+        greys: NDArray[np.uint8],
+        shape: tuple[int, ...],
+        views: Views | None,
+        time_s: float | None,
+        hidden: NDArray[np.bool_] | None = None,
+    ) -> Result:
         views = self.views if views is None else trained_views(self.run, views)
-        greys, shape = greys_of(self.run, images)
+        self._hidden = hidden
         if time_s is not None:
             time_s = float(finite("time_s", time_s, ()))
             if time_s <= self._time_s:
@@ -113,15 +161,18 @@ class Tracker:
             position_mm = position_mm if time_s is None else self._filter(position_mm, time_s)
             target_px = rescaled(views.project(position_mm, self.setup), views.shape, shape)
         masks = np.zeros((len(views), *shape), bool) if masks is None else masks_at(masks, shape)
-        found = position_mm is not None
-        return Result(
-            found, position_mm, masks, target_px, verdict.uncertainty_mm, verdict.reason, *forecast or ()
+        seen = position_mm is not None, position_mm, masks, target_px, verdict.uncertainty_mm, verdict.reason
+        depth = (
+            (verdict.located.beam, float(verdict.located.depth_sd_mm)) if verdict.located else (None, None)
         )
+        return Result(*seen, *forecast or (None, None), *depth)
 
     def reset(self) -> None:
         """Start a new sequence."""
         limits = self.limits
         self._filter, self._time_s = LowPass(limits.cutoff_hz, limits.filter_order), -np.inf
+        self._depth = DepthEstimator(self.spread)
+        self._normalise = Normaliser(self._region_views, keeps_window=self.run.recipe.frames_per_scene > 1)
         self._predictor = (
             None if limits.latency_ms is None else Predictor(limits.predictor, limits.latency_ms)
         )
@@ -153,7 +204,14 @@ class Tracker:
         reading = self.read(greys)
         if self._judge.lacks_shadow(greys, reading.get("masks")):
             return Sight(Verdict(LOST), reading["masks"])
-        verdict, forecast = self._judge.verdict(reading, views, self.setup), None
+        if self._hidden is not None and "masks" in reading:
+            masks = reading["masks"]
+            if ((masks & self._hidden).sum(axis=(1, 2)) > _MOST_HIDDEN_SHARE * masks.sum(axis=(1, 2))).any():
+                return Sight(Verdict(HIDDEN), masks)
+        verdict = self._judge.verdict(
+            reading, views, self.setup, lambda pixel: self._depth(views, pixel, self.setup, time_s)
+        )
+        forecast = None
         if self._predictor is not None and time_s is not None and verdict.position_mm is not None:
             forecast = self._predictor(verdict.position_mm, time_s, verdict.uncertainty_mm or 0)
         return Sight(verdict, reading.get("masks"), forecast)
@@ -166,3 +224,13 @@ def _setup(run: Run, patient: Placement | None) -> Setup:
     if not hasattr(patient, "isocenter"):
         raise InputError(f"patient must be a drrsim.Patient, not {type(patient).__name__}")
     return Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
+
+
+def _spread(run: Run, patient: Placement | None) -> Spread:
+    """How the target moves, which one tube needs for its depth."""
+    own = run.own_patient
+    if own is not None and (patient is None or is_same_setup(own.setup, patient)):
+        return own.spread or Spread()
+    if run.patients[0].spread is not None and isinstance(patient, Patient) and patient.target is not None:
+        return Spread.of(Breathing(with_motion(patient, run.recipe.motion.model)))
+    return Spread()

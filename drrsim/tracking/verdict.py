@@ -1,5 +1,6 @@
 """From what the networks read to a position, or to the reason why there is none."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from drrsim.data.recipes.learning import Tracking
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.views import ANGLES
 from drrsim.models.thickness_net import beam_directions
+from drrsim.recorded.depth import Located
 from drrsim.tracking.appearance import Appearance
 from drrsim.tracking.run import Run
 
 BLANK, LOST, SIZE = "blank frame", "target not seen", "target of another size"
 WRONG_VIEW, DISAGREE = "not the stated view", "views disagree"
+HIDDEN = "target behind a blade"
 UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
 
 _LEAST_LIKENESS = 0.6
@@ -29,6 +32,8 @@ class Verdict(NamedTuple):
     reason: str | None
     position_mm: Floats | None = None
     uncertainty_mm: float | None = None
+    located: Located | None = None
+    """With one tube."""
 
 
 class Judge:
@@ -54,7 +59,14 @@ class Judge:
         least = self._reach.least_shadow
         return least is not None and masks is not None and self._appearance.shadow(images, masks) < least
 
-    def verdict(self, reading: dict[str, NDArray[Any]], views: Views, setup: Setup) -> Verdict:
+    def verdict(
+        self,
+        reading: dict[str, NDArray[Any]],
+        views: Views,
+        setup: Setup,
+        locate: Callable[[Floats], Located],
+    ) -> Verdict:
+        """`locate` places the pixel of a single tube."""
         if reason := self._objection_to_target(reading):
             return Verdict(reason)
         isocenter_mm, uncertainty_mm = views.isocenter_mm(setup)[0], None
@@ -62,6 +74,8 @@ class Judge:
             pixels, matrices = reading["target_px"].astype(float), views.matrices(setup)
             if "direction" in reading and self._is_another_view(reading["direction"], matrices, pixels):
                 return Verdict(WRONG_VIEW)
+            if len(views) == 1:
+                return self._of_one_tube(reading, isocenter_mm, locate)
             position_mm = views.triangulate(pixels, setup)
             scaled = matrices @ np.append(position_mm, 1)
             misses_px = pixels - scaled[:, :2] / scaled[:, 2:]
@@ -88,6 +102,19 @@ class Judge:
         if not self._reach.holds(position_mm - isocenter_mm):
             return Verdict(OUTSIDE)
         return Verdict(None, position_mm, uncertainty_mm)
+
+    def _of_one_tube(
+        self, reading: dict[str, NDArray[Any]], isocenter_mm: Floats, locate: Callable[[Floats], Located]
+    ) -> Verdict:
+        uncertainty_mm = (
+            float(reading["error_px"].max()) * self._run.pixel_mm if "error_px" in reading else None
+        )
+        if (uncertainty_mm or 0) > self._limits.max_uncertainty_mm:
+            return Verdict(UNCERTAIN, None, uncertainty_mm)
+        located = locate(reading["target_px"][0].astype(float))
+        if not self._reach.holds(located.position_mm - isocenter_mm):
+            return Verdict(OUTSIDE)
+        return Verdict(None, located.position_mm, uncertainty_mm, located)
 
     def _objection_to_target(self, reading: dict[str, NDArray[Any]]) -> str | None:
         if not all(np.isfinite(values).all() for values in reading.values() if values.dtype != bool):

@@ -29,7 +29,7 @@ from drrsim.fluoro.degradation import FLAT_PANEL
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, reading
 from drrsim.progress import Progress
-from drrsim.tracking.depth import Spread
+from drrsim.recorded.depth import Spread
 from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Reach, Run
 from drrsim.tracking.scales import Scale
 from drrsim.training.curves import draw_curves, scores_in

@@ -140,7 +140,7 @@ def test_any_layout_and_library_comes_back_as_it_came():
         (lambda: SYNCTRAX([[[1]]]), "not list"),
         (lambda: SYNCTRAX(pictures(1, 8, 8), seed=-1), "seed"),
         (lambda: Degradation.preset("film"), "synctrax, gaussian"),
-        (lambda: replace(SYNCTRAX, mist_sigma_px=3), "must be below 1.625"),
+        (lambda: replace(SYNCTRAX, mist_sigma_px=3), "to below 1.625"),
         (lambda: replace(SYNCTRAX, probability=NoiseMap((0.5, 0.5), 2)), "0 … 1"),
         (lambda: NoiseMap((3, 1), 2), "base ≤ maximum"),
     ],

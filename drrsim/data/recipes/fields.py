@@ -86,7 +86,8 @@ Pair = Annotated[tuple[float, float], BeforeValidator(_both_ends)]
 WholePair = Annotated[tuple[int, int], BeforeValidator(_both_ends)]
 
 
-_Place, _Side = Annotated[int, Field(ge=0)], Annotated[int, Field(ge=2)]
+_Place = Annotated[int, Field(ge=0)]
+_Side = Annotated[int, Field(ge=2)]
 Box = tuple[_Place, _Place, _Side, _Side]
 
 

@@ -89,7 +89,7 @@ class Profile(Section):
         return {"preset": given} if isinstance(given, str) else given
 
     @classmethod
-    def load(cls, profile: "PathName | Profile | Degradation | FlatPanel") -> "Profile":
+    def load(cls, profile: "PathName | Profile | Degradation | FlatPanel | dict[str, Any]") -> "Profile":
         """A preset's name, a file from `drrsim calibrate`, or a degradation."""
         try:
             return cls.model_validate(profile)

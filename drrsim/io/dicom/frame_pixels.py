@@ -25,7 +25,7 @@ def rescale_of(dataset: Dataset) -> list[float]:
 
 
 class DicomFrames:
-    """An open file. Its full scale is that of a file whose slope is `unit`, which a recording's files share."""
+    """An open file. Its full scale is that of a slope of `unit`, which a recording's files share."""
 
     def __init__(self, path: Path, unit: float = 1, dataset: Dataset | None = None) -> None:
         self._dataset = dataset = read_header(path) if dataset is None else dataset

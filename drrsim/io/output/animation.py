@@ -29,9 +29,12 @@ class Animation:
         self._tiler = Tiler(views, _MOST_SIDE_PX)
         self._tiles: list[Tile] = []
 
+    def shows(self, frame: int) -> bool:
+        return frame in self._frames
+
     def add(self, batch: Batch, first_view: int) -> None:
         for index, view in enumerate(range(first_view, first_view + len(batch))):
-            if view // self._tubes in self._frames:
+            if self.shows(view // self._tubes):
                 self._tiles.append(self._tiler.tile(batch, index, view))
 
     def save(self, path: Path, time_s: Floats, curves_mm: dict[str, Floats]) -> None:

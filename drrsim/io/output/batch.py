@@ -13,7 +13,7 @@ from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
 from drrsim.geometry import Placement
 
-LAYERS = ("image", "degraded", "label", "thickness", "line_integral", "labels", "thicknesses")
+LAYERS = ("image", "degraded", "label", "thickness", "line_integral", "counts", "labels", "thicknesses")
 _CHANNELS = LAYERS[-2:]
 _OPTION_BY_LAYER = {"degraded": "--degrade", **dict.fromkeys(_CHANNELS, "--structure")}
 _PER_VIEW = ("target_px", "target_mm", "window")
@@ -38,7 +38,7 @@ class Batch:
         """Where all views have one pose, its `truncated_share` saves finding that for each."""
 
         def on_host(names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
-            arrays = {name: degraded if name == "degraded" else getattr(frames, name) for name in names}
+            arrays = {name: degraded if name == "degraded" else getattr(frames, name, None) for name in names}
             return {name: backend.to_numpy(array) for name, array in arrays.items() if array is not None}
 
         views = frames.views

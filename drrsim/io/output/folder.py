@@ -21,7 +21,10 @@ from drrsim.io.output.tiles import tube_numbers
 _LAYER = rf"(?:{'|'.join({*PICTURE_LAYERS, *LAYERS})}|structure\d+)"
 _FRAME_FILE = re.compile(r"(\d{4,})\.(?:png|dcm)")
 _VIEW_FILE = re.compile(f"{_LAYER}_{_FRAME_FILE.pattern}")
-_PARTS = {"target_px": ("target_column", "target_row"), "window": ("window_white", "window_black")}
+_PARTS = {
+    "target_px": ("target_column", "target_row"),
+    **{name: (f"{name}_white", f"{name}_black") for name in ("window", "degraded_window")},
+}
 
 
 def earlier_files(folder: Path, views: Views, fps: float | None, is_for_rtk: bool) -> list[Path]:

@@ -101,6 +101,8 @@ class RtImageWriter:
             "WindowWidth": max((_FULL_SCALE + 1) * scale, 1.0),
             **tags_of(view, self._patient),
         }
+        if layer == "counts":
+            tags |= {"PixelIntensityRelationship": "LIN", "PixelIntensityRelationshipSign": 1}
         if image.dtype.kind == "f":
             tags |= {"RescaleSlope": scale, "RescaleIntercept": 0.0, "RescaleType": "US"}
         dataset = Dataset()

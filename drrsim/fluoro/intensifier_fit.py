@@ -1,0 +1,228 @@
+"""The `Degradation` whose frames have a measured noise.
+
+The blurs come from the noise's correlations. The two maps are then fitted through a table of what each
+probability and amplitude gives, and that table is corrected by simulating the phantom itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy import optimize
+from scipy.interpolate import RegularGridInterpolator
+
+from drrsim import _native
+from drrsim.arguments import Floats
+from drrsim.fluoro.degradation import REFERENCE_PX, Degradation, NoiseMap
+from drrsim.fluoro.gaussian import gaussian_weights
+from drrsim.fluoro.noise_maps import LAGS_PX, THRESHOLD_GREYS, NoiseMaps, measure
+
+_KNOTS, _CELLS, _CELL_GREYS, _LEAST_CELL_PIXELS = 28, 10, 4, 8
+_ROUNDS, _SIMULATED_FRAMES = 6, 120
+_SMOOTHING, _RESTRAINT, _BIN_WEIGHT = 0.6, 0.05, 4
+_PROBABILITIES = np.array([0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.52, 0.66, 0.82, 1])
+# The sharp layer's deviation in greys when the table is drawn, at which neither rounding nor clipping shows.
+_TABLE_SD = 20.0
+_SPECTRUM_PX = 64
+
+
+def fit_intensifier(measured: NoiseMaps) -> Degradation:
+    blurred = _blurs(measured.correlations)
+    cells, table = _Cells(measured), _table(blurred)
+    wanted, corrections = cells.means(measured), np.ones((2, 1))
+    low, high = np.quantile(measured.mean[measured.inside], (0.002, 0.998))
+    # The noise changes fastest at the ends of the range, where it is clipped.
+    knots = low - 1 + (high - low + 2) * (1 - np.cos(np.linspace(0, np.pi, _KNOTS))) / 2
+    model = _Model(replace(blurred, field_radius_px=_field_radius_px(measured)), knots, measured.mean.shape)
+    floor = np.array([[0.02], [0.02]])
+
+    def misfit(values: Floats) -> Floats:
+        gaps = table(*model.levels(values, cells)) * corrections - wanted
+        by_cell = (
+            cells.weights * gaps / np.maximum(wanted, np.maximum(floor, 0.3 * wanted.mean(axis=1)[:, None]))
+        )
+        by_bin = _BIN_WEIGHT * (gaps @ cells.bins) / np.maximum(wanted @ cells.bins, floor)
+        return np.concatenate([by_cell.ravel(), by_bin.ravel(), model.penalties(values)])
+
+    values = model.start(wanted[1].mean() / table(np.full(1, 0.7), np.ones(1))[1, 0])
+    for _ in range(_ROUNDS):
+        values = optimize.least_squares(misfit, values, max_nfev=25, ftol=1e-3).x
+        drawn = cells.means(simulated(model.degradation(values), measured))
+        corrections = ((drawn + floor) / (table(*model.levels(values, cells)) + floor)).clip(0.3, 3)
+    return model.degradation(optimize.least_squares(misfit, values, max_nfev=25, ftol=1e-3).x)
+
+
+def simulated(degradation: Degradation, measured: NoiseMaps, seed: int = 0) -> NoiseMaps:
+    """The maps of the mean image, degraded."""
+    clean = np.rint(measured.mean).clip(0, 255).astype(np.uint8)
+    frames = degradation(np.broadcast_to(clean, (_SIMULATED_FRAMES, *clean.shape)), seed)
+    return measure(frames, is_recorded=False)
+
+
+class _Cells:
+    """Pixels of like grey and place. Places are in pixels of the reference size, from the centre."""
+
+    def __init__(self, maps: NoiseMaps) -> None:
+        shape, self._inside = np.array(maps.mean.shape), maps.inside
+        places, greys = np.argwhere(maps.inside), maps.mean[maps.inside]
+        keys = np.column_stack([places * _CELLS // shape, greys // _CELL_GREYS])
+        _, self._cell_of, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        self._counts, self._is_kept = counts, counts >= min(_LEAST_CELL_PIXELS, np.median(counts))
+        self.greys = self._mean(greys)
+        self.down, self.right = map(self._mean, ((places - (shape - 1) / 2) * REFERENCE_PX / shape.min()).T)
+        # A grey that few pixels have matters as much to a user as a common one.
+        of_grey = (self.greys // _CELL_GREYS).astype(int).clip(0)
+        kept = counts[self._is_kept]
+        self.weights = np.sqrt(kept / np.sqrt(np.bincount(of_grey, kept))[of_grey])
+        self.weights *= 10 / np.linalg.norm(self.weights)
+        masks = [mask for _, own in maps.bins().values() for mask in own]
+        members = np.array([self._mean(mask[maps.inside].astype(float)) * kept for mask in masks])
+        self.bins = (members / members.sum(axis=1, keepdims=True).clip(1e-9)).T
+        """`[cells, bins]`: each cell's share of the bins by grey and by radius."""
+
+    def means(self, maps: NoiseMaps) -> Floats:
+        return np.array([self._mean(values[self._inside]) for values in (maps.probability, maps.amplitude)])
+
+    def _mean(self, values: Floats) -> Floats:
+        return (np.bincount(self._cell_of.ravel(), values) / self._counts)[self._is_kept]
+
+
+class _Model:
+    """Its values are, for each map, the logarithms of its knots, base and centre's share; then the beam's."""
+
+    def __init__(self, blurred: Degradation, knots: Floats, shape: tuple[int, ...]) -> None:
+        self._blurred, self._knots = blurred, knots
+        self._half_px = (np.array(shape[::-1]) - 1) / 2 * REFERENCE_PX / min(shape)
+
+    def start(self, amplitude: float) -> Floats:
+        maps = [[*np.full(_KNOTS, np.log(0.8 * level)), np.log(0.2 * level), 0] for level in (0.7, amplitude)]
+        return np.append(maps, np.zeros(3))
+
+    def levels(self, values: Floats, cells: _Cells) -> Floats:
+        maps, center_px, radius_px = self._parts(values)
+        rise, corner = (
+            1 - np.exp(-(right**2 + down**2) / (2 * radius_px**2))
+            for right, down in (
+                (cells.right - center_px[0], cells.down - center_px[1]),
+                self._half_px + abs(center_px),
+            )
+        )
+        return np.array(
+            [
+                base + np.interp(cells.greys, self._knots, curve) * (share + (1 - share) * rise / corner)
+                for *curve, base, share in maps
+            ]
+        )
+
+    def penalties(self, values: Floats) -> Floats:
+        """They settle what the data leave open: curves are smooth, and the rest is plain."""
+        maps = values[:-3].reshape(2, -1)
+        plain = [
+            *maps[:, -1],
+            *values[-3:],
+            *(maps[:, -2] - maps[:, :_KNOTS].mean(axis=1) + 1.4) / 3,
+            maps[0, :_KNOTS].mean() + 0.6,
+        ]
+        return np.append(_SMOOTHING / _KNOTS**0.5 * np.diff(maps[:, :_KNOTS]), _RESTRAINT * np.array(plain))
+
+    def degradation(self, values: Floats) -> Degradation:
+        maps, center_px, radius_px = self._parts(values)
+        found = []
+        for (*curve, base, share), most in zip(maps, (1, np.inf), strict=True):
+            by_grey = np.interp(np.arange(256), self._knots, curve)
+            base = min(base, most)
+            by_grey = np.minimum(by_grey, max(most - base, 1e-6))
+            top = _rounded(min(base + by_grey.max(), most))
+            found.append(
+                NoiseMap((_rounded(base),) * 2, top, (by_grey / by_grey.max()).round(4), _rounded(share))
+            )
+        return replace(
+            self._blurred,
+            probability=found[0],
+            amplitude=found[1],
+            beam_center_px=(_rounded(center_px[0]), _rounded(center_px[1])),
+            flat_radius_px=(_rounded(radius_px),) * 2,
+        )
+
+    def _parts(self, values: Floats) -> tuple[Floats, Floats, float]:
+        maps = np.exp(values[:-3].reshape(2, -1).clip(-12, 8))
+        maps[0, :-2] = np.minimum(maps[0, :-2], max(1 - maps[0, -2], 1e-6))
+        return maps, 60 * np.tanh(values[-3:-1] / 2), 108 * float(np.exp(np.tanh(values[-1] / 2)))
+
+
+def _blurs(correlations: Floats) -> Degradation:
+    """A degradation with no maps yet, whose two layers and mist give these correlations."""
+
+    def gain(sigma_px: float, radius_px: int) -> Floats:
+        weights = gaussian_weights(sigma_px, radius_px)
+        along = np.zeros(_SPECTRUM_PX)
+        along[: radius_px + 1], along[-radius_px:] = weights, weights[:0:-1]
+        return np.outer(*[np.fft.fft(along).real] * 2)
+
+    def misfit(values: Floats) -> Floats:
+        diffuse_share, diffusion_px, mist_share, mist_px = values
+        layers = 1 + diffuse_share**2 * gain(diffusion_px, _native.DIFFUSION_RADIUS) ** 2
+        spectrum = layers * (1 - mist_share + mist_share * gain(mist_px, _native.MIST_RADIUS)) ** 2
+        covariance = np.fft.ifft2(spectrum).real[:, 0]
+        # Where it cannot tell, it keeps Yan et al.'s widths, and prefers a mist to a strong diffuse layer.
+        plain = diffuse_share - 0.3, diffusion_px - 2, mist_px - 1.47
+        return np.append(covariance[LAGS_PX] / covariance[0] - correlations, 2e-3 * np.array(plain))
+
+    bounds = (0.02, 0.4, 0, 0.4), (30, 2.1, 1, 1.6)
+    diffuse_share, diffusion_px, mist_share, mist_px = optimize.least_squares(
+        misfit, (0.5, 1.8, 0.3, 1.3), bounds=bounds
+    ).x
+    flat = NoiseMap((1, 1), 1)
+    return Degradation(
+        flat,
+        flat,
+        diffuse_mean=0,
+        sharp_mean=0,
+        sharp_sd=0,
+        sharp_per_amplitude=_rounded(1 / diffuse_share),
+        diffusion_sigma_px=_rounded(diffusion_px),
+        mist_share=_rounded(mist_share),
+        mist_sigma_px=_rounded(mist_px),
+        beam_offset_sd_px=0,
+        field_radius_px=None,
+    )
+
+
+def _table(blurred: Degradation) -> Callable[[Floats, Floats], Floats]:
+    """The two measures from a mask's probability and an amplitude, with no rounding or clipping."""
+    amplitude, grey = _TABLE_SD / max(blurred.sharp_per_amplitude, 0.3), np.full((4, 160, 160), 128, np.uint8)
+    # The threshold over the amplitude.
+    ratios = np.geomspace(1e-3, 1e3, 200)
+    beyond, sizes = [], []
+    for probability in _PROBABILITIES:
+        levels = {
+            "probability": NoiseMap((probability,) * 2, probability),
+            "amplitude": NoiseMap((amplitude,) * 2, amplitude),
+        }
+        noise = replace(blurred, **levels)(grey) - 128.0  # type: ignore[arg-type]
+        noise = (
+            np.sort(np.abs(noise + np.random.default_rng(0).uniform(-0.5, 0.5, noise.shape)), axis=None)
+            / amplitude
+        )
+        beyond.append(1 - np.searchsorted(noise, ratios) / len(noise))
+        sizes.append(noise.mean())
+    tails = RegularGridInterpolator((_PROBABILITIES, np.log(ratios)), beyond)
+
+    def table(probability: Floats, amplitude: Floats) -> Floats:
+        probability, amplitude = probability.clip(_PROBABILITIES[0], 1), amplitude.clip(1e-9)
+        share = tails((probability, np.log((THRESHOLD_GREYS / amplitude).clip(1.01e-3, 990))))
+        return np.array([share, amplitude * np.interp(probability, _PROBABILITIES, sizes)])
+
+    return table
+
+
+def _field_radius_px(maps: NoiseMaps) -> float | None:
+    is_lit = maps.mean > 0
+    if is_lit[:: len(is_lit) - 1, :: is_lit.shape[1] - 1].any():
+        return None
+    offsets = np.argwhere(is_lit) - np.subtract(is_lit.shape, 1) / 2
+    return _rounded((np.linalg.norm(offsets, axis=1).max() + 0.01) * REFERENCE_PX / min(is_lit.shape))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")

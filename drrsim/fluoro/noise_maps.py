@@ -1,0 +1,135 @@
+"""The noise in frames of a still phantom, measured as Yan et al. do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from drrsim.arguments import Floats
+from drrsim.errors import InputError
+from drrsim.progress import Progress, unreported
+
+THRESHOLD_GREYS, LEAST_FRAMES = 2, 100
+LAGS_PX = np.arange(1, 6)
+GREY_STEP, RADIUS_BINS = 16, 8
+_LEAST_BIN_PIXELS, _LEAST_SIDE_PX = 100, 32
+_LEAST_MOVE_PX, _MOVE_SIGNIFICANCE, _MOST_MOVED_SHARE = 0.3, 6, 0.02
+_SQUARE_PX = 5
+# A probability is compared with this where it is smaller.
+_SMALL_PROBABILITY = 0.02
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseMaps:
+    """Each is `[H, W]`, in the frames' own units."""
+
+    mean: Floats
+    probability: Floats
+    """Of a deviation from the mean by more than the threshold."""
+    amplitude: Floats
+    """The mean absolute deviation."""
+    variance: Floats
+    """After each frame's own brightness is taken out."""
+    inside: Mask
+    """Where there is noise to measure."""
+    correlations: Floats
+    """Between pixels `LAGS_PX` apart."""
+
+    def bins(self) -> dict[str, tuple[Floats, list[Mask]]]:
+        """By grey and by radius: each bin's mean value, and its pixels."""
+        down, right = np.indices(self.mean.shape) - np.subtract(self.mean.shape, 1)[:, None, None] / 2
+        radius_px, found = np.hypot(down, right), {}
+        steps = GREY_STEP, 1.001 * radius_px[self.inside].max() / RADIUS_BINS
+        for name, values, step in zip(("grey", "radius"), (self.mean, radius_px), steps, strict=True):
+            masks = [self.inside & (values // step == one) for one in np.unique(values[self.inside] // step)]
+            masks = [mask for mask in masks if mask.sum() >= _LEAST_BIN_PIXELS]
+            found[name] = np.array([values[mask].mean() for mask in masks]), masks
+        return found
+
+    def worst_gaps(self, other: "NoiseMaps") -> dict[str, float]:
+        """The largest share by which `other` differs in any of these maps' bins."""
+        masks, gaps = [mask for _, own in self.bins().values() for mask in own], {}
+        for name, floor in (("probability", _SMALL_PROBABILITY), ("amplitude", 1e-9)):
+            own, others = (
+                np.array([getattr(maps, name)[mask].mean() for mask in masks]) for maps in (self, other)
+            )
+            gaps[name] = float((np.abs(others - own) / np.maximum(own, floor)).max())
+        return gaps
+
+
+def measure(
+    frames: Sequence[NDArray[Any]], is_recorded: bool = True, progress: Progress = unreported
+) -> NoiseMaps:
+    """It reads each frame twice, and holds one at a time. Recorded ones must be many, and still."""
+    count = len(frames)
+    if is_recorded and count < LEAST_FRAMES:
+        raise InputError(f"calibration needs {LEAST_FRAMES} frames or more, and there are {count}")
+    first = frames[0]
+    if min(first.shape) < _LEAST_SIDE_PX:
+        raise InputError(f"calibration needs frames of {_LEAST_SIDE_PX} pixels a side or more")
+    total, changes = np.zeros(first.shape), np.zeros(first.shape, bool)
+    for index in progress(range(count), "Averaging the frames"):
+        total += (frame := frames[index])
+        changes |= frame != first
+    mean = (total / count).astype(np.float32)
+    # The field's rim is part black.
+    inside = ndimage.binary_erosion(ndimage.binary_closing(np.pad(changes, 2, "edge")), iterations=2)[
+        2:-2, 2:-2
+    ]
+    if inside.sum() < _LEAST_SIDE_PX**2 / 4:
+        raise InputError("the frames hold no noise: they are copies of one picture, or saturated")
+
+    motion, weights = _Motion(mean, inside) if is_recorded else None, mean * inside
+    beyond, absolute, squared = (np.zeros_like(total) for _ in range(3))
+    products = np.zeros(1 + len(LAGS_PX))
+    for index in progress(range(count), "Measuring the noise"):
+        noise = frames[index] - mean
+        beyond += (size := np.abs(noise)) > THRESHOLD_GREYS
+        absolute += size
+        noise -= mean * (np.vdot(noise, weights) / np.vdot(mean, weights))
+        squared += noise**2
+        noise *= inside
+        products += [np.vdot(noise[lag:], noise[: len(noise) - lag]) for lag in (0, *LAGS_PX)]
+        if motion:
+            motion.add(noise)
+    if motion:
+        motion.check()
+    correlations = products[1:] / max(products[0], 1e-30)
+    return NoiseMaps(
+        total / count, beyond / count, absolute / count, squared / (count - 1), inside, correlations
+    )
+
+
+class _Motion:
+    """A move shows in a frame as the mean's gradient. Each quarter has its own, so that a turn shows too."""
+
+    def __init__(self, mean: NDArray[np.float32], inside: Mask) -> None:
+        core = ndimage.binary_erosion(inside, iterations=4)
+        slopes = np.gradient(ndimage.gaussian_filter(mean, 1.5)) * core
+        down, right = np.indices(mean.shape) >= np.array(mean.shape)[:, None, None] // 2
+        terms = np.concatenate([slopes * (2 * down + right == quarter) for quarter in range(4)])
+        self._energies = np.square(terms, dtype=float).sum(axis=(1, 2)).clip(1e-30)
+        # Under a chessboard of signs a move cancels, and the same terms show what noise alone gives.
+        signs = 1 - 2 * ((np.indices(mean.shape) // _SQUARE_PX).sum(axis=0) % 2).astype(np.float32)
+        self._terms = np.concatenate([terms, terms * signs]).reshape(16, -1)
+        self._moves_px: list[Floats] = []
+
+    def add(self, noise: NDArray[np.float32]) -> None:
+        self._moves_px.append((self._terms @ noise.ravel()).reshape(2, 8) / self._energies)
+
+    def check(self) -> None:
+        moves_px, controls_px = np.abs(self._moves_px).transpose(1, 0, 2)
+        # Consecutive frames differ by their noise, and hardly by a slow move.
+        jitter_px = np.median(np.abs(np.diff(self._moves_px, axis=0)[:, 0]), axis=0) * 1.05
+        errors_px = np.minimum(jitter_px, 2 * 1.48 * np.median(controls_px, axis=0))
+        has_moved = (moves_px > np.maximum(_MOVE_SIGNIFICANCE * errors_px, _LEAST_MOVE_PX)).any(axis=1)
+        if has_moved.mean() > _MOST_MOVED_SHARE:
+            raise InputError(
+                f"the phantom moved: in {has_moved.sum():,} of {len(has_moved):,} frames, from frame "
+                f"{has_moved.argmax() + 1} on, its edges are off their mean place; that would pass for noise"
+            )
