@@ -19,13 +19,25 @@ tuned() {
 }
 phantoms() { seq -f 'phantom:%g' "$1" "$2"; }
 
-[ $# -gt 0 ] || set -- lung lung-clean heart-10 diaphragm-20 dynamic-10 dynamic-30 arc cohort cohort-real \
+[ $# -gt 0 ] || set -- lung lung-arc lung-clean heart-10 diaphragm-20 dynamic-10 dynamic-30 arc cohort cohort-real \
     duck-net-small resnet50-small resnet50-images-small restormer-gaussian-small forecast lung-calypso lung-markers
 for name in "$@"; do
     case $name in
     lung)
         train tracker "$real" --target Tumor_c40 --minutes 28 --threads 2
         evaluate
+        ;;
+    lung-arc)
+        train tracker-arc "$real" --target Tumor_c40 --minutes 30
+        evaluate --sequences 0 --no-sweep
+        for shift in 0,0,0 4,-5,3; do
+            day=$out/$name-$shift
+            drrsim simulate "$real" --target Tumor_c40 --imager truebeam --gantry 180 --gantry-deg-per-s 6 --fps 7 \
+                --duration 60 --signal irregular --baseline-mm $shift --degrade flat-panel --format dicom \
+                --layer counts -o "$day"
+            drrsim track "$out/$name" "$day/counts_tube1" --threads 1 -o "$day.csv"
+            drrsim evaluate "$day.csv" --reference "$day/trajectory.csv"
+        done
         ;;
     lung-clean)
         train tracker "$real" --target Tumor_c40 --degrade none --minutes 4

@@ -120,10 +120,12 @@ def error_by_phase_and_noise(phases: list[Figures], conditions: dict[str, Figure
 
 def examples(shown: list[Example]) -> Figure:
     tubes = len(shown[0].images)
-    figure = Figure((_WIDTH_IN, _WIDTH_IN / len(shown) / tubes + 0.4), layout="constrained")
+    figure = Figure((_WIDTH_IN, _WIDTH_IN / 2 / max(len(shown) * tubes / 2, 1.2) + 0.4), layout="constrained")
     for part, example in zip(figure.subfigures(1, len(shown), squeeze=False)[0], shown, strict=True):
         part.suptitle(example.caption, fontsize=10)
-        for axes, image, label, mask in zip(part.subplots(1, tubes), *example[1:], strict=True):
+        for axes, image, label, mask in zip(
+            part.subplots(1, tubes, squeeze=False)[0], *example[1:], strict=True
+        ):
             axes.imshow(image, cmap="gray")
             for outline, colour in ((label, "#51cf66"), (mask, COLOURS["tracker"])):
                 if outline.any():

@@ -7,7 +7,7 @@ from drrsim.evaluation.errors import by_phase, graded, position_figures
 from drrsim.evaluation.findings import compare
 from drrsim.evaluation.overlap import dice_and_iou, hd95_px
 from drrsim.evaluation.template import TemplateMatcher
-from drrsim.io.trajectories import Positions
+from drrsim.io.trajectories import Positions, pixel_columns
 
 LOST = [np.nan] * 3
 
@@ -85,3 +85,39 @@ def test_a_reference_is_interpolated_but_not_across_its_gaps():
     assert figures["tracker"]["rms_mm"] == pytest.approx(1, abs=1e-3)
     with pytest.raises(InputError, match="one clock"):
         compare(Positions(times_s + 100, np.zeros((8, 3))), reference)
+
+
+def test_a_trajectory_beside_a_marker():
+    times_s, rng = np.arange(600) / 30, np.random.default_rng(0)
+    marker_mm = np.outer(np.sin(2 * np.pi * 0.25 * times_s), (0, 3, 4))
+    jitter = np.resize([1.0, -1], 600)[:, None]
+    marker_px, tumour_mm = (
+        rng.uniform(0, 256, (600, 2)),
+        np.add(marker_mm, (12, 0, 0)) + jitter * (0, 0.6, 0.8),
+    )
+    pixel_mm = 2 * 233.38 / 256 * 2179.1 / 4623.1
+
+    def with_pixels(positions_mm, pixels):
+        return Positions(times_s, positions_mm, pixel_columns([1], pixels[:, None], pixel_mm))
+
+    figures = compare(
+        with_pixels(tumour_mm, np.add(marker_px, (20, -9)) + jitter * (1, 2)),
+        with_pixels(marker_mm, marker_px),
+    ).figures
+    tube, tracker = figures["by_tube"]["tube1"], figures["tracker"]
+    assert tube["offset_px"] == pytest.approx({"column": 20, "row": -9})
+    assert tube["rmse_px"] == pytest.approx({"column": 1, "row": 2}) and tube["error_px"] == pytest.approx(2)
+    assert tube["grade"] == "high" and tube["grade_error_px"] == pytest.approx(4, rel=1e-3)
+    assert tracker["euclidean_median_mm"] == pytest.approx(145**0.5)
+    aligned = tracker["mean_aligned"]
+    assert (aligned["euclidean_median_mm"], aligned["euclidean_iqr_mm"]) == pytest.approx((1, 0), abs=1e-9)
+    assert figures["spectrum"]["reference"] == pytest.approx(
+        {"peak_hz": 0.25, "peak_amplitude_mm": 5, "below_2_hz_share": 1}, rel=0.01
+    )
+
+
+def test_one_tubes_error_is_split_along_its_beam():
+    beams = np.array([(0, 1, 0), (1, 0, 0), (0, 1, 0), (0, 1, 0)], float)
+    figures = position_figures(np.array([(0.3, 2, 0.4), (2, 0, 1.5), (0, -2, 0), (np.nan,) * 3]), beams)
+    assert figures["in_plane_within_1_mm_share"] == 0.5 and figures["in_plane_median_mm"] == 0.5
+    assert figures["depth_rms_mm"] == 2

@@ -41,3 +41,14 @@ def test_nothing_is_carried_across_a_gap():
 def test_slow_frames_pass_unchanged():
     assert np.array_equal(live(wave(3), 2 * TIMES_S), wave(3))
     assert LowPass(8, 4).delay_s(15) == 0
+
+
+def test_dropped_frames_are_bridged():
+    times_s = np.arange(300) / 30
+    slow_mm = np.outer(np.sin(times_s), (1, 2, 3))
+    noisy_mm, kept = slow_mm + np.resize([0.5, -0.5], 300)[:, None], np.arange(300) % 14 != 7
+    low_pass = LowPass(3, 4)
+    smoothed_mm = low_pass.both_ways(noisy_mm[kept], times_s[kept])
+    assert np.abs(smoothed_mm - slow_mm[kept])[20:-20].max() < 0.25
+    live_mm = np.array([low_pass(*one) for one in zip(noisy_mm[kept], times_s[kept], strict=True)])
+    assert np.abs(np.diff(live_mm[40:], axis=0)).max() < 0.3

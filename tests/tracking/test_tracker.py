@@ -193,7 +193,7 @@ def test_a_regressor_is_not_believed_against_its_masks(tracker):
     def verdict(masks_at_mm, regressed_mm):
         pixels = tracker.views.project(tracker.setup.isocenter + masks_at_mm, tracker.setup)
         reading = {"target_px": pixels, "position_mm": np.array(regressed_mm)}
-        return Judge(tracker.run, tracker.limits).verdict(reading, tracker.views, tracker.setup)
+        return Judge(tracker.run, tracker.limits).verdict(reading, tracker.views, tracker.setup, None)
 
     assert verdict((0, 0, 5), (0, 1, 6)).position_mm == pytest.approx(
         tracker.setup.isocenter + np.array([0, 1, 6])
