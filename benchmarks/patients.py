@@ -29,16 +29,16 @@ def builders():
         return {Path(packed).stem: lambda: _unpack(packed)}
     if not REAL_CT.is_dir():
         return {"phantom": lambda: drrsim.phantoms.thorax(spacing_mm=(0.9, 0.9, 2.5))}
-    resampled = {name: lambda mm=mm: _resampled(load_real(), mm) for name, mm in OTHER_GRIDS.items()}
-    return {"as scanned": load_real, **resampled}
+    others = {name: lambda mm=mm: resampled(load_real(), mm) for name, mm in OTHER_GRIDS.items()}
+    return {"as scanned": load_real, **others}
 
 
-def _resampled(patient, spacing_mm):
+def resampled(patient, spacing_mm, side=512):
     """Interpolation smooths the scan's noise, so some is put back: rough volumes take more samples."""
     from scipy import ndimage
 
     ct, steps = patient.ct, np.divide(spacing_mm, patient.ct.spacing)
-    size = np.array([512, 512, int((len(ct.array) - 1) / steps[2]) + 1])
+    size = np.array([side, side, int((len(ct.array) - 1) / steps[2]) + 1])
     first = ct.to_index(ct.center_mm) - steps * (size - 1) / 2
     hu = ndimage.affine_transform(ct.array, steps[::-1], first[::-1], size[::-1], order=1, cval=-1000)
     rng = np.random.default_rng(0)

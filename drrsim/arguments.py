@@ -51,3 +51,11 @@ def one_of(name: str, value: str, choices: Collection[str]) -> str:
         if str(value).casefold() == choice.casefold():
             return choice
     raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def readable_version(holder: object, found: object, known: int) -> None:
+    """Refuses what another release stored, before anything else in it is read."""
+    if str(found) != str(known):
+        raise InputError(
+            f"{holder} has format version {str(found)[:20]}, and this drrsim reads {known}; upgrade drrsim"
+        )

@@ -1,4 +1,4 @@
-"""Holds a backend against the float64 reference and the NumPy degradation."""
+"""Holds a backend against the float64 reference and independent models of the noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from drrsim.engine import METHODS, Renderer, bent_reference, reference
 from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.backends import Backend
 from drrsim.engine.bending import Displacement
-from drrsim.fluoro import Degradation
+from drrsim.fluoro import Degradation, FlatPanel
 from drrsim.geometry import Imager, Views
 from drrsim.motion import Breathing
 
@@ -98,8 +98,19 @@ class Examination:
         yield "image", relative_rms(backend.to_numpy(frames.image), self._image), 5e-3
         degraded = Degradation.preset("synctrax")(backend.upload(self._clean), backend=backend)
         yield "noise", np.abs(self._noise_moments(backend.to_numpy(degraded)) / self._noise - 1).max(), 2e-2
+        yield "panel", _flat_panel_error(backend), 2e-2
 
     def _noise_moments(self, degraded: NDArray[np.uint8]) -> NDArray[np.float64]:
         """Mean and spread of the added noise, well inside the field."""
         noise = (degraded.astype(np.float64) - self._clean)[:, 24:-24, 24:-24]
         return np.array([noise.mean(), noise.std()])
+
+
+def _flat_panel_error(backend: Backend) -> float:
+    """Behind an even slab, the photons' mean has a closed form, and their variance equals it."""
+    panel, integral = FlatPanel(blur_mm=0, electronic_sd=0), 3.0
+    hardened = np.log1p(panel.hardening * integral) / panel.hardening
+    expected = panel.photons * np.exp(-hardened) * (1 + panel.scatter * hardened)
+    slab = backend.upload(np.full((_NOISE_FRAMES, 128, 128), integral, np.float32))
+    counts = backend.to_numpy(panel.counts(slab, backend=backend)).astype(np.float64)
+    return np.abs(np.divide([counts.mean(), counts.var()], expected) - 1).max()

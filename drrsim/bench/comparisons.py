@@ -24,8 +24,10 @@ from drrsim.motion import Breathing, Signal, signals
 
 _ERROR_VIEWS = 2
 _FRAMES = 500
-# The reference for bent rays is slow, so it traces only about this many pixels a side.
-_BENT_ERROR_SIDE = 16
+# The references are slow, so they trace only about this many pixels a side.
+_ERROR_SIDE, _BENT_ERROR_SIDE = 256, 16
+_CPU_PEERS: dict[str, type[Peer]] = {"trilinear": Rtk, "siddon": Plastimatch}
+_GPU_PEERS: dict[str, type[Peer]] = {"trilinear": Nanodrr}
 _NANODRR_SAMPLES = (96, 128, 192, 256, 384, 500, 768)
 
 
@@ -51,25 +53,27 @@ class Arena:
         self._renderers = {method: Renderer(patient, method, backend) for method in ERROR_BOUNDS}
         self._attenuation = self._renderers["trilinear"].attenuation.per_mm(patient.ct)
         self._threads = (backend if isinstance(backend, CpuBackend) else CpuBackend()).threads
+        self._peers = _CPU_PEERS if isinstance(backend, CpuBackend) else _GPU_PEERS
 
     def contests(self) -> Iterator[tuple[str, Callable[[], Contest]]]:
         """Each by name, set up only when called."""
         if isinstance(self._backend, CpuBackend):
             for name in ("gantry", "couch", "synctrax"):
-                yield f"trilinear, {name}", partial(self._projection, "trilinear", name, Rtk)
+                yield f"trilinear, {name}", partial(self.projection, "trilinear", self._views[name])
             for name in ("gantry", "synctrax"):
-                yield f"siddon, {name}", partial(self._projection, "siddon", name, Plastimatch)
+                # Plastimatch starts a process and reads the CT again for every view.
+                yield f"siddon, {name}", partial(self.projection, "siddon", self._views[name][::3])
         else:
             for name in ("1 view", "72 views"):
-                yield f"trilinear, {name}", partial(self._projection, "trilinear", name, Nanodrr)
-            yield "siddon, 72 views", partial(self._projection, "siddon", "72 views", None)
+                yield f"trilinear, {name}", partial(self.projection, "trilinear", self._views[name])
+            yield "siddon, 72 views", partial(self.projection, "siddon", self._views["72 views"])
         if self._patient.target is not None:
             for name in ("gantry", "synctrax"):
                 yield f"label and image, {name}", partial(self._labelling, self._views[name])
         yield "degradation", self._degradation
         if self._breathing is not None:
             for name in ("gantry", "synctrax"):
-                yield f"new sample, {name}", partial(self._new_samples, self._breathing, self._views[name])
+                yield f"new sample, {name}", partial(self.new_samples, self._views[name])
             yield "64×64 frames", partial(self._coarse_frames, self._breathing)
 
     @cached_property
@@ -90,16 +94,13 @@ class Arena:
 
         return wall_seconds
 
-    def _projection(self, method: str, views_name: str, kind: type[Peer] | None) -> Contest:
-        views, renderer = self._views[views_name], self._renderers[method]
-        if kind is Plastimatch:
-            # It starts a process and reads the CT again for every view.
-            views = views[::3]
-        truth = reference.line_integrals(self._attenuation, views[:_ERROR_VIEWS], self._patient, method)
-
-        def error_of(images: NDArray[Any]) -> float:
-            return relative_rms(images[:_ERROR_VIEWS], truth)
-
+    def projection(self, method: str, views: Views) -> Contest:
+        renderer, kind = self._renderers[method], self._peers.get(method)
+        error_of = _error_measure(
+            views,
+            _ERROR_SIDE,
+            lambda few: reference.line_integrals(self._attenuation, few, self._patient, method),
+        )
         ours = self._timer(partial(renderer.project, views), len(views))
         error = error_of(self._backend.to_numpy(renderer.project(views)))
         if kind is None or not kind.available() or not _is_orthogonal(self._attenuation.direction):
@@ -130,8 +131,10 @@ class Arena:
             return "cpu"
         return str(self._backend.to_torch(self._backend.empty((1,), "float32")).device)
 
-    def _new_samples(self, breathing: Breathing, views: Views) -> Contest:
+    def new_samples(self, views: Views) -> Contest:
         """One call for each sample, each with a deformation that has never been drawn."""
+        breathing = self._breathing
+        assert breathing is not None
         renderer, degradation, indices = self._renderers["trilinear"], Degradation.preset("synctrax"), count()
 
         def make_samples() -> None:
@@ -139,16 +142,12 @@ class Arena:
                 frames = renderer.render(views[view], breathing.hybrid(0, index))
                 degradation(frames.image, 0, index, backend=self._backend)
 
-        field, step = breathing.hybrid(1, weights=(1, 1)), max(1, views.shape[0] // _BENT_ERROR_SIDE)
-        center_px = views.center_px[0] / step, views.center_px[1] / step
-        shape = -(-views.shape[0] // step), -(-views.shape[1] // step)
-        vectors = views.vectors * np.array([1, 1, step, step])[:, None]
-        sparse = replace(views, vectors=vectors, shape=shape, center_px=center_px)[:_ERROR_VIEWS]
-        truth, _ = bent_reference.trace(self._attenuation, sparse, self._patient, "trilinear", field)
-
-        def error_of(images: NDArray[Any]) -> float:
-            return relative_rms(images[:_ERROR_VIEWS, ::step, ::step], truth)
-
+        field = breathing.hybrid(1, weights=(1, 1))
+        error_of = _error_measure(
+            views,
+            _BENT_ERROR_SIDE,
+            lambda few: bent_reference.trace(self._attenuation, few, self._patient, "trilinear", field)[0],
+        )
         error = error_of(self._backend.to_numpy(renderer.project(views, field)))
         return self._beside_warping(
             Contest(self._timer(make_samples, len(views)), error), field, views, error_of
@@ -174,7 +173,7 @@ class Arena:
     ) -> Contest:
         """The peer is charged for one warp of the CT and one projection, and for no label or noise."""
         device = self._torch_device()
-        kind = Rtk if isinstance(self._backend, CpuBackend) else Nanodrr
+        kind = self._peers["trilinear"]
         warps = [warp for warp in (SimpleItkWarp, TorchWarp) if warp.available(device)]
         if not (warps and kind.available() and _is_orthogonal(self._attenuation.direction)):
             return contest
@@ -212,6 +211,18 @@ class Arena:
             lambda: [numpy_degradation.degrade(image, rng) for image in on_host], len(images)
         )
         return Contest(ours, peer="NumPy and SciPy", theirs=theirs)
+
+
+def _error_measure(
+    views: Views, side_px: int, trace: Callable[[Views], NDArray[Any]]
+) -> Callable[[NDArray[Any]], float]:
+    """Holds images against what `trace` gives for evenly spaced pixels of the first views."""
+    step = max(1, views.shape[0] // side_px)
+    center_px = views.center_px[0] / step, views.center_px[1] / step
+    shape = -(-views.shape[0] // step), -(-views.shape[1] // step)
+    vectors = views.vectors * np.array([1, 1, step, step])[:, None]
+    truth = trace(replace(views, vectors=vectors, shape=shape, center_px=center_px)[:_ERROR_VIEWS])
+    return lambda images: relative_rms(images[:_ERROR_VIEWS, ::step, ::step], truth)
 
 
 def _is_orthogonal(direction: NDArray[np.float64]) -> bool:

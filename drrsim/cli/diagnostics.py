@@ -1,12 +1,14 @@
 """`drrsim check` and `drrsim bench`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from drrsim.cli import opening, options
-from drrsim.cli.display import print_json, print_table, with_progress
+from drrsim.cli.display import print_json, print_table, printable, with_progress
+from drrsim.errors import InputError
 
 
 def check(as_json: options.AsJson = False) -> None:
@@ -50,28 +52,57 @@ def bench(
     backend: options.BackendName = "auto",
     device: options.Device = None,
     threads: options.Threads = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A JSON file. A PNG chart goes beside it.")
+    ] = None,
+    compare: Annotated[Path | None, typer.Option(help="The JSON file of an earlier run.")] = None,
+    overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Time this machine, beside the peers that are installed.
+    """Time this machine, beside the peers that are installed, with each side's error.
 
-    Example: drrsim bench ct-folder/ --target GTV
+    Example: drrsim bench ct-folder/ --target GTV -o today.json --compare earlier.json
     """
     from drrsim.bench.comparisons import Arena
-    from drrsim.bench.timing import decide
+    from drrsim.bench.records import Record
+    from drrsim.bench.timing import Result, decide
     from drrsim.engine.backends import select_backend
+    from drrsim.io.output.staging import staged_file
+    from drrsim.io.paths import new_file
 
+    earlier, files = Record.load(compare) if compare else None, []
+    if output is not None:
+        path = new_file(output, (".json",), overwrite)
+        files = [path, new_file(path.with_suffix(".png"), (".png",), overwrite)]
     chosen_backend = select_backend(backend, device, threads)
     subject = opening.open_patient(patient, target, series, label, isocenter, position, still=True)
+    setting = {"backend": chosen_backend.describe(), "ct": repr(subject.ct), "size": size}
+    if earlier and (earlier.ct, earlier.size) != (setting["ct"], size):
+        raise InputError(f"{compare} timed other work, so the times do not compare: {earlier.title}")
+
     contests = list(Arena(subject, chosen_backend, size).contests())
     results = [decide(work, set_up(), rounds) for work, set_up in with_progress(contests, "Timing")]
-    setting = {"backend": chosen_backend.describe(), "ct": repr(subject.ct), "size": size}
+    record = Record.model_validate({**setting, "results": results})
+    speedups = record.speedups_over(earlier) if earlier else {}
+    if files:
+        from drrsim.bench.chart import speed_chart
+
+        with staged_file(files[0]) as text, staged_file(files[1]) as chart:
+            text.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+            speed_chart(record, earlier).savefig(chart, dpi=110)
     if as_json:
-        print_json({**setting, "results": [asdict(result) for result in results]})
+        print_json(record.model_dump(mode="json") | ({"speedups": speedups} if earlier else {}))
         return
-    print_table(
-        "{ct}, {size}×{size} pixels, {backend}".format(**setting),
-        results[0].HEADINGS,
-        [one.cells() for one in results],
-    )
+    headings, rows = [*Result.HEADINGS], [result.cells() for result in results]
+    if earlier:
+        headings.append("Speed-up")
+        for row, result in zip(rows, results, strict=True):
+            row.append(f"{speedups[result.work]:.2f}" if result.work in speedups else "")
+    print_table(record.title, headings, rows)
+    if earlier:
+        since = f"drrsim {earlier.version} on {earlier.day}, {earlier.backend}"
+        print(f"The speed-up is over {printable(since)}. A busy machine changes it by a third.")
     if any(result.peer is None for result in results):
         print("The extra 'bench' installs RTK and Plastimatch; nanodrr is the peer on a GPU.")
+    if files:
+        print(f"Wrote {printable(files[0])} and {printable(files[1])}")

@@ -17,7 +17,7 @@ from drrsim.geometry import Views
 # The dome's top points this far from the head at most.
 _MOST_LEAN_DEG = 25
 
-_DECOYS, _DECOY_CHANCE, _DECOY_REACH_MM = 4, 0.7, 20
+_DECOYS, _DECOY_CHANCE, _DECOY_REACH_MM = 8, 0.6, 15
 _DECOY_RADII_MM, _DECOY_PEAKS = (0.6, 2.5), (0.2, 3)
 
 

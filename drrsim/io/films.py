@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import Floats, finite
+from drrsim.arguments import Floats, finite, readable_version
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.transforms import lps_from_table
@@ -83,8 +83,7 @@ def _checked_settings(path: Path, text: str | bytes) -> dict[str, Any]:
     settings = json.loads(text)
     if not isinstance(settings, dict) or settings.get("format") != FORMAT:
         raise InputError(f"{path} is not a sequence from drrsim simulate")
-    if settings.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {settings.get('format_version')!r}; upgrade drrsim")
+    readable_version(path, settings.get("format_version"), FORMAT_VERSION)
     return settings
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from drrsim.anatomy.patient import MAX_PHASES, MAX_STRUCTURES
 from drrsim.anatomy.volume import Volume, check_size
-from drrsim.arguments import finite
+from drrsim.arguments import finite, readable_version
 from drrsim.errors import InputError
 from drrsim.io.inventory import Inventory, IsocenterInfo, SeriesInfo, StructureInfo
 from drrsim.io.paths import reading
@@ -55,11 +55,7 @@ class SavedPatient:
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise InputError(f"{path} is a ZIP archive, but not a patient that drrsim saved")
         self.header: dict[str, Any] = header
-        if self.header["version"] != VERSION:
-            raise InputError(
-                f"{path} has format version {self.header['version']!r}, and this drrsim reads only version "
-                f"{VERSION}; upgrade drrsim"
-            )
+        readable_version(path, self.header["version"], VERSION)
         if len(self.header["volumes"]) > 4 * MAX_PHASES + MAX_STRUCTURES + 4:
             raise InputError(
                 f"{path} is past the limits of {MAX_PHASES} phases and {MAX_STRUCTURES} structures"

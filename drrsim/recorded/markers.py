@@ -168,7 +168,11 @@ class _Flow:
         )
         is_spot = (strengths == ndimage.maximum_filter(strengths, 3)) & (matches > _LEAST_MATCH)
         is_spot &= strengths > _LEAST_STRENGTH * self._strength
-        return np.argwhere(is_spot)[:, ::-1] + float(self._half_px), matches[is_spot], strengths[is_spot]
+        return (
+            (np.argwhere(is_spot)[:, ::-1] + self._half_px).astype(np.float64),
+            matches[is_spot],
+            strengths[is_spot],
+        )
 
     def _detail(self, frame: int, center_px: Floats, reach_px: int) -> tuple[Floats, Floats]:
         """A square about `center_px`, and the column and row of its corner."""

@@ -7,9 +7,9 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from drrsim.arguments import readable_version
 from drrsim.data.days import Day
 from drrsim.data.recipes.imaging import Vector
-from drrsim.errors import InputError
 from drrsim.io.paths import reading
 from drrsim.tracking.run import ADAPTER, PatientRecord
 from drrsim.tracking.scales import Scale
@@ -53,6 +53,5 @@ def read_adapter(folder: Path) -> tuple[Adapter, dict[str, Tensor]] | None:
         return None
     with reading(path), safe_open(path, "pt") as file:
         adapter = Adapter.model_validate_json(file.metadata()["drrsim"])
-        if adapter.format_version != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {adapter.format_version}; upgrade drrsim")
+        readable_version(path, adapter.format_version, FORMAT_VERSION)
         return adapter, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

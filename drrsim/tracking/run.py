@@ -11,7 +11,7 @@ from torch import nn
 
 from drrsim import models
 from drrsim.anatomy import Patient
-from drrsim.arguments import Floats
+from drrsim.arguments import Floats, readable_version
 from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.fields import explained
 from drrsim.data.recipes.imaging import Vector
@@ -132,11 +132,7 @@ class Run(_Record):
             stored = json.loads(path.read_bytes())
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise InputError(f"{path} is damaged, or does not describe a drrsim run")
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {stored.get('format_version')!r}, and this drrsim reads "
-                f"{FORMAT_VERSION}; upgrade drrsim"
-            )
+        readable_version(path, stored.get("format_version"), FORMAT_VERSION)
         try:
             run = cls(**stored)
             if run.recipe.training is None or (run.reach is None) == run.recipe.has_labels:

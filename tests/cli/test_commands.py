@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from drrsim.bench import accuracy
 from drrsim.cli import app
@@ -66,13 +67,28 @@ def examination():
 
 
 def test_bench_reports_errors_beside_times(run, files):
-    status, report, _ = run("bench", *files, "--size", 16, "--rounds", 1, "--backend", "cpu", "--json")
+    status, report, _ = run(
+        "bench", *files, "--size", 16, "--rounds", 1, "--backend", "cpu", "--json", "-o", "a.json"
+    )
+    saved = json.loads(Path("a.json").read_text())
+    assert saved == json.loads(report) and Image.open("a.png").width > 500
     results = {result["work"]: result for result in json.loads(report)["results"]}
     assert status == 0 and results["siddon, gantry"]["error"] < 1e-4
     degradation = results["degradation"]
     assert degradation["ratio"] == pytest.approx(
         degradation["peer_ms_per_image"] / degradation["ms_per_image"]
     )
+
+    saved["results"] = [{"work": "degradation", "ms_per_image": 1e6}, {"work": "other", "ms_per_image": 1}]
+    Path("slow.json").write_text(json.dumps(saved))
+    again = "bench", *files, "--rounds", 1, "--backend", "cpu", "--compare"
+    status, report, _ = run(*again, "slow.json", "--size", 16, "-o", "b.json", "--json")
+    now = {result["work"]: result["ms_per_image"] for result in json.loads(report)["results"]}
+    assert json.loads(report)["speedups"] == {"degradation": 1e6 / now["degradation"]}
+    assert "other work" in run(*again, "a.json")[2] and "damaged" in run(*again, "a.png")[2]
+    assert "exists" in run(*again, "a.json", "-o", "b.json")[2]
+    Path("new.json").write_text(json.dumps(saved | {"format_version": 2, "results": 0}))
+    assert "format version 2" in run(*again, "new.json")[2]
 
 
 def test_the_readme_program_runs():

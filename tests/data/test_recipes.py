@@ -114,7 +114,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\
         ("base: forecasting\nmotion: {frames: 12}", "spans 13 frames"),
         ("base: forecasting\nsize_px: 4096", "past the limit"),
         ("degradation: {mist_sigma_px: 9}", "mist_sigma_px must be below"),
-        ("format_version: 2\nnew_key: 1", "format_version 2"),
+        ("format_version: 2\nnew_key: 1", "format version 2"),
         ("", "holds no recipe"),
         ("reuse: !!python/object/apply:os.getpid []", "cannot read"),
         pytest.param(BOMB, "more than 100,000 values", id="aliases"),

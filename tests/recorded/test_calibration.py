@@ -136,7 +136,7 @@ def test_the_command_writes_a_profile_that_renders_and_trains(tmp_path, capsys, 
 
     text = (tmp_path / "room.yaml").read_text()
     (tmp_path / "new.yaml").write_text(text.replace("format_version: 1", "format_version: 2"))
-    assert "format_version 2, and this drrsim reads 1" in run("render phantom --degrade @new.yaml -o @b")[2]
+    assert "format version 2, and this drrsim reads 1" in run("render phantom --degrade @new.yaml -o @b")[2]
 
     tifffile.imwrite(tmp_path / "raw.tif", panel_frames(FlatPanel(dose_ugy=3)), photometric="minisblack")
     assert "give --pixel-mm" in run("calibrate @raw.tif --model flat-panel -o @linac.yaml")[2]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from drrsim.arguments import readable_version
 from drrsim.data.recipes import text
 from drrsim.data.recipes.fields import Box, Pair, Section, explained, named
 from drrsim.errors import InputError
@@ -147,9 +148,5 @@ def _read(path: Path) -> dict[str, Any]:
     settings = text.read(path, "profile", "preset: flat-panel")
     if settings.pop("format", FORMAT) != FORMAT:
         raise InputError(f"{path} is not a {FORMAT}")
-    if str(version := settings.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}; "
-            "upgrade drrsim"
-        )
+    readable_version(path, settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return settings

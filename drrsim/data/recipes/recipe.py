@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from drrsim.arguments import readable_version
 from drrsim.data.recipes import text
 from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.fields import Box, Section, WholePair, explained, named
@@ -87,11 +88,7 @@ class Recipe(Section):
     tracking: Tracking = Tracking()
 
     def __init__(self, /, base: "PathName | Recipe | None" = None, **settings: Any) -> None:
-        version = settings.get("format_version", FORMAT_VERSION)
-        if str(version) != str(FORMAT_VERSION):
-            raise InputError(
-                f"the recipe has format_version {str(version)[:20]}, and this drrsim reads {FORMAT_VERSION}"
-            )
+        readable_version("the recipe", settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         if base is not None:
             settings = _merged(Recipe.load(base).to_dict(), settings)
         if str(settings.get("task")).casefold() == "forecasting" and settings.get("forecast") is None:

@@ -10,6 +10,7 @@ import numpy as np
 
 import drrsim
 from drrsim.anatomy import Patient
+from drrsim.arguments import readable_version
 from drrsim.data.samples import Stream
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
@@ -75,11 +76,7 @@ def read(path: Path) -> Manifest | None:
         manifest = None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise InputError(f"{path} is damaged, or is not the manifest of a drrsim dataset")
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {manifest.get('format_version')!r}, and this drrsim reads "
-            f"{FORMAT_VERSION}; upgrade drrsim"
-        )
+    readable_version(path, manifest.get("format_version"), FORMAT_VERSION)
     if path.name == MANIFEST and not isinstance(manifest.get("sha256"), dict):
         raise InputError(f"{path} is damaged: it has no checksums")
     return manifest

@@ -1,0 +1,45 @@
+"""Sizes, poses and processors that the kernels were not tuned to. No case may be slower than its peer."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from benchmarks.conftest import TABLES
+from benchmarks.patients import REAL_CT, load_real, resampled
+from drrsim import Imager
+from drrsim.bench.comparisons import Arena
+from drrsim.bench.timing import decide
+from drrsim.engine.backends import CpuBackend
+
+pytestmark = pytest.mark.skipif(not REAL_CT.is_dir(), reason="needs 4d-lung-113")
+
+# Voxel sizes in mm, and pixels a side.
+GRIDS = {"128³": ((3.1, 3.1, 2.3), 128), "512×512×600": ((0.8, 0.8, 0.49), 512)}
+PROCESSORS = {"best": {}, "avx2, one thread": {"instruction_set": "avx2", "threads": 1}}
+POSES = {"gantry": {"gantry": (37, 250)}, "steep couch": {"gantry": (75, 300), "couch": (80, -65)}}
+
+
+@cache
+def patient_on(grid):
+    return resampled(load_real(), *GRIDS[grid])
+
+
+@pytest.fixture(scope="module", params=[(grid, cpu) for grid in GRIDS for cpu in PROCESSORS], ids=", ".join)
+def setting(request):
+    grid, processor = request.param
+    backend = CpuBackend(**PROCESSORS[processor])
+    rows = request.config.stash.setdefault(TABLES, {}).setdefault(f"{grid} on {backend.describe()}", [])
+    return Arena(patient_on(grid), backend), rows
+
+
+@pytest.mark.parametrize("work", ["trilinear", "siddon", "new sample"])
+@pytest.mark.parametrize("pose", POSES)
+@pytest.mark.parametrize("shape", [(64, 64), (768, 1024)], ids=str)
+def test_beside_the_peer(setting, shape, pose, work):
+    arena, rows = setting
+    views = Imager.linac(shape=shape, pixel_mm=400 / shape[1]).views(**POSES[pose])
+    contest = arena.new_samples(views) if work == "new sample" else arena.projection(work, views)
+    result = decide(f"{work}, {pose}, {shape[0]}×{shape[1]}", contest, 3 if np.prod(shape) < 1e5 else 1)
+    rows.append([*result.cells(), result.ratio and f"1 {'met' if result.ratio >= 1 else 'MISSED'}"])
+    assert result.error < 1e-2

@@ -1,0 +1,54 @@
+"""A benchmark's results as a file, and beside an earlier one."""
+
+from datetime import date
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+import drrsim
+from drrsim.arguments import readable_version
+from drrsim.bench.timing import Result
+from drrsim.errors import InputError
+from drrsim.io.paths import existing, reading
+
+FORMAT, FORMAT_VERSION = "drrsim benchmark", 1
+
+
+class _Header(BaseModel):
+    format: object = None
+    format_version: object = None
+
+
+class Record(BaseModel, frozen=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    version: str = drrsim.__version__
+    day: date = Field(default_factory=date.today)
+    backend: str
+    ct: str
+    size: int
+    results: list[Result]
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        with reading(path := existing(path)):
+            try:
+                header = _Header.model_validate_json(text := path.read_bytes())
+                if header.format == FORMAT:
+                    readable_version(path, header.format_version, FORMAT_VERSION)
+                    return cls.model_validate_json(text)
+            except ValidationError:
+                pass
+        raise InputError(f"{path} is damaged, or was not saved by drrsim bench")
+
+    @property
+    def title(self) -> str:
+        return f"{self.ct}, {self.size}×{self.size} pixels, {self.backend}"
+
+    def ms_per_image(self, work: str) -> float | None:
+        return next((result.ms_per_image for result in self.results if result.work == work), None)
+
+    def speedups_over(self, earlier: "Record") -> dict[str, float]:
+        """The earlier time over this one, for the work that both hold."""
+        pairs = ((result, earlier.ms_per_image(result.work)) for result in self.results)
+        return {result.work: before_ms / result.ms_per_image for result, before_ms in pairs if before_ms}
