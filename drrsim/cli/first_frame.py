@@ -1,5 +1,6 @@
 """`drrsim track`'s look at the first frame, before it believes any."""
 
+from itertools import islice
 from pathlib import Path
 
 from PIL.PngImagePlugin import PngInfo
@@ -30,11 +31,12 @@ def checked(
     )
     field = session.views.field_mask()
     # A recording may start before the beam does.
-    for step in range(min(len(session), _MOST_SKIPPED)):
-        if not session.absence(step) and not is_featureless(integrals := session.line_integrals(step), field):
+    whole = [*islice((step for step in range(len(session)) if not session.absence(step)), _MOST_SKIPPED)]
+    for step in whole:
+        if not is_featureless(integrals := session.line_integrals(step), field):
             break
     else:
-        raise InputError(f"the first {step + 1} frames show nothing but noise")
+        raise InputError(f"the first {len(whole)} frames show nothing but noise")
     views, run = trained_views(tracker.run, session.views_at(step)), tracker.run
     are_linear = [converter.is_linear for converter in session.converters]
     comparison = compare_with_drr(

@@ -82,7 +82,9 @@ class RtImageWriter:
 
     def write(self, path: Path, image: NDArray[Any], view: Views, layer: str, time_s: float = 0) -> None:
         key = layer, int(view.poses["tube"][0])
-        series, moment = self._series[key], self._start + timedelta(seconds=time_s)
+        # Counted from midnight, so that tubes which are written in separate calls share a clock.
+        moment = self._start.replace(hour=0, minute=0, second=0) + timedelta(seconds=time_s)
+        series = self._series[key]
         self._counts[key] += 1
         stored, scale = _stored(image)
         tags = {
