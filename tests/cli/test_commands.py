@@ -11,7 +11,6 @@ from drrsim.bench import accuracy
 from drrsim.cli import app
 from drrsim.cli.display import print_table
 from drrsim.io import read_trace
-from tests.emulation.build import ROOT
 
 
 @pytest.mark.parametrize(
@@ -89,12 +88,3 @@ def test_bench_reports_errors_beside_times(run, files):
     assert "exists" in run(*again, "a.json", "-o", "b.json")[2]
     Path("new.json").write_text(json.dumps(saved | {"format_version": 2, "results": 0}))
     assert "format version 2" in run(*again, "new.json")[2]
-
-
-def test_the_readme_program_runs():
-    (program,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL
-    )
-    names = {}
-    exec(program, names)
-    assert names["noisy"].shape == (144, 256, 256) and names["batch"]["label"].any()

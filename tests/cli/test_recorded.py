@@ -15,6 +15,7 @@ from drrsim.errors import Notice
 from drrsim.fluoro import FlatPanel
 from drrsim.io import write_rt_images
 from drrsim.io.trajectories import read_positions
+from tests.cli.manual import blocks
 from tests.recorded.devices import raw, saved, with_spot
 from tests.training.recipes import PANEL
 
@@ -128,9 +129,8 @@ def test_one_tube_on_a_turning_gantry_ignores_markers(run, small_thorax):
 
 
 def test_the_manuals_route(run):
-    page = (Path(__file__).parents[2] / "docs" / "recorded.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines()
+    exec(blocks("docs/recorded.md", "python"))
+    lines = blocks("docs/recorded.md", "sh").splitlines()
     linac = shlex.split(lines[0].partition("=")[2])[0]
     for line in lines[1:]:
         line = line.replace("$LINAC", linac).replace("--duration 60", "--duration 3")

@@ -1,0 +1,56 @@
+import re
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import drrsim
+from tests.cli.manual import blocks
+from tests.emulation.build import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_readme_program_runs():
+    exec(blocks("README.md", "python"), names := {})
+    assert names["noisy"].shape == (144, 256, 256) and names["batch"]["label"].any()
+
+
+def test_the_tutorial(run, files, small_thorax):
+    pytest.importorskip("lightning")
+    shortened = {
+        "ct-folder/": files[0],
+        "GTV": files[2],
+        "--minutes 30": "--steps 2 --threads 1 --size 128x128",
+        "--samples 1000": "--samples 4 --sequences 0 --no-sweep --threads 1",
+        "--duration 30": "--duration 1 --size 128x128",
+    }
+    commands = blocks("docs/tutorial.md", "sh")
+    for long, short in shortened.items():
+        assert long in commands
+        commands = commands.replace(long, str(short))
+    for line in commands.splitlines():
+        status, _, errors = run(*line.split()[1:])
+        assert status == 0, (line, errors)
+    for name in re.findall(r"`([\w/]+\.(?:png|html|webp|csv))`", (ROOT / "docs/tutorial.md").read_text()):
+        assert Path(name).is_file()
+    exec(blocks("docs/tutorial.md", "python"), names := {})
+    assert np.array_equal(names["patient"].isocenter, drrsim.load(files[0], target=files[2]).isocenter)
+
+
+def test_the_reference_names_exist():
+    pytest.importorskip("lightning")
+    table = (ROOT / "docs/reference.md").read_text().partition("| Names |")[2]
+    names = re.findall(r"`([\w.]+)`", table)
+    assert len(names) > 40 and all(reduce(getattr, name.split("."), drrsim) for name in names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
