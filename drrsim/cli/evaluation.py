@@ -121,10 +121,10 @@ def evaluate(
         from drrsim.evaluation.forecasts import evaluate_forecasts
         from drrsim.io import read_trace
         from drrsim.tracking.adapter import read_adapter
-        from drrsim.tracking.devices import backend_beside, torch_device
+        from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 
         refuse_unused("is for a tracker's pairs, not for forecasts", **of_pairs)
-        opening.limit_torch(threads)
+        limit_torch(threads)
         adapter, runs_on = read_adapter(subject), torch_device(device)
         findings = evaluate_forecasts(
             subject,
@@ -232,6 +232,7 @@ def show(figures: dict[str, Any]) -> None:
             print_table(*one)
         print(report.latency(figures))
     else:
+        print(report.compared(figures))
         for one in (tables.errors(figures), *tables.beside_reference(figures)):
             print_table(*one)
         print(report.estimated_reference(figures), end="")

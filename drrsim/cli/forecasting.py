@@ -77,13 +77,13 @@ def finetune(
     from drrsim.io import read_trace
     from drrsim.io.output.staging import nearest_folder
     from drrsim.io.paths import existing
-    from drrsim.tracking.devices import backend_beside, torch_device
+    from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
     from drrsim.tracking.run import ADAPTER
     from drrsim.training import finetuning
     from drrsim.training.folders import RUN_FILES
 
     base, trains_on = finetuning.base_run(run), torch_device(device)
-    opening.limit_torch(threads)
+    limit_torch(threads)
     if nearest_folder(folder).samefile(existing(run)) and folder.exists():
         raise InputError("the base run is left untouched, so the output must be another folder")
     if not overwrite and (taken := [name for name in RUN_FILES if (folder / name).exists()]):
@@ -173,7 +173,7 @@ def compare(
     from drrsim.evaluation.findings import Findings
     from drrsim.evaluation.studies import STUDIES, Comparison
     from drrsim.io import read_trace
-    from drrsim.tracking.devices import backend_beside, torch_device
+    from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 
     studies = list(dict.fromkeys(one_of("study", name, STUDIES) for name in study or STUDIES))
     found, folder, trains_on = Recipe.load(recipe), opening.expanded(output), torch_device(device)
@@ -183,7 +183,7 @@ def compare(
     sources = cohorts.sources_of(
         patients, target, replace(cohorts.Source(""), center_on_target=center_on_target)
     )
-    opening.limit_torch(threads)
+    limit_torch(threads)
     renderer = backend_beside(trains_on, backend, threads)
     if second_day and len(second_day) != len(patients):
         raise InputError(f"give --second-day once for each of the {len(patients)} patients")

@@ -100,18 +100,11 @@ def open_imager(name: str | None, tubes: str | None, size: str | None) -> "Image
     return imager if size is None else imager.resized(parse_size(size))
 
 
-def limit_torch(threads: int | None) -> None:
-    import torch
-
-    from drrsim.data.ranks import own_threads
-
-    torch.set_num_threads(own_threads(threads))
-
-
 def open_tracker(
     run: Path, before: str | None, device: str | None, threads: int | None, **limits: Any
 ) -> "Tracker":
     from drrsim.tracking import Tracker
+    from drrsim.tracking.devices import limit_torch
 
     limit_torch(threads)
     return Tracker.load(run, before=first_network(before), device=device, **limits)

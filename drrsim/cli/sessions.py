@@ -66,6 +66,8 @@ class Stated:
                     f"the run covers {angle} angles from {ends[0]:g} to {ends[1]:g}; give --{angle}, or each "
                     "frame's with --geometry"
                 )
+        if not run and imager and imager.on_gantry and "gantry_deg" not in session.given:
+            raise InputError("the imager is on a gantry; give --gantry, or each frame's with --geometry")
         return session
 
     def inputs(self, session: "Session") -> list[Path]:

@@ -25,14 +25,13 @@ from drrsim.geometry.views import ANGLES
 from drrsim.phantoms import remove_tumor
 from drrsim.recorded.depth import Spread
 from drrsim.tracking.run import Run
+from drrsim.training.survey import LEAST_SHIFT_MM
 
 Images = NDArray[np.uint8]
 
 VARIANCES = (5, 15, 25)
 CONDITIONS = ("clean", *(f"variance {variance}" for variance in VARIANCES), "degraded")
 SEQUENCE_RATE_HZ, SEQUENCE_FRAMES = 30, 150
-# With no shift, a target that lies still would always be at the isocentre.
-_LEAST_SHIFT_MM = 5
 _ASTRAY_MM = 80
 
 
@@ -82,7 +81,7 @@ class Cases:
             backend,
         )
         self.recipe = run.recipe.unspoilt().changed(
-            pose={"max_shift_mm": max(run.recipe.pose.max_shift_mm, _LEAST_SHIFT_MM)},
+            pose={"max_shift_mm": max(run.recipe.pose.max_shift_mm, LEAST_SHIFT_MM)},
             render={} if energy_kev is None else {"energy_kev": energy_kev},
             label={"thickness": False},
             # One patient after another, which reads each of them once.
@@ -154,7 +153,7 @@ class Cases:
             rng = self._draws.generator(Purpose.STRAYING, case.number)
             direction = rng.normal(size=3)
             direction /= np.linalg.norm(direction)
-            near_mm, far_mm = rng.uniform(0, _LEAST_SHIFT_MM), beyond_mm + rng.uniform(0, _ASTRAY_MM)
+            near_mm, far_mm = rng.uniform(0, LEAST_SHIFT_MM), beyond_mm + rng.uniform(0, _ASTRAY_MM)
             for name, renderer, shift_mm in (("removed", cleared, near_mm), ("outside", whole, far_mm)):
                 views = self._views(case.views.poses[0], shift_mm * direction)
                 frames = renderer.render(views)

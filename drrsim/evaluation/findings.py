@@ -17,6 +17,7 @@ FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
 _LONGEST_GAP_STEPS = 2.5
 # A target that moves before a still tube turns its ray by less.
 _STEADY_BEAM = 0.08
+_LONGEST_LAG_S, _LAGS_EACH_WAY, _LEAST_LAGGED_FRAMES = 2.0, 100, 30
 
 
 class Example(NamedTuple):
@@ -104,6 +105,8 @@ def compare(tracked: Positions, reference: Positions) -> Findings:
         "format_version": FORMAT_VERSION,
         "drrsim_version": drrsim.__version__,
         "frames_without_reference": int((~is_covered).sum()),
+        "frames": len(trajectory.times_s),
+        "better_lag_s": _better_lag_s(trajectory),
         **trajectory.figures(),
         "is_reference_depth_estimated": BEAM_COLUMNS[0] in reference.others,
         "by_tube": by_tube,
@@ -113,6 +116,25 @@ def compare(tracked: Positions, reference: Positions) -> Findings:
         },
     }
     return Findings(figures, trajectory.errors_mm(), [trajectory])
+
+
+def _better_lag_s(trajectory: Trajectory) -> float | None:
+    """How far the track is behind its reference, if allowing for that would at least halve its error."""
+    times_s, found_mm = trajectory.times_s, trajectory.estimates_mm["tracker"]
+    is_found = np.isfinite(found_mm[:, 0])
+    if is_found.sum() < _LEAST_LAGGED_FRAMES:
+        return None
+    longest_s = min(_LONGEST_LAG_S, np.ptp(times_s[is_found]) / 4)
+    lags_s = longest_s * np.linspace(-1, 1, 2 * _LAGS_EACH_WAY + 1)
+    spreads_mm = []
+    for lag_s in lags_s:
+        then_mm = [
+            np.interp(times_s - lag_s, times_s, axis, np.nan, np.nan) for axis in trajectory.truth_mm.T
+        ]
+        errors_mm = (found_mm - np.transpose(then_mm))[is_found]
+        spreads_mm.append(np.sqrt(np.nanvar(errors_mm, axis=0).sum()))
+    best = int(np.argmin(spreads_mm))
+    return float(lags_s[best]) if spreads_mm[best] < spreads_mm[_LAGS_EACH_WAY] / 2 else None
 
 
 def _pixel_mm(positions: Positions) -> float | None:

@@ -108,10 +108,7 @@ def of_run(findings: Findings) -> Iterator[str]:
 def of_trajectory(findings: Findings) -> Iterator[str]:
     figures, [one] = findings.figures, findings.trajectories
     yield pages.text("h1", "A trajectory beside its reference")
-    left_out = figures["frames_without_reference"]
-    yield pages.text(
-        "p", f"{len(one.times_s):,} frames are compared; {left_out:,} more have no reference. {_GRADES}"
-    )
+    yield pages.text("p", f"{compared(figures)} {_GRADES}")
     yield pages.picture(
         plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), "The trajectory and its reference"
     )
@@ -120,6 +117,18 @@ def of_trajectory(findings: Findings) -> Iterator[str]:
     yield from map(pages.table, tables.beside_reference(figures))
     curves_mm = {"reference": one.truth_mm, "tracker": one.estimates_mm["tracker"]}
     yield pages.picture(plots.spectra(one.times_s, curves_mm), "The motion's spectrum")
+
+
+def compared(figures: Figures) -> str:
+    text = "{frames:,} frames are compared; {frames_without_reference:,} more have no reference.".format(
+        **figures
+    )
+    if lag_s := figures["better_lag_s"]:
+        text += (
+            f" The track fits much better as if it were {abs(lag_s):.2f} s "
+            f"{'late' if lag_s > 0 else 'early'}: a filter delays it, or the two clocks differ."
+        )
+    return text
 
 
 def estimated_reference(figures: Figures) -> str:

@@ -98,13 +98,23 @@ class Views:
         poses["shift_mm"] += move_mm
         return replace(self, vectors=vectors, poses=poses)
 
-    def turned(self, gantry_deg: float) -> "Views":
-        """With the gantry turned this much further."""
-        vectors, poses = self.vectors_in_room() @ rotation(Y, -gantry_deg), self.poses.copy()
-        vectors = vectors @ rotation(Z, poses["couch_deg"])
+    def turned(
+        self,
+        gantry_deg: ArrayLike = 0,
+        couch_deg: ArrayLike = 0,
+        pitch_deg: ArrayLike = 0,
+        roll_deg: ArrayLike = 0,
+    ) -> "Views":
+        """With the gantry and the table turned this much further: by one angle, or one for each view."""
+        poses = self.poses.copy()
+        for name, turn_deg in zip(ANGLES, (gantry_deg, couch_deg, pitch_deg, roll_deg), strict=True):
+            poses[name] += turn_deg
+        vectors = (
+            self.vectors_in_room() @ rotation(Y, np.negative(gantry_deg)) @ rotation(Z, poses["couch_deg"])
+        )
         vectors[:, :2] -= poses["shift_mm"][:, None]
-        poses["gantry_deg"] += gantry_deg
-        return replace(self, vectors=vectors @ self._tilts(), poses=poses)
+        posed = replace(self, poses=poses)
+        return replace(posed, vectors=vectors @ posed._tilts())
 
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""

@@ -1,5 +1,7 @@
 """A table of each recorded frame's time and angles."""
 
+import re
+
 import numpy as np
 
 from drrsim.arguments import Floats
@@ -23,7 +25,10 @@ def read_frame_table(path: PathName) -> dict[str, Floats]:
         headings = table.headings_with({*names, "time"})
         if "time" in headings:
             raise InputError(f"the time in {path} has no unit; head it time_s or time_ms")
-        if doubtful := [one for one in headings if one.startswith((*_ANGLES, "time")) and one not in names]:
+        # Beside a gantry's angle, another may be the collimator's. Alone, it may be the gantry's.
+        has_gantry = any(names.get(one) == "gantry_deg" for one in headings)
+        marks = re.compile("|".join([f"^({'|'.join(_ANGLES)}|time)", *["angle|_deg$"] * (not has_gantry)]))
+        if doubtful := [one for one in headings if marks.search(one) and one not in names]:
             raise InputError(
                 f"{path} has a column {doubtful[0]!r}; write time_s, time_ms, gantry_deg or couch_deg"
             )

@@ -82,16 +82,10 @@ class Converter:
     def attenuation(self, brightness: Greys) -> Attenuation:
         return -np.log(np.maximum(brightness, np.float32(_DARKEST))) if self.is_linear else -brightness
 
-    def resampled(self, index: int, file_from_image: Floats, shape: tuple[int, int]) -> Attenuation:
-        """`file_from_image` takes the result's (column, row, 1) to the file's."""
+    def shown(self, greys: Greys, binning: int) -> Attenuation:
+        """The panel's part of a file, in bins."""
         settings, (top, left, rows, columns) = self.settings, self.box_px
-        is_nearest, zoom = (
-            settings.resampling == "nearest",
-            np.sqrt(abs(np.linalg.det(file_from_image[:2, :2]))),
-        )
-        # Photons add, so pixels are averaged before the logarithm.
-        binning = 1 if is_nearest else min(max(int(zoom + 0.05), 1), rows, columns)
-        greys = self.recording[index][top:, left:][: rows - rows % binning, : columns - columns % binning]
+        greys = greys[top:, left:][: rows - rows % binning, : columns - columns % binning]
         binned = np.asarray(Image.fromarray(np.ascontiguousarray(greys)).reduce(binning))
         seen = self.attenuation(self.brightness(binned))
         box = open_box(seen) if settings.finds_blades else np.s_[:, :]
@@ -102,6 +96,18 @@ class Converter:
                 (np.arange(side // binning) + 0.5) * binning - side / 2 for side in (rows, columns)
             )
             shown[np.hypot(down[:, None], right) > settings.field_radius_px - binning] = np.nan
+        return shown
+
+    def resampled(self, index: int, file_from_image: Floats, shape: tuple[int, int]) -> Attenuation:
+        """`file_from_image` takes the result's (column, row, 1) to the file's."""
+        settings, (top, left, rows, columns) = self.settings, self.box_px
+        is_nearest, zoom = (
+            settings.resampling == "nearest",
+            np.sqrt(abs(np.linalg.det(file_from_image[:2, :2]))),
+        )
+        # Photons add, so pixels are averaged before the logarithm.
+        binning = 1 if is_nearest else min(max(int(zoom + 0.05), 1), rows, columns)
+        shown = self.shown(self.recording[index], binning)
 
         # Pillow's coordinates start at a pixel's corner.
         to_binned = np.array([[1, 0, 0.5 - left], [0, 1, 0.5 - top], [0, 0, binning]])

@@ -3,16 +3,18 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage, signal
 
 from drrsim.arguments import Floats, finite, positive
 from drrsim.errors import InputError
 from drrsim.geometry import Views
 from drrsim.geometry.views import nearest_to_rays
+from drrsim.io.frame_files import Greys
 from drrsim.progress import Progress, unreported
 from drrsim.recorded.conversion import Converter
 from drrsim.recorded.depth import fitted_to_rays, rays_of
+from drrsim.recorded.normalising import is_featureless
 from drrsim.recorded.session import Session
 from drrsim.recorded.timing import MISSING
 
@@ -21,6 +23,7 @@ LOST, DISAGREE = "marker not seen", "views disagree"
 _CLICK_MM, _SPEED_MM_PER_S, _FARTHEST_MM = 3.0, 40.0, 14.0
 _LEAST_MATCH, _LEAST_STRENGTH, _LEAST_SPREADS = 0.55, 0.3, 4.0
 _MOST_MISS_MM = 3.0
+_COARSE_SIDE = 128
 _FLOW_STEPS, _RIVAL_MATCH, _LONGEST_GUESS_S = 6, 0.75, 0.2
 
 
@@ -105,7 +108,7 @@ class _Flow:
                 "column {:g} and row {:g} lie outside frames of {}×{}".format(*pixel, *recording.shape)
             )
         reach_px = int(_FARTHEST_MM / pixel_mm) + click_px + self._half_px
-        detail, corner_px = self._detail(0, pixel, reach_px)
+        detail, corner_px = self._detail(recording[0], pixel, reach_px)
         near = detail[(slice(reach_px - click_px, reach_px + click_px + 1),) * 2]
         if near.max() <= _LEAST_SPREADS * 1.5 * np.median(np.abs(detail)):
             raise InputError(
@@ -120,26 +123,36 @@ class _Flow:
         self._template -= self._template.mean()
         self._pixel, self._velocity, self._strength = place_px + corner_px, np.zeros(2), 1.0
         self._time_s: float | None = None
+        self._is_lost = False
         self._reach_px, self._rivals_px = int(1.5 * _FARTHEST_MM / pixel_mm), np.zeros((0, 2))
 
     def __call__(self, frame: int, time_s: float) -> Floats:
         elapsed_s = 0 if self._time_s is None else time_s - self._time_s
         move_px = self._velocity * min(elapsed_s, _LONGEST_GUESS_S)
         spread_px = min(1.5 + _SPEED_MM_PER_S * elapsed_s / 2, _FARTHEST_MM / 2) / self._pixel_mm
-        detail, corner_px = self._detail(frame, self._pixel + move_px, self._reach_px + self._half_px)
+        greys = self._converter.recording[frame]
+        detail, corner_px = self._detail(greys, self._pixel + move_px, self._reach_px + self._half_px)
         places_px, matches, strengths = self._spots(detail)
+        rim_px = self._pixel + move_px + 2 * spread_px * np.vstack([np.eye(2), -np.eye(2)])
+        is_rim_lit, is_lit = np.split(self._are_lit(greys, np.vstack([rim_px, places_px + corner_px])), [4])
+        places_px, matches, strengths = places_px[is_lit], matches[is_lit], strengths[is_lit]
         spots_px = places_px + corner_px
         gaps_px = np.linalg.norm(spots_px - self._pixel - move_px, axis=1)
         # Where this marker is hidden, its neighbour must not be taken for it.
         to_rivals_px = np.linalg.norm(spots_px[:, None] - self._rivals_px - move_px, axis=2)
         may_be = (gaps_px < 2 * spread_px) & (gaps_px <= to_rivals_px.min(axis=1, initial=np.inf))
+        if not is_rim_lit.all() or (self._is_lost and elapsed_s > _LONGEST_GUESS_S):
+            # It may be hidden, so it must be the only spot that is plainly like it.
+            is_alike = (matches > _RIVAL_MATCH) & (np.abs(np.log2(strengths / self._strength)) < 1)
+            may_be &= is_alike & ((is_alike & may_be).sum() == 1)
         merits = (
             may_be
             * matches
             * np.minimum(strengths / self._strength, 1)
             * np.exp(-((gaps_px / spread_px) ** 2) / 8)
         )
-        if not merits.any():
+        self._is_lost = not merits.any()
+        if self._is_lost:
             return np.full(2, np.nan)
         best = merits.argmax()
         pixel = self._refined(detail, places_px[best]) + corner_px
@@ -150,6 +163,19 @@ class _Flow:
         # Its contrast changes with the tissue round it as the gantry turns.
         self._strength = 0.8 * self._strength + 0.2 * strengths[best]
         return pixel
+
+    def _are_lit(self, greys: Greys, pixels: Floats) -> NDArray[np.bool_]:
+        """Behind a blade or with the beam off, the logarithm turns noise into strong spots."""
+        top, left, *shape = self._converter.box_px
+        binning = max(min(shape) // _COARSE_SIDE, 1)
+        shown = self._converter.shown(greys, binning)
+        is_open = np.isfinite(shown)
+        if is_featureless(shown[None], is_open):
+            return np.zeros(len(pixels), bool)
+        bins = (pixels[:, ::-1].T - np.array([[top], [left]]) + 0.5) / binning - 0.5
+        # An edge spoils the detail that is near it.
+        is_open = ndimage.minimum_filter(is_open, 2 * int(np.ceil(self._half_px / binning)) + 1)
+        return ndimage.map_coordinates(is_open, bins, order=0, mode="grid-constant")
 
     def _spots(self, detail: Floats) -> tuple[Floats, Floats, Floats]:
         """The columns and rows of all that looks like the marker, how much it does, and its contrast."""
@@ -174,10 +200,10 @@ class _Flow:
             strengths[is_spot],
         )
 
-    def _detail(self, frame: int, center_px: Floats, reach_px: int) -> tuple[Floats, Floats]:
+    def _detail(self, greys: Greys, center_px: Floats, reach_px: int) -> tuple[Floats, Floats]:
         """A square about `center_px`, and the column and row of its corner."""
         margin_px, converter = int(np.ceil(6 * self._sigma_px)), self._converter
-        greys, middle_px = converter.recording[frame], np.rint(center_px).astype(int)
+        middle_px = np.rint(center_px).astype(int)
         lines = (
             (middle + np.arange(-reach_px - margin_px, reach_px + margin_px + 1)).clip(0, side - 1)
             for middle, side in zip(middle_px[::-1], greys.shape, strict=True)

@@ -17,7 +17,7 @@ from drrsim.io.frame_tables import read_frame_table
 from drrsim.io.paths import PathName
 from drrsim.io.recordings import Recording, read_frames
 from drrsim.recorded.conversion import Attenuation, Converter, homographies
-from drrsim.recorded.timing import MISSING, numbers_of, paired, times_s_of
+from drrsim.recorded.timing import MISSING, check_in_step, counts_of, numbers_of, paired, times_s_of
 
 # A source this far from the imager's still sees the target's surroundings alike.
 _MOST_TURN_DEG, _MOST_DISTANCE_SHARE = 1.5, 0.03
@@ -72,9 +72,10 @@ class Session:
             ],
             keeps_clock="time_s" in tables[0],
         )
+        if fps is not None:
+            check_in_step(recordings)
         offset_deg = float(finite("the kV offset", kv_offset_deg, ()))
-        has_angles = any(name in table for table in tables for name in ANGLES)
-        self.has_own_geometry = all(one.has_geometry for one in recordings) and not has_angles
+        self.has_own_geometry = all(one.has_geometry for one in recordings)
         self.given = {*ANGLES} if self.has_own_geometry else {*tables[0], *(angles_deg or {})}
         """Those of the angles that something states. The others are those of `usual_deg`, or 0."""
         if twice := ({*ANGLES} if self.has_own_geometry else {*tables[0]}) & {*(angles_deg or {})}:
@@ -82,16 +83,25 @@ class Session:
                 f"the frames state their own {min(twice).removesuffix('_deg')} angle; leave it out"
             )
 
+        columns = {name: values[self._nearest(0)] for name, values in tables[0].items() if name in ANGLES}
         if self.has_own_geometry or imager is None:
             own = self._stated_views(recordings, offset_deg, uses_isocenter)
+            if columns:
+                # The table replaces the headers' angles, and leaves their panels as they are.
+                poses = own[0].poses if imager is None else self._matched(imager, own).poses[:: len(own)]
+                turns = {
+                    name: angles + offset_deg * (name == "gantry_deg") - poses[name]
+                    for name, angles in columns.items()
+                }
+                own = [views.turned(**turns) for views in own]
             self.views = own[0] if imager is None else self._matched(imager, own)
         else:
-            columns = {name: values[self._nearest(0)] for name, values in tables[0].items()}
             stated: dict[str, Any] = {**(usual_deg or {}), **columns, **(angles_deg or {})}
             gantry, couch, pitch, roll = (stated.get(name, 0) for name in ANGLES)
             gantry = np.zeros(len(self)) + gantry + offset_deg
             self.views = imager.views(gantry, couch, pitch, roll)
-            own = [self._displaced(place, table) for place, table in enumerate(tables)]
+            own = [self.views[place :: len(self.tubes)] for place in range(len(self.tubes))]
+        own = [self._displaced(place, own[place], table) for place, table in enumerate(tables)]
         self.file_views = [
             converter.file_views(views, self.has_own_geometry)
             for converter, views in zip(self.converters, own, strict=True)
@@ -146,9 +156,8 @@ class Session:
             for place, one in enumerate(recordings)
         ]
 
-    def _displaced(self, place: int, table: Table) -> Views:
+    def _displaced(self, place: int, views: Views, table: Table) -> Views:
         """A panel sags as the gantry turns."""
-        views = self.views[place :: len(self.tubes)]
         vectors = views.vectors.copy()
         for name, axis, sign in (("panel_u_mm", 2, 1), ("panel_v_mm", 3, -1)):
             if name in table:
@@ -201,6 +210,13 @@ def _rows_of(path: PathName, recording: Recording, tube: int) -> Table:
                 name: values[[row_of[number] for number in numbers.tolist()]]
                 for name, values in table.items()
             }
+        if count == len(recording) and (counted := counts_of(recording)) is not None:
+            # The two may start from different numbers, but must have the same gaps.
+            leads = table["frame"] - counted
+            for frame in np.flatnonzero(leads != leads[0])[:1]:
+                raise InputError(
+                    f"the column 'frame' of {path} and the files' numbers part at {recording.name(frame)}"
+                )
     if count != len(recording):
         raise InputError(
             f"{path} has {count:,} rows for the {len(recording):,} frames of {recording.file}; give a row "

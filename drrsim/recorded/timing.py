@@ -14,22 +14,52 @@ MISSING = -1
 # A target moves about a millimetre in this time.
 _LONGEST_WAIT_S = 0.05
 _LEAST_PAIRED_SHARE = 0.5
+# In frame intervals.
+_MOST_DROPPED, _MOST_JITTER = 100, 0.3
 
 
 def numbers_of(recording: Recording) -> NDArray[np.int64]:
-    """Each frame's number in its file's name, which skips where frames were dropped; or else its place."""
+    """Each frame's number in its file's name, or else its place."""
+    counted = counts_of(recording)
+    return np.arange(len(recording)) if counted is None else counted
+
+
+def counts_of(recording: Recording) -> NDArray[np.int64] | None:
+    """The numbers in the files' names, if they count frames. Times and UIDs do not."""
+    numbers = _named_numbers(recording)
+    return numbers if numbers is not None and np.median(np.diff(numbers)) < 2 else None
+
+
+def _named_numbers(recording: Recording) -> NDArray[np.int64] | None:
     files = [entry.path for entry in recording.entries]
     numbers = frame_numbers(files) if len({*files}) == len(files) > 1 else None
-    # Other numbers, such as times or UIDs, are no count.
-    is_count = numbers is not None and numbers[-1] < 2**40 and np.median(np.diff(numbers)) < 2
-    return np.array(numbers if is_count else range(len(files)))
+    return np.array(numbers) if numbers is not None and numbers[-1] < 2**62 else None
+
+
+def _ticks_of(recording: Recording) -> NDArray[np.int64]:
+    """How many frame intervals have passed at each. Names that are times show dropped frames too."""
+    if (numbers := _named_numbers(recording)) is not None and counts_of(recording) is None:
+        steps = np.diff(numbers) / np.median(np.diff(numbers))
+        if (np.abs(steps - np.rint(steps).clip(1, _MOST_DROPPED)) < _MOST_JITTER).all():
+            return np.cumsum([0, *np.rint(steps)], dtype=np.int64)
+    return numbers_of(recording)
+
+
+def check_in_step(recordings: Sequence[Recording]) -> None:
+    """With neither times nor counts, nothing tells where a shorter recording lacks its frames."""
+    lengths = {int(np.ptp(_ticks_of(one))) for one in recordings}
+    if len(lengths) > 1 and any(counts_of(one) is None for one in recordings):
+        raise InputError(
+            f"the tubes' recordings span {min(lengths) + 1:,} and {max(lengths) + 1:,} frames, and their "
+            "names do not tell which are missing; give each frame's time with --geometry"
+        )
 
 
 def times_s_of(recording: Recording, table_s: Floats | None, fps: float | None) -> Floats:
     if table_s is None and recording.time_s is None:
         if fps is None and len(recording) > 1:
             raise InputError(f"{recording.file} holds no times; give --fps, or a table with --geometry")
-        return numbers_of(recording) / float(positive("fps", 1 if fps is None else fps, ()))
+        return _ticks_of(recording) / float(positive("fps", 1 if fps is None else fps, ()))
     if fps is not None:
         raise InputError(f"the frames of {recording.file} have their own times; leave out --fps")
     times_s = recording.time_s if table_s is None else table_s
@@ -50,6 +80,12 @@ def paired(times_s: Sequence[Floats], keeps_clock: bool) -> tuple[Floats, NDArra
     steps = np.full((len(first_s), len(times_s)), MISSING)
     steps[:, 0] = np.arange(len(first_s))
     for tube, own_s in enumerate(times_s[1:], 1):
+        leads_s = own_s - first_s if len(own_s) == len(first_s) else np.zeros(1)
+        if np.abs(leads_s).min() > max(wait_s, 0.75 * interval_s) and np.ptp(leads_s) <= wait_s:
+            raise InputError(
+                f"the tubes have equally many frames, but all of them are {abs(leads_s[0]):.3g} s apart, as "
+                "if one clock were ahead; the tubes need one clock, which --geometry can give"
+            )
         # Where tubes fire in turn, a frame is as near to the next as to the last, and goes with the last.
         nearest = np.searchsorted((first_s[:-1] + first_s[1:]) / 2, own_s - 0.02 * wait_s)
         gaps_s = np.abs(own_s - first_s[nearest])

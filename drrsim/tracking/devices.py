@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from drrsim.data.ranks import own_backend
+from drrsim.data.ranks import own_backend, own_threads
 from drrsim.engine.backends import Backend
 from drrsim.errors import BackendError, InputError
 
@@ -23,6 +23,10 @@ def torch_device(name: object = None) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise BackendError(f"torch finds no {device} on this machine")
     return device
+
+
+def limit_torch(threads: int | None) -> None:
+    torch.set_num_threads(own_threads(threads))
 
 
 def backend_beside(device: torch.device, backend: str | Backend, threads: int | None) -> Backend:

@@ -9,14 +9,14 @@ import torch
 
 from drrsim.arguments import one_of, positive, whole
 from drrsim.data.cohort import Cohort, Patients
-from drrsim.data.ranks import find_rank, local_ranks, own_threads
+from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import BUILT_IN, Recipe
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.staging import nearest_folder
 from drrsim.io.paths import PathName
 from drrsim.progress import Progress, unreported
-from drrsim.tracking.devices import backend_beside, torch_device
+from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, DESCRIPTION, Run
 from drrsim.training.fitting import PRECISIONS, Stage, Workshop, check_network, fit, refuse_another
@@ -90,7 +90,7 @@ def train(
             "under torchrun each process takes the GPU of its rank; let all see every GPU, and give no device"
         )
     renderer = backend_beside(trains_on, backend, threads)
-    torch.set_num_threads(own_threads(threads))
+    limit_torch(threads)
     cohort, left_out = _divided(Cohort(patients), recipe, leave_out)
     shop = Workshop(
         cohort,

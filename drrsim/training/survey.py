@@ -22,7 +22,8 @@ _SCENES, _AT_ONCE = 64, 8
 _LONGEST_SIDE_PX = 192
 # A few dozen scenes miss the tails of the motion, and a treatment day has its own baseline.
 _SPARE_SHARE, _SPARE_MM = 0.2, 3.0
-_LEAST_SHIFT_MM = 5.0
+# Tests shift the table by this much at least, or a target that lies still would always be at the isocentre.
+LEAST_SHIFT_MM = 5.0
 _FLAT_SHARE = 0.25
 _AREA_FACTORS = (0.5, 1.6)
 # The network works on about this many pixels a side, and halves them four times.
@@ -60,7 +61,7 @@ def survey(
     spare_mm = _SPARE_SHARE * (high_mm - low_mm) / 2
     pixel_mm, zoom = float(imager.views().pixel_at_isocenter_mm().mean()), imager.shape / coarse
     warp_mm = max(map(abs, recipe.augmentation.shift)) * max(imager.shape) * pixel_mm
-    margin_mm = max(recipe.pose.max_shift_mm + warp_mm, _LEAST_SHIFT_MM) + _SPARE_MM
+    margin_mm = max(recipe.pose.max_shift_mm + warp_mm, LEAST_SHIFT_MM) + _SPARE_MM
     pixels = np.argwhere(covered)
     margin_px = (margin_mm + spare_mm.max()) / pixel_mm
     box_px = pixels.min(axis=0) * zoom - margin_px, (pixels.max(axis=0) + 1) * zoom + margin_px
@@ -84,7 +85,7 @@ def _appearance(
 ) -> dict[str, Any]:
     """Checks for the papers' networks, which have learnt neither swapped tubes nor a missing target."""
     plain, appearance = recipe.unspoilt(), Appearance(recipe.build_imager().views().field_mask())
-    plain = plain.changed(pose={"max_shift_mm": _LEAST_SHIFT_MM})
+    plain = plain.changed(pose={"max_shift_mm": LEAST_SHIFT_MM})
     there, gone = (
         Sampler(Stream.of(one, cohort, seed, "training"), backend, None, subjects=subjects).make(
             np.arange(_SCENES // 2)

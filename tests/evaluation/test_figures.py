@@ -121,3 +121,11 @@ def test_one_tubes_error_is_split_along_its_beam():
     figures = position_figures(np.array([(0.3, 2, 0.4), (2, 0, 1.5), (0, -2, 0), (np.nan,) * 3]), beams)
     assert figures["in_plane_within_1_mm_share"] == 0.5 and figures["in_plane_median_mm"] == 0.5
     assert figures["depth_rms_mm"] == 2
+
+
+@pytest.mark.parametrize("late_s", [0, 0.6, -1])
+def test_a_track_on_another_clock_is_noticed(late_s):
+    times_s, noise_mm = np.arange(200) / 7, np.random.default_rng(0).normal(0, 0.3, (200, 3))
+    tracked_mm, reference_mm = (np.outer(np.sin(1.3 * (times_s - lag_s)), (1, 2, 6)) for lag_s in (late_s, 0))
+    figures = compare(Positions(times_s, tracked_mm + noise_mm), Positions(times_s, reference_mm)).figures
+    assert figures["better_lag_s"] == (pytest.approx(late_s, abs=0.03) if late_s else None)

@@ -118,3 +118,25 @@ def test_markers_are_painted_out_and_anatomy_is_not(small_thorax):
     seen, bare = (-np.log(raw(one, views)[0] / np.float32(65535)) for one in (marked, plain))
     assert np.abs(painted_out(seen, 1) - bare).max() < 0.2 * np.abs(seen - bare).max()
     assert (painted_out(bare, 1) != bare).mean() < 0.005
+
+
+def test_no_marker_is_made_of_the_noise_in_the_dark(small_thorax, tmp_path):
+    imager, time_s = Imager.linac(shape=(240, 260), pixel_mm=0.8), np.arange(60) / 7
+    views, truth_mm = imager.views([20] * 60), small_thorax.isocenter + breath_mm(time_s)
+    pixels = views.project_each(truth_mm, small_thorax)
+    integrals = np.stack(
+        [
+            with_spot(one, *pixel, 2)
+            for one, pixel in zip(Renderer(small_thorax).project(views), pixels, strict=True)
+        ]
+    )
+    blade_row = int(pixels[:, 1].mean()) + 8
+    integrals[10:17], integrals[:, blade_row:] = 20, 20
+    pixels, integrals = pixels[6:], integrals[6:]
+    session = Session(
+        [saved(tmp_path / "kv", raw(integrals, views))], imager, small_thorax, fps=7, profile=LINEAR
+    )
+    found = follow_marker(session, pixels[0]).pixels[:, 0]
+    is_found = np.isfinite(found[:, 0])
+    assert not is_found[4:11].any() and not is_found[pixels[:, 1] > blade_row].any()
+    assert is_found[40:].any() and np.abs(found - pixels)[is_found].max() < 1

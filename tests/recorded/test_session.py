@@ -168,3 +168,52 @@ def test_a_frame_unlike_its_drr_is_explained(renderer, small_thorax, gantry):
     assert "unlike its DRR" in objection(
         ndimage.gaussian_filter(np.random.default_rng(0).random(seen.shape), (0, 2, 2))
     )
+
+
+def test_a_table_changes_only_what_it_states_of_an_rt_image(small_thorax, tmp_path):
+    real, table = Imager.linac(1000, 1500, (30, 40), 9, offset_mm=(9, -6)), tmp_path / "log.csv"
+    write_rt_images(tmp_path / "kv", np.ones((2, 30, 40), np.uint16), real.views([10, 20], 5), small_thorax)
+    for text, expected in (
+        ("time_s,gantry\n0,11\n1,-30", real.views([11, -30], 5)),
+        ("time_s,couch\n0,7\n1,8", real.views([10, 20], [7, 8])),
+        (
+            "time_s,panel_u_mm\n0,3\n1,3",
+            Imager.linac(1000, 1500, (30, 40), 9, offset_mm=(12, -6)).views([10, 20], 5),
+        ),
+    ):
+        table.write_text(text)
+        for imager in (PANEL, None):
+            session = Session([tmp_path / "kv"], imager, small_thorax, geometry=table)
+            np.testing.assert_allclose(session.file_views[0].vectors, expected.vectors, atol=1e-3)
+
+
+def test_frames_are_never_matched_by_guess(small_thorax, tmp_path):
+    blank, times_ms, table = (
+        np.zeros((8, 3, 3), np.uint8),
+        1000 + np.arange(8) * 100 // 3,
+        tmp_path / "log.csv",
+    )
+    whole = saved(tmp_path / "whole", blank, times_ms)
+    gappy = saved(tmp_path / "gappy", blank[:6], np.delete(times_ms, (2, 3)))
+    assert Session([whole, gappy], PAIR, small_thorax, fps=30).frames[:, 1].tolist() == [
+        0,
+        1,
+        -1,
+        -1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    with pytest.raises(InputError, match="which are missing"):
+        Session([whole, saved(tmp_path / "late", blank[:6], times_ms[2:])], PAIR, small_thorax, fps=30)
+    with pytest.raises(InputError, match="one clock were ahead"):
+        paired([np.arange(50) / 30, np.arange(50) / 30 + 0.2], False)
+    counted = saved(tmp_path / "counted", blank[:4], (0, 1, 2, 4))
+    for text, cause in (
+        ("frame,time_s\n0,0\n2,2\n3,3\n4,4", r"part at .*kv_1"),
+        ("time_s,kV angle (deg)\n0,0\n2,2\n3,3\n4,4", "kv_angle"),
+    ):
+        table.write_text(text)
+        with pytest.raises(InputError, match=cause):
+            Session([counted, counted], PAIR, small_thorax, geometry=table)
