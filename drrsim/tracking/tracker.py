@@ -121,6 +121,7 @@ class Tracker:
 
     def __call__(self, images: Any, views: Views | None = None, time_s: float | None = None) -> Result:
         """One time step: uint8 `[tubes, H, W]`, or RGB `[tubes, H, W, 3]`. A filter needs `time_s`."""
+        views = self._trained(views)
         return self._step(*greys_of(self.run, images), views, time_s)
 
     def measure(self, line_integrals: Any, views: Views | None = None, time_s: float | None = None) -> Result:
@@ -136,17 +137,19 @@ class Tracker:
         greys, region = np.zeros(shape, np.uint8), integrals[self._region]
         if not is_featureless(region, self._region_field):
             greys[self._region] = self._normalise(region)
-        return self._step(greys, shape[1:], views, time_s, np.isnan(integrals))
+        return self._step(greys, shape[1:], self._trained(views), time_s, np.isnan(integrals))
+
+    def _trained(self, views: Views | None) -> Views:
+        return self.views if views is None else trained_views(self.run, views)
 
     def _step(
         self,
         greys: NDArray[np.uint8],
         shape: tuple[int, ...],
-        views: Views | None,
+        views: Views,
         time_s: float | None,
         hidden: NDArray[np.bool_] | None = None,
     ) -> Result:
-        views = self.views if views is None else trained_views(self.run, views)
         self._hidden = hidden
         if time_s is not None:
             time_s = float(finite("time_s", time_s, ()))

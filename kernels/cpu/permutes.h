@@ -38,9 +38,10 @@ DRRSIM_INLINE Int spread_bytes(Int value, int pattern) {
 
 #if DRRSIM_LANES == 16
 
-constexpr WindowShape kWindows[] = {{2, 16}, {2, 32}, {4, 16}, {8, 8},   {2, 64}, {4, 32},
-                                    {12, 8}, {8, 16}, {16, 8}, {10, 32}, {16, 32}};
-constexpr int kPermutedVoxels = 128;
+constexpr WindowShape kWindows[] = {{2, 16},  {2, 32}, {4, 16},  {8, 8},   {2, 64},  {6, 16},
+                                    {4, 32},  {12, 8}, {8, 16},  {16, 8},  {10, 16}, {6, 32},
+                                    {12, 16}, {8, 32}, {16, 16}, {10, 32}, {16, 32}};
+constexpr int kPermutedVoxels = 256;
 
 // One vector of rows that are `width` voxels each.
 template <int width, class RowAddress>
@@ -57,6 +58,21 @@ DRRSIM_INLINE Wide load_rows(RowAddress row) {
   }
 }
 
+// A permute reaches two vectors, and the higher bits of each index choose among the permutes.
+template <int vectors>
+DRRSIM_INLINE Wide pick_words(const Wide* table, Wide words) {
+  if constexpr (vectors == 1) {
+    return _mm512_permutexvar_epi16(words, table[0]);
+  } else if constexpr (vectors == 2) {
+    return _mm512_permutex2var_epi16(table[0], words, table[1]);
+  } else {
+    constexpr int half = vectors > 4 ? 4 : 2;
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(words, _mm512_set1_epi16(32 * half)),
+                                   pick_words<half>(table, words),
+                                   pick_words<vectors - half>(table + half, words));
+  }
+}
+
 template <int rows, int width>
 DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
   constexpr int vectors = rows * width / 32;
@@ -66,18 +82,7 @@ DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place,
     const uint16* start = corner + 32 * index / width * row_stride + 32 * index % width;
     table[index] = load_rows<width>([&](int row) { return start + row * row_stride; });
   }
-  const auto pick = [&](Wide words) {
-    if constexpr (vectors == 1) {
-      return _mm512_permutexvar_epi16(words, table[0]);
-    } else if constexpr (vectors == 2) {
-      return _mm512_permutex2var_epi16(table[0], words, table[1]);
-    } else {
-      const Wide beyond = vectors == 3 ? _mm512_permutexvar_epi16(words, table[2])
-                                       : _mm512_permutex2var_epi16(table[2], words, table[vectors - 1]);
-      return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(words, _mm512_set1_epi16(64)),
-                                     _mm512_permutex2var_epi16(table[0], words, table[1]), beyond);
-    }
-  };
+  const auto pick = [&](Wide words) { return pick_words<vectors>(table, words); };
   const UInt twice = UInt(spread_bytes(place, 0x01000100));
   const Wide pair = Wide(twice + 0x10000);
   if constexpr (rows == 2 && vectors == 4) {

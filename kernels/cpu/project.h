@@ -9,9 +9,15 @@ namespace drrsim::DRRSIM_TARGET {
 constexpr int kStripRows = 256;
 constexpr int kSquareRows = 64;
 
-DRRSIM_INLINE int tile_rows_for(const View& view) {
-  const float* down = view.point.per_row;
-  return down[kX] == 0 && down[kY] == 0 ? kStripRows : kSquareRows;
+struct TileShape {
+  int rows, columns;
+};
+
+// A launch of only a few tiles would leave threads idle, so it gets smaller ones.
+DRRSIM_INLINE TileShape tile_shape(const Panel& panel, bool is_strip) {
+  if (is_strip) return {kStripRows, kTilePixels / kStripRows};
+  const bool is_small = int64(panel.count) * panel.rows * panel.columns <= 4 * kTilePixels;
+  return {kSquareRows >> is_small, kSquareRows >> is_small};
 }
 
 // Tiles start this far before the image, so that a crop's guides are those of the whole image.
@@ -26,8 +32,10 @@ DRRSIM_INLINE Panel with_overhang(Panel panel) {
 
 // Every view gets enough tasks for either shape of tile, and leaves the spare ones idle.
 DRRSIM_INLINE int tasks_per_view(const Panel& panel) {
-  return max(tiles_per_image(with_overhang(panel), kStripRows, kTilePixels / kStripRows),
-             tiles_per_image(with_overhang(panel), kSquareRows, kTilePixels / kSquareRows));
+  const auto tiles = [&](TileShape shape) {
+    return tiles_per_image(with_overhang(panel), shape.rows, shape.columns);
+  };
+  return max(tiles(tile_shape(panel, true)), tiles(tile_shape(panel, false)));
 }
 
 // A packet is a rectangle of kLanes pixels, 2^column_bits wide.
@@ -69,8 +77,8 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   const Panel& panel = arguments.panel;
   const int image = task / tasks_per_view(panel);
   const View& view = arguments.views[image];
-  const int tile_rows = tile_rows_for(view);
-  Tile tile = tile_at(with_overhang(panel), tile_rows, kTilePixels / tile_rows, task % tasks_per_view(panel));
+  const TileShape extent = tile_shape(panel, view.point.per_row[kX] == 0 && view.point.per_row[kY] == 0);
+  Tile tile = tile_at(with_overhang(panel), extent.rows, extent.columns, task % tasks_per_view(panel));
   if (tile.image > 0) return;
   tile.top -= overhang(panel.center_row), tile.left -= overhang(panel.center_column);
 

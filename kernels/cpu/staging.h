@@ -6,7 +6,7 @@
 
 namespace drrsim::DRRSIM_TARGET {
 
-constexpr int kStageVoxels = 320 << 10;
+constexpr int kStageVoxels = 512 << 10;
 
 // Half-open ranges of x and y.
 struct Box {

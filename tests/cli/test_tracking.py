@@ -89,12 +89,13 @@ def test_lost_frames_have_empty_cells(run, tracker_run, sequence, lost):
     assert figures["tracker"]["found_share"] == pytest.approx(1 - len(lost) / 30)
 
 
-def test_folders_of_pictures_need_a_rate_and_the_right_order(run, tracker_run, sequence):
+def test_folders_of_pictures_need_a_rate_and_the_right_order(run, tracker_run, sequence, patient):
     tubes = [sequence / f"degraded_tube{tube}" for tube in (1, 2)]
     assert "give --fps" in run("track", tracker_run, *tubes, "-o", "t.csv", *ONE_THREAD)[2]
-    for folders, found in ((tubes, 30), (tubes[::-1], 0)):
-        options = ("--fps", 15, "-o", "t.csv", "--overwrite", "--json", *ONE_THREAD)
-        assert json.loads(run("track", tracker_run, *folders, *options)[1])["found"] == found
+    options = ("--fps", 15, "-o", "t.csv", "--overwrite", "--json", *ONE_THREAD)
+    assert json.loads(run("track", tracker_run, *tubes, *options, "--patient", patient)[1])["found"] == 30
+    assert run("track", tracker_run, *tubes[::-1], *options, "--patient", patient)[0] == 1
+    assert json.loads(run("track", tracker_run, *tubes[::-1], *options, "--no-check")[1])["found"] == 0
 
 
 def test_what_cannot_be_tracked_writes_nothing(run, tracker_run, sequence, film, patient, tmp_path):

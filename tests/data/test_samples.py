@@ -35,6 +35,8 @@ def test_built_in_recipes_give_their_tensors(name, cohort):
         "regression": {"image": (2, side, side), "label": (2, side, side), "position_mm": (3,)},
         "forecasting": {"image": (8, side, side), "position_mm": (8, 3), "future_mm": (5, 3)},
     }[Recipe.load(name).task]
+    if name == "tracker-arc":
+        expected |= {"image": (1, 192, 256), "label": (1, 192, 256)}
     for key, shape in expected.items():
         assert batch[key].shape == (2, *shape) and batch[key].dtype == torch.float32
     assert 0 <= batch["image"].min() < (0.5 if name == "tracker" else 0.2) and 0.5 < batch["image"].max() <= 1

@@ -34,7 +34,7 @@ def test_options(tmp_path):
     refused("must be a mask file", path, "GTV")
     refused("no series '2'", path, series="2")
     refused("does not exist", path, "absent.nii")
-    refused("not ndarray", path, anatomy())
+    refused("not ndarray", path, anatomy(), typed=False)
 
 
 @pytest.mark.parametrize(

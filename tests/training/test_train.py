@@ -136,7 +136,7 @@ def test_finished_work_is_replaced_only_on_request(small_thorax, tmp_path):
     ("recipe", "options", "cause"),
     [
         (Recipe("segmentation"), {}, "no training section"),
-        (Recipe("duck-net-small", imager="truebeam", size_px=64), {}, "two tubes"),
+        (Recipe("resnet50-images-small", imager="xvi", size_px=64), {"steps": 1}, "two tubes"),
         (Recipe("resnet50-small", training={"after": None}), {}, "needs a run of transunet"),
         (Recipe("tracker", training={"after": "restormer"}), {}, "no other network"),
         (Recipe("tracker"), {"weights": "published.pth"}, "trains restormer"),
