@@ -80,12 +80,9 @@ struct WindowSampler {
     const uint16* later = planes.voxels + upcoming.offsets[step];
     DRRSIM_UNROLL
     for (int row = 0; row < rows; ++row, later += planes.row_stride) {
-      if constexpr (rows > 2) {
-        __builtin_prefetch(later + min(width, 16) - 1);
-      } else {
-        for (int column = 0; column < width + 31; column += 32)
-          __builtin_prefetch(later + min(column, width - 1));
-      }
+      // Even a short row often lies across two cache lines.
+      for (int column = 0; column < width + 31; column += 32)
+        __builtin_prefetch(later + min(column, width - 1));
     }
     return planes.voxels + placement.offsets[step];
   }
