@@ -38,8 +38,9 @@ DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, int count,
     for (int index = 0; index < run; ++index) rows[index] = min(b + index, box.high_b - 1) * grid.stride[kY];
     for (int a = box.low_a; a < box.high_a; ++a) {
       const uint16* source = grid.voxels + a * grid.stride[kX] + start;
-      const uint16* later = source + min(3, box.high_a - 1 - a) * grid.stride[kX] + kSlabPlanes - 1;
-      for (const int row : rows) __builtin_prefetch(later + row);
+      const uint16* later = source + min(3, box.high_a - 1 - a) * grid.stride[kX];
+      for (const int row : rows)
+        __builtin_prefetch(later + row), __builtin_prefetch(later + row + kSlabPlanes - 1);
       for (int plane = 0; plane < count; plane += 8) {
         Wide blocks[8];
         DRRSIM_UNROLL
