@@ -14,9 +14,9 @@ from drrsim.motion import Breathing, signals
 
 # The least ratio of the peer's time to ours.
 TARGETS = {
-    "trilinear, gantry": 20,
-    "trilinear, couch": 6,
-    "trilinear, synctrax": 6,
+    "trilinear, gantry": 30,
+    "trilinear, couch": 12,
+    "trilinear, synctrax": 12,
     "siddon, gantry": 4,
     "siddon, synctrax": 4,
     "trilinear, 1 view": 2,
@@ -25,8 +25,8 @@ TARGETS = {
     "label and image, gantry": 1 / 1.15,
     "label and image, synctrax": 1 / 1.15,
     "degradation": 10,
-    "new sample, gantry": 40,
-    "new sample, synctrax": 40,
+    "new sample, gantry": 80,
+    "new sample, synctrax": 80,
     "64×64 frames": None,
 }
 GPU_TARGETS = {work: 10 for work in TARGETS if work.startswith(("new sample", "64×64"))}
