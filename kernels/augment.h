@@ -106,12 +106,7 @@ DRRSIM_INLINE void warp_tile(const WarpArguments& arguments, int index) {
 }
 
 template <int tile_px>
-struct SoftenScratch {
-  static constexpr int kSide = tile_px + 2 * kSoftenRadius;
-  static constexpr int kPitch = kRowPitch<kSide>;
-  float greys[kSide][kPitch];
-  float blurred_down[tile_px][kPitch];
-};
+using SoftenScratch = BlurScratch<tile_px, kSoftenRadius>;
 
 template <int tile_px>
 DRRSIM_INLINE void soften_tile(const SoftenArguments& arguments, int index, SoftenScratch<tile_px>& scratch) {
@@ -125,11 +120,11 @@ DRRSIM_INLINE void soften_tile(const SoftenArguments& arguments, int index, Soft
     Int image_column;
     const Int grey = load_reflected(arguments.source + pixel_offset(panel, tile.image, image_row, 0),
                                     panel.columns, tile.left - kSoftenRadius + column, image_column);
-    store(&scratch.greys[row][column], to_float(grey));
+    store(&scratch.sharp[row][column], to_float(grey));
   });
   for_each_run(tile.rows, columns, [&](int row, int column) {
     store(&scratch.blurred_down[row][column],
-          blur(&scratch.greys[row + kSoftenRadius][column], scratch.kPitch, softening.weights));
+          blur(&scratch.sharp[row + kSoftenRadius][column], scratch.kPitch, softening.weights));
   });
   for_each_run(tile.rows, tile.columns, [&](int row, int column) {
     Float value = blur(&scratch.blurred_down[row][column + kSoftenRadius], 1, softening.weights);

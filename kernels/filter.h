@@ -44,6 +44,15 @@ DRRSIM_INLINE Float blur(const float* center, int stride, const float (&weights)
   return sums[0] + sums[1];
 }
 
+// A tile with its halo, and the first of a blur's two passes.
+template <int tile_px, int radius>
+struct BlurScratch {
+  static constexpr int kSide = tile_px + 2 * radius;
+  static constexpr int kPitch = kRowPitch<kSide>;
+  float sharp[kSide][kPitch];
+  float blurred_down[tile_px][kPitch];
+};
+
 DRRSIM_INLINE Int to_grey(Float value) { return truncate(clamp(value, splat(0.0f), splat(255.0f)) + 0.5f); }
 
 }  // namespace drrsim::DRRSIM_TARGET

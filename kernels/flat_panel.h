@@ -89,12 +89,7 @@ DRRSIM_INLINE Float poisson(Float mean, Float normal, Float uniform_share) {
 }
 
 template <int tile_px>
-struct FlatPanelScratch {
-  static constexpr int kSide = tile_px + 2 * kPanelBlurRadius;
-  static constexpr int kPitch = kRowPitch<kSide>;
-  float primary[kSide][kPitch];
-  float blurred_down[tile_px][kPitch];
-};
+using FlatPanelScratch = BlurScratch<tile_px, kPanelBlurRadius>;
 
 template <int tile_px>
 DRRSIM_INLINE void expose_tile(const FlatPanelArguments& arguments, int index,
@@ -107,11 +102,11 @@ DRRSIM_INLINE void expose_tile(const FlatPanelArguments& arguments, int index,
     Int image_column;
     const Float integral = load_reflected(arguments.integral + pixel_offset(panel, tile.image, image_row, 0),
                                           panel.columns, tile.left - kPanelBlurRadius + column, image_column);
-    store(&scratch.primary[row][column], decay(hardened(integral, arguments.hardening)));
+    store(&scratch.sharp[row][column], decay(hardened(integral, arguments.hardening)));
   });
   for_each_run(tile.rows, columns, [&](int row, int column) {
     store(&scratch.blurred_down[row][column],
-          blur(&scratch.primary[row + kPanelBlurRadius][column], scratch.kPitch, arguments.blur_weights[0]));
+          blur(&scratch.sharp[row + kPanelBlurRadius][column], scratch.kPitch, arguments.blur_weights[0]));
   });
 
   const float* cells = arguments.scatter + int64(tile.image) * kScatterCells * kScatterCells;
