@@ -103,7 +103,7 @@ def test_what_cannot_be_tracked_writes_nothing(run, tracker_run, sequence, film,
     for frames, cause in (
         ("other", "another imager"),
         (film(tmp_path / "turned", "--gantry", 30, "--duration", 0.2), "gantry angle of 30° is outside"),
-        (patient, "not a folder or NPZ file from drrsim simulate"),
+        (patient, "name the frames of each of the tubes"),
     ):
         assert cause in run("track", tracker_run, frames, "-o", "t.csv", *ONE_THREAD)[2]
     assert not list(tmp_path.glob("t.*"))
