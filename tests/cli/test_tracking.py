@@ -108,7 +108,7 @@ def test_what_cannot_be_tracked_writes_nothing(run, tracker_run, sequence, film,
         assert cause in run("track", tracker_run, frames, "-o", "t.csv", *ONE_THREAD)[2]
     assert not list(tmp_path.glob("t.*"))
     errors = run("track", tracker_run, sequence, "-o", sequence / "trajectory.csv", "--overwrite")[2]
-    assert "belongs to the sequence" in errors
+    assert "is an input" in errors
     assert "is not a run" in run("track", sequence, sequence, "-o", "t.csv")[2]
 
 
