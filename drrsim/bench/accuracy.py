@@ -1,7 +1,7 @@
 """Holds a backend against the float64 reference and independent models of the noise."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,7 @@ def supersampled(
 ) -> NDArray[Any]:
     """Line integrals averaged over `rays` × `rays` points of each pixel."""
     rows, columns = views.shape
-    vectors = views.vectors / np.array([1, 1, rays, rays])[:, None]
-    column, row = (np.add(views.center_px, 0.5) * rays - 0.5).tolist()
-    fine = replace(views, vectors=vectors, shape=(rows * rays, columns * rays), center_px=(column, row))
+    fine = views.resized((rows * rays, columns * rays))
     integrals = renderer.backend.to_numpy(renderer.project(fine, displacement))
     return integrals.reshape(-1, rows, rays, columns, rays).mean(axis=(2, 4))
 

@@ -46,8 +46,7 @@ class Converter:
             if abs(shape[0] / shape[1] * views.shape[1] / views.shape[0] - 1) > _SAME_PROPORTIONS:
                 raise InputError(
                     "the frames of {} are {}×{}, and the imager's panel has the proportions of {}×{}; give "
-                    "the "
-                    "panel's place in them as crop_px in a profile".format(
+                    "the panel's place in them as crop_px in a profile".format(
                         self.recording.file, *shape, *views.shape
                     )
                 )
