@@ -11,7 +11,16 @@ from drrsim.anatomy import Volume
 from drrsim.anatomy.itk import to_image
 from drrsim.errors import InputError
 from drrsim.io.image_files import NIFTI, NRRD, read_array, read_grid, read_header
-from drrsim.io.paths import IMAGE_SUFFIXES, PathName, existing, image_files_in, names_image_file, new_file
+from drrsim.io.paths import (
+    IMAGE_SUFFIXES,
+    NIFTI_SUFFIXES,
+    PathName,
+    existing,
+    image_files_in,
+    names_image_file,
+    new_file,
+    writing,
+)
 from drrsim.io.text_headers import nrrd_header
 
 # A format with its data in a second file could not appear whole or not at all.
@@ -81,16 +90,15 @@ def read_fields(paths: PathName | Iterable[PathName]) -> list[Volume]:
 
 def write_field(field: Volume, path: PathName, *, overwrite: bool = False) -> None:
     """Write a `.mha`, `.nrrd`, `.nii` or `.nii.gz` file that ITK reads as a displacement field."""
-    import SimpleITK as sitk
-
+    from drrsim.io.output.itk_files import write_image
     from drrsim.io.output.staging import staged_file
 
     if not isinstance(field, Volume) or field.array.ndim != 4:
         raise InputError("write_field takes a drrsim.Volume [z, y, x, 3] and then a path")
     destination = new_file(path, _WRITTEN_SUFFIXES, overwrite)
     is_skewed = not np.allclose(field.direction.T @ field.direction, np.eye(3), atol=1e-4)
-    if is_skewed and ".nii" in destination.suffixes[-2:]:
+    if is_skewed and destination.name.endswith(NIFTI_SUFFIXES):
         raise InputError("ITK cannot write a skewed grid as NIfTI; use .mha or .nrrd")
     image = to_image(field.with_array(field.array.astype(np.float32)))
-    with staged_file(destination) as draft:
-        sitk.WriteImage(image, str(draft))
+    with writing(destination), staged_file(destination) as draft:
+        write_image(image, draft)

@@ -56,6 +56,15 @@ def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool) -> Path
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the output in an error of the system, which would name its draft."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn whatever a parser raises on a bad file into one line that names the file."""
     try:

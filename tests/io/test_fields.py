@@ -1,3 +1,4 @@
+import resource
 import struct
 
 import numpy as np
@@ -50,6 +51,20 @@ def test_itk_moves_points_as_a_written_field_says(tmp_path, suffix):
         write_field(FIELD, path)
     cut(path, -40)
     refused("truncated", path)
+
+
+@pytest.mark.parametrize("suffix", ["mha", "nrrd", "nii", "nii.gz"])
+def test_a_full_disk_leaves_the_earlier_field(tmp_path, suffix):
+    write_field(FIELD, path := tmp_path / f"field.{suffix}")
+    large = FIELD.with_array(np.random.default_rng(0).normal(size=(20, 20, 20, 3)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*field\."):
+            write_field(large, path, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    np.testing.assert_array_equal(read_field(path).array, FIELD.array)
 
 
 def test_ras_vectors_are_turned_or_refused(tmp_path):

@@ -21,6 +21,7 @@ from drrsim.io.output.staging import (
     staged_file,
     staged_folder,
 )
+from drrsim.io.paths import writing
 
 
 class Destination:
@@ -79,7 +80,7 @@ class Destination:
         """Write `batches`, which together cover the views. Nothing appears until all is written."""
         settings_json = json.dumps({**settings, "files": self.files}, indent=2)
         patient = Setup(np.array(settings["isocenter_mm"]), settings["position"])
-        try:
+        with writing(self.path):
             if self.is_folder:
                 with staged_folder(self.path, self._stale) as draft:
                     files = FORMATS[str(self.files)](
@@ -96,8 +97,6 @@ class Destination:
                     [batch] = batches
                     image, layer = batch.layer(self._layer)[0], self._layer or batch.picture_layer
                     RtImageWriter(patient, self._identity).write(draft, image, self.views, layer)
-        except OSError as error:
-            raise OSError(f"cannot write {self.path}: {error.strerror or error}") from error
 
 
 def _file_id(path: Path) -> tuple[int, int]:

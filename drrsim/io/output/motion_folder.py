@@ -8,6 +8,7 @@ from drrsim.anatomy import Patient
 from drrsim.errors import InputError
 from drrsim.io import save
 from drrsim.io.output.staging import nearest_folder, staged_folder
+from drrsim.io.paths import writing
 from drrsim.io.saved import NAME_IN_FOLDER, SUFFIX
 
 REPORT_NAME = "report.html"
@@ -36,9 +37,6 @@ class MotionFolder:
                 raise InputError(f"{file} exists; pass --overwrite to replace the earlier output")
 
     def save(self, patient: Patient, page: str) -> None:
-        try:
-            with staged_folder(self.path, self._stale) as draft:
-                save(patient, draft / NAME_IN_FOLDER)
-                (draft / REPORT_NAME).write_text(page, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise OSError(f"cannot write {self.path}: {error.strerror or error}") from error
+        with writing(self.path), staged_folder(self.path, self._stale) as draft:
+            save(patient, draft / NAME_IN_FOLDER)
+            (draft / REPORT_NAME).write_text(page, encoding="utf-8", errors="replace")

@@ -1,8 +1,6 @@
 """All views in one file: NPZ with every array, or TIFF, MetaImage or NIfTI with one layer."""
 
-import gzip
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from drrsim.engine.backends import CpuBackend
 from drrsim.errors import InputError
 from drrsim.geometry import Views
 from drrsim.io.output.batch import LAYERS, Batch
+from drrsim.io.output.itk_files import write_image
 
 _SUFFIXES = (".npz", ".tif", ".tiff", ".mha", ".nii", ".nii.gz", ".dcm")
 # Such a name surely means a file, so it must not quietly become a folder.
@@ -22,7 +21,6 @@ _ANY_FILE_SUFFIX = re.compile(r"\.(h5|mp4|[a-z]{2,5})", re.IGNORECASE)
 # Every layer at once for NPZ; for the others one float32 layer and SimpleITK's copy of it.
 _BYTES_PER_PIXEL = 11
 _NIFTI_MAX_SIDE = 32_767
-_NIFTI_HEADER_BYTES = 352
 
 
 def stack_suffix(path: Path) -> str | None:
@@ -92,24 +90,7 @@ def write_itk_stack(stack: NDArray[Any], views: Views, path: Path) -> None:
     )
     image.SetSpacing([*pixel_mm, 1])
     image.SetOrigin([*(-pixel_mm * views.center_px), 0])
-    # ITK knows only lower-case suffixes, and does not notice when a NIfTI file is cut short.
-    is_nifti = stack_suffix(path) != ".mha"
-    plain = path.with_name("plain.nii" if is_nifti else "plain.mha")
-    try:
-        sitk.WriteImage(image, plain)
-    except RuntimeError as error:
-        raise OSError(str(error).strip().splitlines()[-1]) from error
-    if is_nifti and plain.stat().st_size < _NIFTI_HEADER_BYTES + stack.nbytes:
-        raise OSError("the disk took only part of it")
-    if stack_suffix(path) == ".nii.gz":
-        with (
-            plain.open("rb") as source,
-            path.open("wb") as file,
-            gzip.GzipFile("", "wb", 1, file, 0) as packed,
-        ):
-            shutil.copyfileobj(source, packed)
-    else:
-        plain.rename(path)
+    write_image(image, path)
 
 
 def _join(parts: Iterable[dict[str, NDArray[Any]]], count: int) -> dict[str, NDArray[Any]]:
