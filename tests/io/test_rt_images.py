@@ -107,6 +107,7 @@ def test_values_come_back_and_another_library_reads_them(tmp_path):
     for name, images, scale in (
         ("grey", rng.integers(0, 256, (2, 8, 8), np.uint8), 257),
         ("label", rng.random((2, 8, 8)) > 0.5, 65535),
+        ("half", rng.random((2, 8, 8)).astype(np.float16) * 7, 1),
         ("integral", rng.random((2, 8, 8), np.float32) * 7, 1),
     ):
         paths = write_rt_images(tmp_path / name, images, views, ORIGIN)
@@ -158,12 +159,14 @@ def test_output_names_the_patient_only_when_asked(command, tmp_path):
         drrsim.load("other", setup=read_frames("named.dcm"))
 
 
-def test_an_image_without_an_isocentre_takes_its_beams(command, tmp_path):
+@pytest.mark.parametrize("number", [2, 0])
+def test_an_image_without_an_isocentre_takes_its_beams(command, tmp_path, number):
     treatment = plan((1, 2, 9), (-3, 0, 12))
+    treatment.BeamSequence[1].BeamNumber = number
     save(tmp_path / "ct", [treatment], "plan")
     reference = [item(ReferencedSOPInstanceUID=treatment.SOPInstanceUID)]
     path = changed(
-        tmp_path, IsocenterPosition=None, ReferencedRTPlanSequence=reference, ReferencedBeamNumber=2
+        tmp_path, IsocenterPosition=None, ReferencedRTPlanSequence=reference, ReferencedBeamNumber=number
     )
     assert tuple(drrsim.load("ct", setup=read_frames(path)).isocenter) == (-3, 0, 12)
 

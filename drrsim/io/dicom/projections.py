@@ -127,6 +127,7 @@ def _read(path: Path) -> _Header | None:
     except InputError as error:
         shots = [str(error)] * count
     plans, number = dataset.get("ReferencedRTPlanSequence"), dataset.get("ReferencedBeamNumber")
+    has_beam = plans and number not in (None, "")
     spacing = dataset.get("ImagePlanePixelSpacing") or dataset.get("ImagerPixelSpacing")
     return _Header(
         path,
@@ -137,7 +138,7 @@ def _read(path: Path) -> _Header | None:
         _offsets_s(path, dataset, count),
         rescale_of(dataset)[0],
         (float(spacing[0]), float(spacing[1])) if np.shape(spacing) == (2,) else None,
-        (str(plans[0].get("ReferencedSOPInstanceUID")), int(number)) if plans and number else None,
+        (str(plans[0].get("ReferencedSOPInstanceUID")), int(number)) if has_beam else None,
     )
 
 

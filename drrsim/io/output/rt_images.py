@@ -123,11 +123,12 @@ def _new_uid() -> str:
 def _stored(image: NDArray[Any]) -> tuple[NDArray[np.uint16], float]:
     """Every type fills 16 bits. With the value of one step."""
     if image.dtype.kind != "f":
-        return image.astype(np.uint16) * (
-            _FULL_SCALE // (1 if image.dtype == bool else np.iinfo(image.dtype).max)
-        ), 1
-    scale = float(f"{max(image.max(), 1e-6) / (_FULL_SCALE - 1):.6e}")
-    return np.rint(image / scale).clip(0, _FULL_SCALE).astype(np.uint16), scale
+        largest = 1 if image.dtype == bool else np.iinfo(image.dtype).max
+        return image.astype(np.uint16) * (_FULL_SCALE // largest), 1
+    # The full scale overflows float16.
+    values = image.astype(np.promote_types(image.dtype, np.float32), copy=False)
+    scale = float(f"{max(values.max(), 1e-6) / (_FULL_SCALE - 1):.6e}")
+    return np.rint(values / scale).clip(0, _FULL_SCALE).astype(np.uint16), scale
 
 
 def _formatted(keyword: str, value: Any) -> Any:
