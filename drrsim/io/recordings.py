@@ -4,17 +4,19 @@ import glob
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from drrsim.arguments import Floats, whole
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 from drrsim.io.frame_files import MAX_FRAMES, PICTURE_SUFFIXES, Entry, Greys, OpenFile, picture_entries
-from drrsim.io.frame_names import in_order, one_sequence
+from drrsim.io.frame_names import frame_numbers, in_order, one_sequence
 from drrsim.io.paths import PathName, existing, natural_key, reading
 from drrsim.io.setups import StatedSetup
 
@@ -78,6 +80,13 @@ class Recording(StatedSetup):
         """From the year 2000 by the device's clock, if the headers give each frame a time of its own."""
         times_s = np.array([entry.time_s for entry in self.entries], float)
         return times_s if np.isfinite(times_s).all() and (np.diff(times_s) > 0).all() else None
+
+    @cached_property
+    def file_numbers(self) -> NDArray[np.int64] | None:
+        """The rising numbers in the names, where each frame has a file of its own. They may be times."""
+        files = [entry.path for entry in self.entries]
+        numbers = frame_numbers(files) if len({*files}) == len(files) > 1 else None
+        return np.array(numbers) if numbers is not None and numbers[-1] < 2**62 else None
 
     @property
     def has_geometry(self) -> bool:

@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import Floats, finite
+from drrsim.arguments import finite
 from drrsim.data.recipes.profile import Conversion, Profile
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup, Views
 from drrsim.geometry.views import ANGLES
-from drrsim.io.frame_tables import read_frame_table
 from drrsim.io.paths import PathName
 from drrsim.io.recordings import Recording, read_frames
 from drrsim.recorded.conversion import Attenuation, Converter, homographies
-from drrsim.recorded.timing import MISSING, check_in_step, counts_of, numbers_of, paired, times_s_of
+from drrsim.recorded.logs import Table, rows_of
+from drrsim.recorded.timing import MISSING, check_in_step, paired, times_s_of
 
 # A source this far from the imager's still sees the target's surroundings alike.
 _MOST_TURN_DEG, _MOST_DISTANCE_SHARE = 1.5, 0.03
-
-Table = dict[str, Floats]
 
 
 class Session:
@@ -62,7 +60,7 @@ class Session:
         self.setup = Setup(finite("isocenter", setup.isocenter, (3,)), setup.position)
         paths = self._for_each_tube("geometry", geometry)
         tables = [
-            {} if path is None else _rows_of(path, one, tube)
+            {} if path is None else rows_of(path, one, tube)
             for path, one, tube in zip(paths, recordings, self.tubes, strict=True)
         ]
         self.time_s, self.frames = paired(
@@ -76,9 +74,10 @@ class Session:
             check_in_step(recordings)
         offset_deg = float(finite("the kV offset", kv_offset_deg, ()))
         self.has_own_geometry = all(one.has_geometry for one in recordings)
-        self.given = {*ANGLES} if self.has_own_geometry else {*tables[0], *(angles_deg or {})}
+        in_files = {*ANGLES} if self.has_own_geometry else {*tables[0]}
+        self.given = in_files.union(angles_deg or {})
         """Those of the angles that something states. The others are those of `usual_deg`, or 0."""
-        if twice := ({*ANGLES} if self.has_own_geometry else {*tables[0]}) & {*(angles_deg or {})}:
+        if twice := in_files.intersection(angles_deg or {}):
             raise InputError(
                 f"the frames state their own {min(twice).removesuffix('_deg')} angle; leave it out"
             )
@@ -191,35 +190,3 @@ class Session:
                     "it. Are the tubes in order?"
                 )
         return views
-
-
-def _rows_of(path: PathName, recording: Recording, tube: int) -> Table:
-    """A row for each frame. Where there are more, the column `frame` picks those that were kept."""
-    table = read_frame_table(path)
-    if "tube" in table:
-        is_own = table["tube"] == tube
-        table = {name: values[is_own] for name, values in table.items()}
-    count, numbers = len(next(iter(table.values()))), numbers_of(recording)
-    if "frame" in table:
-        row_of = {number: row for row, number in enumerate(table["frame"].tolist())}
-        if len(row_of) < count:
-            raise InputError(f"{path} has a frame twice; a column 'tube' tells the tubes' rows apart")
-        is_named = len({entry.path for entry in recording.entries}) == len(recording)
-        if all(number in row_of for number in numbers.tolist()) and (is_named or count == len(recording)):
-            return {
-                name: values[[row_of[number] for number in numbers.tolist()]]
-                for name, values in table.items()
-            }
-        if count == len(recording) and (counted := counts_of(recording)) is not None:
-            # The two may start from different numbers, but must have the same gaps.
-            leads = table["frame"] - counted
-            for frame in np.flatnonzero(leads != leads[0])[:1]:
-                raise InputError(
-                    f"the column 'frame' of {path} and the files' numbers part at {recording.name(frame)}"
-                )
-    if count != len(recording):
-        raise InputError(
-            f"{path} has {count:,} rows for the {len(recording):,} frames of {recording.file}; give a row "
-            "for each, or a column 'frame' with the numbers in the files' names"
-        )
-    return table

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from drrsim.arguments import Floats, positive
 from drrsim.errors import InputError
-from drrsim.io.frame_names import frame_numbers
 from drrsim.io.recordings import Recording
 
 MISSING = -1
@@ -18,31 +17,21 @@ _LEAST_PAIRED_SHARE = 0.5
 _MOST_DROPPED, _MOST_JITTER = 100, 0.3
 
 
-def numbers_of(recording: Recording) -> NDArray[np.int64]:
-    """Each frame's number in its file's name, or else its place."""
-    counted = counts_of(recording)
-    return np.arange(len(recording)) if counted is None else counted
-
-
 def counts_of(recording: Recording) -> NDArray[np.int64] | None:
     """The numbers in the files' names, if they count frames. Times and UIDs do not."""
-    numbers = _named_numbers(recording)
+    numbers = recording.file_numbers
     return numbers if numbers is not None and np.median(np.diff(numbers)) < 2 else None
-
-
-def _named_numbers(recording: Recording) -> NDArray[np.int64] | None:
-    files = [entry.path for entry in recording.entries]
-    numbers = frame_numbers(files) if len({*files}) == len(files) > 1 else None
-    return np.array(numbers) if numbers is not None and numbers[-1] < 2**62 else None
 
 
 def _ticks_of(recording: Recording) -> NDArray[np.int64]:
     """How many frame intervals have passed at each. Names that are times show dropped frames too."""
-    if (numbers := _named_numbers(recording)) is not None and counts_of(recording) is None:
+    if (counts := counts_of(recording)) is not None:
+        return counts
+    if (numbers := recording.file_numbers) is not None:
         steps = np.diff(numbers) / np.median(np.diff(numbers))
         if (np.abs(steps - np.rint(steps).clip(1, _MOST_DROPPED)) < _MOST_JITTER).all():
             return np.cumsum([0, *np.rint(steps)], dtype=np.int64)
-    return numbers_of(recording)
+    return np.arange(len(recording))
 
 
 def check_in_step(recordings: Sequence[Recording]) -> None:
@@ -56,14 +45,13 @@ def check_in_step(recordings: Sequence[Recording]) -> None:
 
 
 def times_s_of(recording: Recording, table_s: Floats | None, fps: float | None) -> Floats:
-    if table_s is None and recording.time_s is None:
+    times_s = recording.time_s if table_s is None else table_s
+    if times_s is None:
         if fps is None and len(recording) > 1:
             raise InputError(f"{recording.file} holds no times; give --fps, or a table with --geometry")
         return _ticks_of(recording) / float(positive("fps", 1 if fps is None else fps, ()))
     if fps is not None:
         raise InputError(f"the frames of {recording.file} have their own times; leave out --fps")
-    times_s = recording.time_s if table_s is None else table_s
-    assert times_s is not None
     for frame in np.flatnonzero(np.diff(times_s) <= 0)[:1]:
         raise InputError(f"the time of {recording.name(frame + 1)} is not after that of the frame before")
     return times_s

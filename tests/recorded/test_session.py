@@ -109,6 +109,18 @@ def test_a_table_gives_times_and_angles_and_names_show_dropped_frames(small_thor
         Session([folder, folder], PAIR, small_thorax, fps=10)
 
 
+def test_a_longer_table_is_matched_by_the_numbers_in_the_names_alone(small_thorax, tmp_path):
+    blank, table = np.zeros((4, 3, 4), np.uint8), tmp_path / "log.csv"
+    table.write_text("frame,time_s\n" + "".join(f"{n},{n}\n" for n in range(12)))
+    thinned = saved(tmp_path / "thinned", blank, (0, 3, 6, 9))
+    assert Session([thinned], PANEL, small_thorax, geometry=table).time_s.tolist() == [0, 3, 6, 9]
+    timed = saved(tmp_path / "timed", blank, (1000, 1033, 1067, 1100))
+    with pytest.raises(InputError, match="12 rows for the 4 frames"):
+        Session([timed], PANEL, small_thorax, geometry=table)
+    table.write_text("frame,time_s\n1,6\n0,5\n2,7\n3,8")
+    assert Session([timed], PANEL, small_thorax, geometry=table).time_s.tolist() == [5, 6, 7, 8]
+
+
 def test_tubes_are_paired_by_time():
     first_s = np.delete(np.arange(8) / 10, 2)
     time_s, frames = paired([first_s, np.delete(np.arange(8) / 10 + 0.02, 5)], False)
