@@ -6,17 +6,12 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 import drrsim
-from drrsim.arguments import readable_version
 from drrsim.bench.timing import Result
 from drrsim.errors import InputError
+from drrsim.io.documents import parse_document
 from drrsim.io.paths import existing, reading
 
 FORMAT, FORMAT_VERSION = "drrsim benchmark", 1
-
-
-class _Header(BaseModel):
-    format: object = None
-    format_version: object = None
 
 
 class Record(BaseModel, frozen=True):
@@ -32,14 +27,11 @@ class Record(BaseModel, frozen=True):
     @classmethod
     def load(cls, path: Path) -> "Record":
         with reading(path := existing(path)):
-            try:
-                header = _Header.model_validate_json(text := path.read_bytes())
-                if header.format == FORMAT:
-                    readable_version(path, header.format_version, FORMAT_VERSION)
-                    return cls.model_validate_json(text)
-            except ValidationError:
-                pass
-        raise InputError(f"{path} is damaged, or was not saved by drrsim bench")
+            stored = parse_document(path, path.read_bytes(), FORMAT, FORMAT_VERSION)
+        try:
+            return cls.model_validate(stored)
+        except ValidationError:
+            raise InputError(f"{path} is damaged: it does not hold a benchmark's results") from None
 
     @property
     def title(self) -> str:

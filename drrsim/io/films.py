@@ -1,6 +1,5 @@
 """Reading a sequence that `drrsim simulate` has written."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import Floats, finite, readable_version
+from drrsim.arguments import Floats, finite
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 from drrsim.geometry.transforms import lps_from_table
 from drrsim.geometry.views import ANGLES, POSE, image_shape
+from drrsim.io.documents import parse_document
 from drrsim.io.paths import reading
 from drrsim.io.recordings import Recording, read_frames
 
@@ -79,16 +79,8 @@ def _stacked(recordings: list[Recording], frame: int) -> Images:
     return np.rint(np.stack([own[frame] for own in recordings]).clip(0, 1) * 255).astype(np.uint8)
 
 
-def _checked_settings(path: Path, text: str | bytes) -> dict[str, Any]:
-    settings = json.loads(text)
-    if not isinstance(settings, dict) or settings.get("format") != FORMAT:
-        raise InputError(f"{path} is not a sequence from drrsim simulate")
-    readable_version(path, settings.get("format_version"), FORMAT_VERSION)
-    return settings
-
-
 def _folder_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    settings = _checked_settings(path, (path / "settings.json").read_bytes())
+    settings = parse_document(path, (path / "settings.json").read_bytes(), FORMAT, FORMAT_VERSION)
     table = np.genfromtxt(path / "views.csv", delimiter=",", names=True, ndmin=1, encoding="utf-8-sig")
     facts = {name: table[name] for name in table.dtype.names or ()}
     for name in ("shift_mm", "target_mm", *_VECTORS):
@@ -99,7 +91,7 @@ def _folder_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _archive_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     with np.load(path) as arrays:
-        settings = _checked_settings(path, str(arrays["settings"]) if "settings" in arrays else "0")
+        settings = parse_document(path, str(arrays.get("settings")), FORMAT, FORMAT_VERSION)
         layer = next(name for name in _LAYERS if name in arrays)
         names = (layer, "frame", "time_s", "tube", *ANGLES, "shift_mm", "target_mm", *_VECTORS)
         return settings, {name: arrays[name] for name in names if name in arrays}
