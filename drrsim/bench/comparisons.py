@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Patient, Volume
 from drrsim.bench.accuracy import ERROR_BOUNDS, relative_rms, supersampled
 from drrsim.bench.peers import Nanodrr, Peer, Plastimatch, Rtk, numpy_degradation
+from drrsim.bench.peers.cameras import is_skewed
 from drrsim.bench.peers.warping import SimpleItkWarp, TorchWarp
 from drrsim.bench.timing import Contest, Timer
 from drrsim.engine import Renderer, bent_reference, reference
@@ -103,13 +104,15 @@ class Arena:
         )
         ours = self._timer(partial(renderer.project, views), len(views))
         error = error_of(self._backend.to_numpy(renderer.project(views)))
-        if kind is None or not kind.available() or not _is_orthogonal(self._attenuation.direction):
+        if kind is None or not kind.available() or is_skewed(self._attenuation):
             return Contest(ours, error)
-        if kind is Nanodrr:
-            peer: Peer = self._quickest_nanodrr(self._attenuation, views)
-        else:
-            peer = kind(self._attenuation, self._patient, views, self._threads)
+        peer = self._peer(kind, self._attenuation, views)
         return Contest(ours, error, kind.name, lambda: peer.run()[1] / len(views), error_of(peer.run()[0]))
+
+    def _peer(self, kind: type[Peer], volume: Volume, views: Views) -> Peer:
+        if kind is Nanodrr:
+            return self._quickest_nanodrr(volume, views)
+        return kind(volume, self._patient, views, self._threads)
 
     def _quickest_nanodrr(self, volume: Volume, views: Views) -> Nanodrr:
         """With the fewest samples that meet our error bound, and compiled if that is faster."""
@@ -175,15 +178,11 @@ class Arena:
         device = self._torch_device()
         kind = self._peers["trilinear"]
         warps = [warp for warp in (SimpleItkWarp, TorchWarp) if warp.available(device)]
-        if not (warps and kind.available() and _is_orthogonal(self._attenuation.direction)):
+        if not warps or not kind.available() or is_skewed(self._attenuation):
             return contest
         built = (warp(self._attenuation, field, self._threads, device) for warp in warps)
         warp = min(built, key=lambda candidate: min(candidate.run()[1] for _ in range(2)))
-        warped = self._attenuation.with_array(warp.run()[0])
-        if kind is Rtk:
-            peer: Peer = Rtk(warped, self._patient, views, self._threads)
-        else:
-            peer = self._quickest_nanodrr(warped, views)
+        peer = self._peer(kind, self._attenuation.with_array(warp.run()[0]), views)
         return replace(
             contest,
             peer=f"{warp.name} and {kind.name}",
@@ -223,8 +222,3 @@ def _error_measure(
     vectors = views.vectors * np.array([1, 1, step, step])[:, None]
     truth = trace(replace(views, vectors=vectors, shape=shape, center_px=center_px)[:_ERROR_VIEWS])
     return lambda images: relative_rms(images[:_ERROR_VIEWS, ::step, ::step], truth)
-
-
-def _is_orthogonal(direction: NDArray[np.float64]) -> bool:
-    """No peer takes the skewed grid of a tilted scan."""
-    return np.allclose(direction.T @ direction, np.eye(3), atol=1e-5)

@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.itk import to_image
 from drrsim.bench.peers.cameras import Camera, cameras
 from drrsim.bench.peers.peer import Images, with_zero_border
 from drrsim.errors import BackendError
 from drrsim.geometry import Placement, Views
+from drrsim.io.output.itk_files import write_image
 
 # Plastimatch measures its path lengths in centimetres.
 _MM_PER_CM = 10
@@ -43,7 +45,7 @@ class Plastimatch:
         self._environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
         self._folder = Path(tempfile.mkdtemp(prefix="drrsim-plastimatch-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        _write_metaimage(self._folder / "volume.mha", volume)
+        write_image(to_image(Volume(volume.array, volume.spacing)), self._folder / "volume.mha")
         self._command = [program, "drr", "--algorithm", "exact", "--hu-conversion", "none"]
         self._command += ["--input", "volume.mha", "--output", "view", "--output-format", "raw"]
 
@@ -90,17 +92,6 @@ class Plastimatch:
 def _find_program() -> str | None:
     # A virtual environment's programs are on the path only while it is activated.
     return shutil.which("plastimatch", path=sysconfig.get_path("scripts")) or shutil.which("plastimatch")
-
-
-def _write_metaimage(path: Path, volume: Volume) -> None:
-    header = (
-        "ObjectType = Image\nNDims = 3\nBinaryData = True\nBinaryDataByteOrderMSB = False\n"
-        f"DimSize = {_spaced(volume.array.shape[::-1])}\nElementSpacing = {_spaced(volume.spacing)}\n"
-        "Offset = 0 0 0\nElementType = MET_FLOAT\nElementDataFile = LOCAL\n"
-    )
-    with path.open("wb") as file:
-        file.write(header.encode())
-        volume.array.astype("<f4", copy=False).tofile(file)
 
 
 def _spaced(numbers: ArrayLike) -> str:
