@@ -59,8 +59,7 @@ class ImageFile:
         return file
 
     def volume(self, index: int = 0) -> Volume:
-        array = np.ascontiguousarray(self._arrays[index])
-        return Volume(array, self.grid.spacing, self.grid.origin, self.grid.direction)
+        return self.grid.with_array(np.ascontiguousarray(self._arrays[index]))
 
     @cached_property
     def _arrays(self) -> NDArray[Any]:
@@ -101,26 +100,22 @@ def _image_io(path: Path) -> str:
 
 
 def read_header(path: Path) -> Any:
-    with reading(path):
-        return _read_header(path)
-
-
-def _read_header(path: Path) -> Any:
     import SimpleITK as sitk
 
-    reader = sitk.ImageFileReader()
-    reader.SetFileName(str(path))
-    reader.SetImageIO(_image_io(path))
-    if check_header := _HEADER_CHECKS.get(reader.GetImageIO()):
-        check_header(path)
-    try:
-        with silenced_stderr():
-            reader.ReadImageInformation()
-    except RuntimeError as error:
-        if reader.GetImageIO() != METAIMAGE:
-            raise
-        # The only reason that this reader gives is a stale errno.
-        raise InputError(f"the header of {path} is malformed") from error
+    with reading(path):
+        reader = sitk.ImageFileReader()
+        reader.SetFileName(str(path))
+        reader.SetImageIO(_image_io(path))
+        if check_header := _HEADER_CHECKS.get(reader.GetImageIO()):
+            check_header(path)
+        try:
+            with silenced_stderr():
+                reader.ReadImageInformation()
+        except RuntimeError as error:
+            if reader.GetImageIO() != METAIMAGE:
+                raise
+            # The only reason that this reader gives is a stale errno.
+            raise InputError(f"the header of {path} is malformed") from error
     return reader
 
 
@@ -128,8 +123,6 @@ def _read_header(path: Path) -> Any:
 def _reading_voxels(path: Path) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except (RuntimeError, EOFError, BadGzipFile, zlib.error) as error:
         # ITK's own reason is often a stale errno.
         raise InputError(f"the voxel data of {path} is truncated, damaged or absent") from error

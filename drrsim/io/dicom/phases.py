@@ -1,12 +1,12 @@
 """The phases of a 4D-CT that share one series UID."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from drrsim.io.dicom.slices import Slice, heights_mm
 from drrsim.io.dicom.stack import SAME_POSITION_MM
+from drrsim.io.phase_names import grouped
 
 # Where vendors record the phase when all phases share one series UID, the most telling first.
 _PHASE_KEYWORDS = (
@@ -34,13 +34,11 @@ def split_phases(stack: list[Slice]) -> list[tuple[str, list[Slice]]]:
     if len(images) < len(stack):
         return whole
     for names in _phase_names(stack, repeats.tolist()):
-        phases: defaultdict[str, list[int]] = defaultdict(list)
-        for index, name in enumerate(names):
-            phases[name].append(index)
+        phases = grouped(range(len(stack)), names.__getitem__)
         if len(phases) == repeats.max() and all(
-            len(set(places[members])) == len(members) > len(repeats) / 2 for members in phases.values()
+            len(set(places[members])) == len(members) > len(repeats) / 2 for members in phases
         ):
-            return [_described(name, [stack[index] for index in members]) for name, members in phases.items()]
+            return [_described(names[members[0]], [stack[index] for index in members]) for members in phases]
     return whole
 
 

@@ -1,6 +1,5 @@
 """The pixels of a series, in HU."""
 
-from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +16,7 @@ from drrsim.errors import InputError
 from drrsim.io.dicom.slices import Slice
 from drrsim.io.hounsfield import compact
 from drrsim.io.paths import reading
+from drrsim.io.phase_names import grouped
 from drrsim.io.quiet import silenced_stderr
 
 # The maps that a spectral scanner stores as CT images.
@@ -29,12 +29,9 @@ _TISSUE_HU = (-900, 2000)
 def read_hounsfield(slices: list[Slice]) -> NDArray[Any]:
     """`[slice, row, column]`, int16 if the values allow it and float32 if not."""
     _check_rescale_is_complete(slices)
-    by_file: defaultdict[Path, list[int]] = defaultdict(list)
-    for z, item in enumerate(slices):
-        by_file[item.path].append(z)
     volume: NDArray[Any] = np.empty((len(slices), *slices[0].shape), np.int16)
-    for path, members in by_file.items():
-        with reading(path):
+    for members in grouped(range(len(slices)), lambda z: slices[z].path):
+        with reading(slices[members[0]].path):
             frames = _stored_values(slices[members[0]])
             for z in members:
                 plane = _to_hounsfield(frames[slices[z].frame], slices[z])
@@ -55,12 +52,13 @@ def _stored_values(item: Slice) -> NDArray[Any]:
     dataset = item.dataset
     if dataset.get("SamplesPerPixel", 1) != 1:
         raise InputError(f"{item.path} is a colour picture, not a CT slice in HU")
+    count = int(dataset.get("NumberOfFrames") or 1)
     if transfer_syntax(dataset).is_compressed:
-        frames = decompress(dataset, dataset.PixelData, int(dataset.get("NumberOfFrames") or 1))
+        frames = decompress(dataset, dataset.PixelData, count)
     else:
         frames = pixel_array(dataset)
     del dataset.PixelData
-    return frames.reshape(int(dataset.get("NumberOfFrames") or 1), *item.shape)
+    return frames.reshape(count, *item.shape)
 
 
 def transfer_syntax(dataset: Dataset) -> uid.UID:

@@ -55,10 +55,10 @@ class StoredBeam:
                         f"the table travels during beam {self} in {self.path}, which is not supported"
                     )
             gantry, couch, eccentric, pitch, roll, nod = (self._course_deg(*tags) for tags in _ROTATIONS)
-        if np.abs(_shortest_deg(nod)).max() > _SAME_ANGLE_DEG:
+        if np.abs(shortest_deg(nod)).max() > _SAME_ANGLE_DEG:
             raise InputError(f"beam {self} in {self.path} pitches the gantry, which is not supported")
         # Both turn the patient about the vertical, and the isocentre is given in the patient.
-        path_deg = np.column_stack([gantry, couch + eccentric, _shortest_deg(pitch), _shortest_deg(roll)])
+        path_deg = np.column_stack([gantry, couch + eccentric, shortest_deg(pitch), shortest_deg(roll)])
         return Beam(self.number, self.name, self.is_setup, path_deg)
 
     def _course_deg(self, angle_tag: str, direction_tag: str, rising: str) -> Floats:
@@ -71,7 +71,7 @@ class StoredBeam:
             if not course_deg:
                 course_deg.append(angle_deg)
             else:
-                step_deg = float(_shortest_deg(np.array(angle_deg - course_deg[-1])))
+                step_deg = float(shortest_deg(np.array(angle_deg - course_deg[-1])))
                 sign = 0 if direction not in ("CW", "CC") else 1 if direction == rising else -1
                 if abs(step_deg) <= _SAME_ANGLE_DEG:
                     # Among many control points, a repeated angle is a pause and not a full turn.
@@ -158,5 +158,5 @@ def distinct(points_mm: Iterable[Floats]) -> list[Floats]:
     return list(kept)
 
 
-def _shortest_deg(angles_deg: Floats) -> Floats:
+def shortest_deg(angles_deg: Floats) -> Floats:
     return (angles_deg + 180) % 360 - 180

@@ -15,6 +15,7 @@ from drrsim.arguments import Floats, finite, positive
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Views
 from drrsim.geometry.transforms import X, Y, Z, lps_from_table, rotation, table_tilt
+from drrsim.io.dicom.plans import shortest_deg
 
 _PLAIN_AXES = np.array([[1.0, 0, 0], [0, -1, 0]])
 _ROUNDING = 1e-9
@@ -115,7 +116,7 @@ def _shot(tags: _Tags, shape: tuple[int, int]) -> Shot:
         tags.numbers(f"{name}Angle", 0)
         for name in ("Gantry", "PatientSupport", "TableTopEccentric", "TableTopPitch", "TableTopRoll")
     )
-    angles_deg = np.array([gantry, couch + eccentric, (pitch + 180) % 360 - 180, (roll + 180) % 360 - 180])
+    angles_deg = np.array([gantry, couch + eccentric, shortest_deg(pitch), shortest_deg(roll)])
     isocenter_mm = tags.numbers("IsocenterPosition", (0, 0, 0)) if tags.has("IsocenterPosition") else None
     return Shot(vectors, angles_deg.round(_DECIMALS), isocenter_mm)
 
