@@ -100,14 +100,14 @@ class Cases:
         self.plan = lru_cache(4)(self._plan)
 
     def pairs(self, numbers: Numbers) -> Iterator[Case]:
-        for place in set(self._sampler.schedule.patients(numbers).tolist()) - self.voxels_sha256.keys():
+        for place in set(self._places(numbers).tolist()) - self.voxels_sha256.keys():
             with self.subjects.using(place) as subject:
                 self.voxels_sha256[place] = describe_patient(place, subject.held)["voxels_sha256"]
         return self._cases(self._sampler.make(numbers))
 
     def order(self, count: int) -> Numbers:
         """The first pairs' numbers, patient by patient."""
-        return np.argsort(self._sampler.schedule.patients(np.arange(count)), kind="stable")
+        return np.argsort(self._places(np.arange(count)), kind="stable")
 
     def sequences(self) -> Iterator[list[Case]]:
         """Of irregular breathing, without end."""
@@ -163,6 +163,10 @@ class Cases:
                 images, integrals = np.roll(case.images, 1, axis=0), np.roll(case.integrals, 1, axis=0)
                 yield "swapped", replace(case, images=images, integrals=integrals)
             yield "blank", replace(case, images=np.full_like(case.images, rng.integers(256)), integrals=None)
+
+    def _places(self, numbers: Numbers) -> Numbers:
+        schedule = self._sampler.schedule
+        return schedule.patients(schedule.origins(numbers).scene)
 
     def _cases(self, samples: Samples) -> Iterator[Case]:
         layers = (self._backend.to_numpy(samples.layers[name]) for name in ("image", "label", "integral"))
