@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import X, Y, Z, rotation, table_tilt
-from drrsim.geometry.views import POSE, Views, image_shape
+from drrsim.geometry.transforms import X, Y, Z, rotation
+from drrsim.geometry.views import ANGLES, POSE, Views, image_shape, on_table
 
 MAX_VIEWS = 10_000_000
 # Keeps every coordinate well inside what the kernels' float32 can resolve.
@@ -229,21 +229,16 @@ class Imager:
             {**{name: finite(name, value) for name, value in angles.items()}, "shift_mm": shifts[..., 0]}
         )
         whole("the number of views", columns[0].size * len(self.tubes), 1, MAX_VIEWS)
-        gantry_deg, couch_deg, pitch_deg, roll_deg = (column.ravel() for column in columns[:4])
-        shifts = np.broadcast_to(shifts, (*columns[0].shape, 3)).reshape(-1, 3)
-        if not self.on_gantry and gantry_deg.any():
+        poses = np.empty((columns[0].size, len(self.tubes)), POSE)
+        poses["tube"] = self.tubes
+        for name, values in zip(ANGLES, columns[:4], strict=True):
+            poses[name] = values.reshape(-1, 1)
+        poses["shift_mm"] = np.broadcast_to(shifts, (*columns[0].shape, 3)).reshape(-1, 1, 3)
+        if not self.on_gantry and poses["gantry_deg"].any():
             raise InputError("this imager is fixed in the room, so it takes no gantry angle; turn the couch")
 
-        # Vectors are rows, so multiplying by a rotation on the right undoes it.
-        vectors = self.vectors @ (rotation(Y, -gantry_deg) @ rotation(Z, couch_deg))[:, None]
-        vectors[:, :, :2] -= shifts[:, None, None]
-        vectors = vectors @ table_tilt(pitch_deg, roll_deg)[:, None]
-
-        poses = np.empty((len(shifts), len(self.tubes)), POSE)
-        poses["tube"] = self.tubes
-        for name, values in zip(angles, (gantry_deg, couch_deg, pitch_deg, roll_deg), strict=True):
-            poses[f"{name}_deg"] = values[:, None]
-        poses["shift_mm"] = shifts[:, None]
+        # All tubes share a pose's rotations.
+        vectors = on_table(self.vectors, poses["gantry_deg"][:, :1], poses[:, :1])
         center_px = ((self.shape[1] - 1) / 2, (self.shape[0] - 1) / 2)
         return Views(
             vectors.reshape(-1, 4, 3),

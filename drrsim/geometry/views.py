@@ -34,6 +34,14 @@ def image_shape(shape: Any, most: tuple[int, int] = (MAX_PANEL_PX, MAX_PANEL_PX)
     return whole("rows", rows, 1, most[0]), whole("columns", columns, 1, most[1])
 
 
+def on_table(vectors: Floats, gantry_deg: ArrayLike, poses: NDArray[np.void]) -> Floats:
+    """Vectors `[..., 4, 3]` of the fixed frame, turned with the gantry, in the table frame of `poses`."""
+    # Vectors are rows, so multiplying by a rotation on the right undoes it.
+    vectors = vectors @ (rotation(Y, np.negative(gantry_deg)) @ rotation(Z, poses["couch_deg"]))
+    vectors[..., :2, :] -= poses["shift_mm"][..., None, :]
+    return vectors @ table_tilt(poses["pitch_deg"], poses["roll_deg"])
+
+
 @dataclass(frozen=True, eq=False)
 class Views:
     """N views of one detector size, made by `Imager.views`. Index or slice it to take some of them.
@@ -109,12 +117,7 @@ class Views:
         poses = self.poses.copy()
         for name, turn_deg in zip(ANGLES, (gantry_deg, couch_deg, pitch_deg, roll_deg), strict=True):
             poses[name] += turn_deg
-        vectors = (
-            self.vectors_in_room() @ rotation(Y, np.negative(gantry_deg)) @ rotation(Z, poses["couch_deg"])
-        )
-        vectors[:, :2] -= poses["shift_mm"][:, None]
-        posed = replace(self, poses=poses)
-        return replace(posed, vectors=vectors @ posed._tilts())
+        return replace(self, vectors=on_table(self.vectors_in_room(), gantry_deg, poses), poses=poses)
 
     def field_mask(self) -> NDArray[np.bool_]:
         """`[H, W]`, true inside the field."""

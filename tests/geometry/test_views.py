@@ -120,3 +120,12 @@ def test_iterating_gives_single_views(views):
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("gantry", [12, np.array([12, -40])])
+def test_turned_views_are_those_of_the_summed_angles(gantry):
+    imager, shift_mm = Imager.preset("xvi"), (5, -8, 13)
+    turned = imager.views([30, 200], 20, 3, -2, shift_mm).turned(gantry, -7, 1, 4)
+    expected = imager.views(np.add([30, 200], gantry), 13, 4, 2, shift_mm)
+    assert_allclose(turned.vectors, expected.vectors, atol=1e-9)
+    assert_array_equal(turned.poses, expected.poses)
