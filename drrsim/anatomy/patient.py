@@ -179,10 +179,7 @@ def check_one_grid(phases: Mapping[str, Volume]) -> None:
 def _grid(volume: Volume) -> str:
     size = "×".join(map(str, volume.shape[::-1]))
     spacing = "×".join(f"{step:.5g}" for step in volume.spacing)
-    first, last = (
-        ", ".join(f"{value:.2f}" for value in point)
-        for point in volume.to_lps(np.outer((0, 1), np.subtract(volume.shape[::-1], 1)))
-    )
+    first, last = (", ".join(f"{value:.2f}" for value in point) for point in volume.corners_mm()[[0, -1]])
     return f"{size} voxels of {spacing} mm from ({first}) to ({last})"
 
 

@@ -96,14 +96,21 @@ class Volume:
         """LPS points `[..., 3]` to continuous indices (x, y, z)."""
         return (np.asarray(points_mm) - self.origin) @ np.linalg.inv(self.direction * self.spacing).T
 
+    def corners_mm(self, beyond: float = 0) -> Floats:
+        """`[8, 3]`, from the first voxel to the last: the corner voxels' centres, or `beyond` voxels out."""
+        return self.to_lps([*product(*((-beyond, side - 1 + beyond) for side in self.shape[::-1]))])
+
+    def part(self, box: tuple[slice, ...]) -> "Volume":
+        """A view of the voxels in slices (z, y, x), each with a start of 0 or more and no step."""
+        origin = self.to_lps([side.start for side in reversed(box)])
+        return Volume(self.array[box], self.spacing, origin, self.direction)
+
     def cropped(self, above: float = 0) -> "Volume":
         """A view of the smallest box that holds every value above `above`."""
         in_plane = self.array.max(axis=0)
         profiles = self.array.max(axis=(1, 2)), in_plane.max(axis=1), in_plane.max(axis=0)
         spans = [np.flatnonzero(profile > np.float64(above)) for profile in profiles]
-        box = tuple(slice(span[0], span[-1] + 1) if span.size else slice(0, 1) for span in spans)
-        origin = self.to_lps([side.start for side in reversed(box)])
-        return Volume(self.array[box], self.spacing, origin, self.direction)
+        return self.part(tuple(slice(span[0], span[-1] + 1) if span.size else slice(0, 1) for span in spans))
 
     def compacted(self) -> "Volume":
         """`cropped`, as a copy that lets the whole array go."""

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
+from drrsim.phantoms.mass import DIAMETER_LIMITS_MM
 
 
 def generator(seed: int) -> np.random.Generator:
@@ -28,7 +29,7 @@ def spacing_mm(value: ArrayLike) -> Floats:
 
 def diameter_mm(name: str, value: float | None, default: float, spacing: Floats) -> float:
     """The diameter of a target that a grid of this spacing can hold."""
-    diameter = default if value is None else within(name, value, 4, 60)
+    diameter = default if value is None else within(name, value, *DIAMETER_LIMITS_MM)
     if diameter < 2 * spacing.max():
         raise InputError(f"a target of {diameter:g} mm needs a spacing_mm of {diameter / 2:g} or less")
     return diameter

@@ -52,7 +52,7 @@ def scanned_points(name: str, points_mm: ArrayLike, ct: Volume, shape: tuple[int
     if points.shape[-1:] != (3,) or points.ndim > 2 or not points.size:
         raise InputError(f"{name} must be one or more points (x, y, z), not of shape {points.shape}")
     for point in points[~is_within(ct, points)][:1]:
-        ends = np.sort(ct.to_lps(np.outer((0, 1), np.subtract(ct.shape[::-1], 1))), axis=0)
+        ends = np.sort(ct.corners_mm(), axis=0)[[0, -1]]
         place, low, high = (", ".join(f"{value:.1f}" for value in row) for row in (point, *ends))
         raise InputError(
             f"{name} ({place}) lies outside the scan, which runs from ({low}) to ({high}) in LPS"

@@ -12,7 +12,7 @@ from drrsim.motion.regions import lung_mask
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, check_patient, editable_ct, edited, scanned_points
 from drrsim.phantoms.shapes import ellipsoid
-from drrsim.phantoms.voxels import centers_mm, coverage, spread, values_at
+from drrsim.phantoms.voxels import centers_mm, coverage, depth_map_mm, spread, values_at
 
 # Gold attenuates a scanner's beam about 300 times as much as water does.
 _GOLD_HU = 300_000
@@ -73,16 +73,13 @@ def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
 
 def _lung_depths_mm(ct: Volume, target: Volume | None, points_mm: Floats) -> Floats:
     """How far each point lies inside the lungs, of which the target counts as a part."""
-    from scipy.ndimage import distance_transform_edt
-
     lungs = lung_mask(ct)
     if not lungs.array.any():
         return np.zeros(len(points_mm))
     lungs = lungs.cropped()
     inside = lungs.array if target is None else lungs.array | (resampled(target, lungs, outside=0).array > 0)
-    depths_mm = distance_transform_edt(np.pad(inside, 1), lungs.spacing[::-1])[1:-1, 1:-1, 1:-1]
     is_lung = values_at(lungs, points_mm, 0) > 0.5
-    return np.asarray(is_lung * values_at(lungs.with_array(depths_mm), points_mm, 0))
+    return np.asarray(is_lung * values_at(depth_map_mm(lungs, inside), points_mm, 0))
 
 
 def insert_markers(

@@ -9,7 +9,7 @@ from drrsim.arguments import Floats
 from drrsim.phantoms.shapes import Field, Piece, Shape
 
 TUMOR_HU = 35
-USUAL_DIAMETERS_MM = (20, 35)
+USUAL_DIAMETERS_MM, DIAMETER_LIMITS_MM = (20, 35), (4, 60)
 PLEURA_GAP_MM = 3.0
 
 _LOBES, _RIPPLES = 11, 6

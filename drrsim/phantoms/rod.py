@@ -53,7 +53,7 @@ def dynamic(
     body = _without_sphere(rod_x_mm, spacing)
 
     def scan(sphere_mm: Floats) -> tuple[Volume, Volume]:
-        ct, target = Volume(body.array.copy(), body.spacing, body.origin), empty_mask(body)
+        ct, target = body.with_array(body.array.copy()), empty_mask(body)
         box, shares = coverage(ellipsoid(sphere_mm, [diameter_mm / 2] * 3), ct)
         blend(ct, box, shares, _WATER_HU)
         target.array[box] = shares

@@ -3,17 +3,33 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.anatomy import Patient, Volume
+from drrsim.anatomy import Patient
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
+from drrsim.motion.regions import lung_mask
 from drrsim.motion.retargeting import refitted
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, editable_ct, edited, scanned_points
-from drrsim.phantoms.mass import PLEURA_GAP_MM, TUMOR_HU, USUAL_DIAMETERS_MM, Mass, roomy_place_mm
+from drrsim.phantoms.mass import (
+    DIAMETER_LIMITS_MM,
+    PLEURA_GAP_MM,
+    TUMOR_HU,
+    USUAL_DIAMETERS_MM,
+    Mass,
+    roomy_place_mm,
+)
 from drrsim.phantoms.shapes import Field
-from drrsim.phantoms.voxels import box_around, centers_mm, coverage, empty_mask, is_within, values_at
+from drrsim.phantoms.voxels import (
+    box_around,
+    centers_mm,
+    coverage,
+    depth_map_mm,
+    empty_mask,
+    is_within,
+    values_at,
+)
 
 _MAX_PLACES = 20_000
 _SOLID_HU = -400
@@ -43,7 +59,9 @@ def insert_tumor(
 
     shape_rng, place_rng, noise_rng = checks.generator(seed).spawn(3)
     drawn_mm = shape_rng.uniform(*USUAL_DIAMETERS_MM)
-    diameter_mm = checks.within("diameter_mm", drawn_mm if diameter_mm is None else diameter_mm, 4, 60)
+    diameter_mm = checks.within(
+        "diameter_mm", drawn_mm if diameter_mm is None else diameter_mm, *DIAMETER_LIMITS_MM
+    )
     hu = checks.within("hu", hu, AIR_HU, 1000)
     ct, mass = editable_ct(patient), Mass(diameter_mm, shape_rng)
     if center_mm is None:
@@ -73,19 +91,16 @@ def remove_tumor(patient: Patient, *, hu: float = -800) -> Patient:
     if patient.target is None:
         raise InputError("the patient has no target to remove")
     mask = patient.target.cropped()
-    corners_mm = mask.to_lps(np.indices((2, 2, 2)).reshape(3, -1).T * np.add(mask.shape[::-1], 1) - 1)
+    corners_mm = mask.corners_mm(beyond=1)
     box = box_around(ct, corners_mm.min(axis=0), corners_mm.max(axis=0))
-    part = Volume(ct.array[box], ct.spacing, ct.to_lps([side.start for side in box[::-1]]), ct.direction)
-    shares = resampled(mask, part, 0).array
+    shares = resampled(mask, ct.part(box), 0).array
     # A voxel on the edge holds its share of the tumour, and all of that must go.
     blend(ct, box, np.minimum(2 * shares, 1), checks.within("hu", hu, AIR_HU, 1000))
     return edited(patient, ct, target=None)
 
 
 def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.random.Generator) -> Floats:
-    from scipy.ndimage import distance_transform_edt, uniform_filter
-
-    from drrsim.motion.regions import lung_mask
+    from scipy.ndimage import uniform_filter
 
     lungs = lung_mask(patient.ct).cropped()
     if not lungs.array.any():
@@ -96,8 +111,7 @@ def _place_in_lung_mm(patient: Patient, mass: Mass, diameter_mm: float, rng: np.
     is_free = lungs.array & (uniform_filter(solid, 3) < 0.4)
     if patient.target is not None:
         is_free[lungs.array] &= values_at(patient.target, points_mm, 0) == 0
-    depths_mm = distance_transform_edt(np.pad(is_free, 1), lungs.spacing[::-1])[1:-1, 1:-1, 1:-1]
-    depth = lungs.with_array(depths_mm)
+    depth = depth_map_mm(lungs, is_free)
     # The mask's edge is known only to half a voxel.
     envelope_mm = mass.envelope_mm(PLEURA_GAP_MM + lungs.spacing.max() / 2)
     points_mm = rng.permutation(points_mm)[:_MAX_PLACES]

@@ -16,10 +16,7 @@ def without_markers(ct: Volume, target: Volume) -> tuple[Volume, int]:
     """The CT with the markers near the target's box filled from around them, and how many there were."""
     from scipy import ndimage
 
-    box = target.cropped()
-    corners = ct.to_index(
-        box.to_lps(np.indices((2, 2, 2)).reshape(3, -1).T * np.subtract(box.shape[::-1], 1))
-    )
+    corners = ct.to_index(target.cropped().corners_mm())
     low, high = (
         np.rint(end + sign * _REACH_MM / ct.spacing).astype(int).clip(0)[::-1]
         for end, sign in ((corners.min(axis=0), -1), (corners.max(axis=0), 1))

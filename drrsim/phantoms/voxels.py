@@ -76,3 +76,10 @@ def values_at(volume: Volume, points_mm: Floats, outside: float) -> Field:
 def centers_mm(grid: Volume, where: Field) -> Floats:
     """The centres `[n, 3]` of the voxels at which `where` is true."""
     return grid.to_lps(np.argwhere(where)[:, ::-1])
+
+
+def depth_map_mm(grid: Volume, inside: Field) -> Volume:
+    """Each voxel's distance from the nearest that is not `inside`, or lies beyond the grid."""
+    from scipy.ndimage import distance_transform_edt
+
+    return grid.with_array(distance_transform_edt(np.pad(inside, 1), grid.spacing[::-1])[1:-1, 1:-1, 1:-1])

@@ -61,3 +61,10 @@ def test_bad_arguments_are_named(arguments, message):
 def test_size_limits(shape):
     with pytest.raises(InputError, match="past the limits"):
         check_size(shape)
+
+
+def test_a_part_lies_between_its_corners():
+    volume = Volume(np.zeros((4, 5, 6)), (1, 2, 3), (7, 8, 9), ROTATED)
+    part = volume.part(np.s_[1:3, 2:5, 3:4])
+    np.testing.assert_allclose(volume.to_index(part.corners_mm()[[0, -1]]), [(3, 2, 1), (3, 4, 2)])
+    np.testing.assert_allclose(np.ptp(volume.to_index(part.corners_mm(0.5)), axis=0), (1, 3, 2))
