@@ -24,6 +24,7 @@ from drrsim.geometry import Setup, Views
 from drrsim.motion import Breathing, build
 from drrsim.phantoms import interpolate_slices
 from drrsim.phantoms.unmarking import without_markers
+from drrsim.phantoms.voxels import core_points_mm
 
 _LEAST_SHARE_IN_VIEW = 0.5
 _USUAL_SHARE_OF_MEMORY = 0.25
@@ -115,10 +116,8 @@ class Subject:
         if label.threshold_voxels is not None:
             threshold_mm = label.threshold_voxels * float(self.patient.ct.upright().spacing[:2].min())
         if threshold_mm and self.patient.target is not None:
-            mask = self.patient.target.cropped()
-            offsets_mm = (
-                mask.to_lps(np.argwhere(mask.array >= mask.array.max() / 2)[:, ::-1]) - mask.centroid_mm()
-            )
+            mask = self.patient.target
+            offsets_mm = core_points_mm(mask) - mask.centroid_mm()
             across_mm = 2 * np.linalg.norm(offsets_mm, axis=1).max() + mask.spacing.max()
             if threshold_mm > across_mm:
                 raise InputError(
@@ -144,8 +143,7 @@ class Subject:
     @cached_property
     def _target_hu(self) -> float:
         assert self.patient.target is not None
-        mask, ct = self.patient.target.cropped(), self.patient.ct
-        points_mm = mask.to_lps(np.argwhere(mask.array >= mask.array.max() / 2)[:, ::-1])
+        points_mm, ct = core_points_mm(self.patient.target), self.patient.ct
         voxels = np.rint(ct.to_index(points_mm)).astype(int)[:, ::-1].clip(0, np.subtract(ct.shape, 1))
         return float(ct.array[tuple(voxels.T)].mean())
 

@@ -12,7 +12,7 @@ from drrsim.motion.regions import lung_mask
 from drrsim.phantoms import checks
 from drrsim.phantoms.editing import BONE_HU, blend, check_patient, editable_ct, edited, scanned_points
 from drrsim.phantoms.shapes import ellipsoid
-from drrsim.phantoms.voxels import centers_mm, coverage, depth_map_mm, spread, values_at
+from drrsim.phantoms.voxels import core_points_mm, coverage, depth_map_mm, spread, values_at
 
 # Gold attenuates a scanner's beam about 300 times as much as water does.
 _GOLD_HU = 300_000
@@ -45,7 +45,7 @@ def marker_points_mm(patient: Patient, count: int = 3, seed: int = 0) -> Floats:
     target, target_mm = patient.target, patient.isocenter[None]
     if target is not None:
         target = target.cropped().upright()
-        target_mm = centers_mm(target, target.array >= target.array.max() / 2)
+        target_mm = core_points_mm(target)
     nearest_mm, farthest_mm = _FROM_TARGET_MM
     points = rng.uniform(target_mm.min(0) - farthest_mm, target_mm.max(0) + farthest_mm, (_TRIES, 3))
     gaps_mm, hu = KDTree(target_mm).query(points)[0], values_at(patient.ct, points, AIR_HU)

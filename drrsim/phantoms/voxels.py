@@ -78,6 +78,12 @@ def centers_mm(grid: Volume, where: Field) -> Floats:
     return grid.to_lps(np.argwhere(where)[:, ::-1])
 
 
+def core_points_mm(mask: Volume) -> Floats:
+    """The centres of the voxels that hold at least half of the mask's peak."""
+    box = mask.cropped()
+    return centers_mm(box, box.array >= box.array.max() / 2)
+
+
 def depth_map_mm(grid: Volume, inside: Field) -> Volume:
     """Each voxel's distance from the nearest that is not `inside`, or lies beyond the grid."""
     from scipy.ndimage import distance_transform_edt
