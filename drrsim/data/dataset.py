@@ -81,10 +81,8 @@ class Dataset(torch.utils.data.Dataset[Batch]):
                 -(-self.samples // recipe.windows_per_scene), _MOST_SPARE_PIXELS // recipe.pixels_per_scene
             )
             backend = own_backend(*self._backend_choice, threads=None)
-            self._sampler, self._owner_pid = (
-                Sampler(self._stream, backend, self._cache_gib, spare_scenes),
-                os.getpid(),
-            )
+            self._sampler = Sampler(self._stream, backend, self._cache_gib, spare_scenes)
+            self._owner_pid = os.getpid()
         backend, worker = self._sampler.backend, torch.utils.data.get_worker_info()
         if not isinstance(backend, CpuBackend) and os.getpid() != self._owner_pid:
             raise BackendError("CUDA does not survive a fork; use Loader, backend='cpu' or spawned workers")

@@ -99,7 +99,7 @@ class Studio:
     def _angles_deg(self, angles: tuple[float, ...], shares: Floats) -> Floats:
         if not isinstance(angles, Steps):
             return between(angles, shares)
-        steps, rest = np.divmod(shares * np.ceil((angles.high - angles.low) / angles.step - 1e-9), 1)
+        steps, rest = np.divmod(shares * len(angles.angles_deg), 1)
         # Or held-out views of a patient would be the very ones that training has seen.
         is_off_step = self._recipe.has_few_scenes and not self._draws.is_training
         return angles.low + angles.step * steps + is_off_step * min(angles.step, _OFF_STEP_DEG) * (rest - 0.5)

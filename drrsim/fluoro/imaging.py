@@ -1,7 +1,6 @@
 """Either kind of degradation, from a render to the 8-bit images that a network reads."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -37,9 +36,9 @@ class Device:
         seed: int,
         indices: ArrayLike,
         surround: Surround | None = None,
-        **window: Any,
+        leading_images: int | None = None,
     ) -> Array:
-        """It reads only one of `clean` and `integrals`. `window` is for `toned`."""
+        """It reads only one of `clean` and `integrals`. `leading_images` is for `toned`."""
         if isinstance(self.degradation, FlatPanel):
             measured = self.degradation(integrals, seed, indices, backend=backend, surround=surround)
         else:
@@ -47,4 +46,4 @@ class Device:
             if not self.renormalises:
                 return noisy
             measured = 1 - backend.divided(noisy, 255)
-        return toned(backend, measured, self.views, **window)[0]
+        return toned(backend, measured, self.views, leading_images=leading_images)[0]

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
-from drrsim.arguments import finite
+from drrsim.arguments import Floats, finite
 from drrsim.errors import InputError
 
 _MOST_DEG = 720
@@ -16,6 +17,11 @@ class Steps(NamedTuple):
     low: float
     high: float
     step: float
+
+    @property
+    def angles_deg(self) -> Floats:
+        # Rounding must not let `high` in, as it can in `np.arange(low, high, step)`.
+        return self.low + self.step * np.arange(np.ceil((self.high - self.low) / self.step - 1e-9))
 
     def __str__(self) -> str:
         return ":".join(str(angle).removesuffix(".0") for angle in self)

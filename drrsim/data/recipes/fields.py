@@ -81,6 +81,7 @@ def named(what: str, choices: Collection[str]) -> AfterValidator:
     return AfterValidator(partial(one_of, what, choices=choices))
 
 
+Share = Annotated[float, Field(ge=0, le=1)]
 # One number stands for both.
 Pair = Annotated[tuple[float, float], BeforeValidator(_both_ends)]
 WholePair = Annotated[tuple[int, int], BeforeValidator(_both_ends)]

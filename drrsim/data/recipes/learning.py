@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from drrsim.data.recipes.fields import Pair, Section, named, rising
+from drrsim.data.recipes.fields import Pair, Section, Share, named, rising
 from drrsim.errors import InputError
 
 # The tasks whose samples each network can learn from.
@@ -20,7 +20,6 @@ TASKS_BY_NETWORK = {
 MAX_STEPS = 10**8
 PREDICTORS = ("linear", "hold")
 MAX_LATENCY_MS = 2000
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Decay(Section):

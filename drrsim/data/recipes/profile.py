@@ -15,6 +15,7 @@ from drrsim.fluoro import Degradation, FlatPanel, NoiseMap
 from drrsim.fluoro.degradation import FLAT_PANEL, PRESETS
 from drrsim.fluoro.imaging import Device
 from drrsim.geometry import Views
+from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, existing, new_file
 
 FORMAT, FORMAT_VERSION = "drrsim profile", 1
@@ -95,10 +96,8 @@ class Profile(Section):
         try:
             return cls.model_validate(profile)
         except ValidationError as error:
-            cause, is_file = (
-                explained(error, ()),
-                isinstance(profile, PathLike | str) and names_file(str(profile)),
-            )
+            cause = explained(error, ())
+            is_file = isinstance(profile, PathLike | str) and names_file(str(profile))
             raise InputError(
                 f"{profile}: {cause}" if is_file and str(profile) not in cause else cause
             ) from None
@@ -111,16 +110,14 @@ class Profile(Section):
     @property
     def name(self) -> str:
         """For reports."""
-        is_preset = self.model_dump(exclude={"preset", "frames"}, exclude_none=True) == {}
-        return (
-            self.preset
-            if is_preset
-            else f"profiled {FLAT_PANEL if self.preset == FLAT_PANEL else 'intensifier'}"
-        )
+        kind = FLAT_PANEL if self.preset == FLAT_PANEL else "intensifier"
+        return f"profiled {kind}" if self._changes() else self.preset
+
+    def _changes(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"preset", "frames"}, exclude_none=True)
 
     def build(self) -> Degradation | FlatPanel:
-        preset = Degradation.preset(self.preset)
-        changes = self.model_dump(exclude={"preset", "frames"}, exclude_none=True)
+        preset, changes = Degradation.preset(self.preset), self._changes()
         if foreign := sorted(changes.keys() - {one.name for one in fields(preset)}):
             raise InputError(f"{self.preset} has no {foreign[0]}")
         for name in changes.keys() & {"probability", "amplitude"}:
@@ -134,8 +131,6 @@ class Profile(Section):
         return f"format: {FORMAT}\nformat_version: {FORMAT_VERSION}\n{text.printed(self, is_sparse=True)}"
 
     def save(self, path: PathName, *, overwrite: bool = False) -> None:
-        from drrsim.io.output.staging import staged_file
-
         with staged_file(new_file(path, SUFFIXES, overwrite)) as draft:
             draft.write_text(self.to_yaml())
 

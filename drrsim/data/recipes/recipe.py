@@ -11,11 +11,11 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 from drrsim.arguments import readable_version
 from drrsim.data.recipes import text
 from drrsim.data.recipes.angles import Steps
-from drrsim.data.recipes.fields import Box, Section, WholePair, explained, named
+from drrsim.data.recipes.fields import Box, Section, Share, WholePair, explained, named
 from drrsim.data.recipes.imaging import ImagerChoice, Label, Pose, Render
 from drrsim.data.recipes.learning import TASKS_BY_NETWORK, Tracking, Training
 from drrsim.data.recipes.profile import Profile, names_file
-from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Probability, Scans
+from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
 from drrsim.geometry.views import ANGLES
@@ -76,7 +76,7 @@ class Recipe(Section):
         Profile | None, BeforeValidator(lambda given: None if str(given).casefold() == "none" else given)
     ] = None
     """a preset or a profile's file; null for clean images"""
-    degraded_share: Probability = 1
+    degraded_share: Share = 1
     """of the samples; the others stay clean"""
     augmentation: Augmentation = Augmentation()
     """for training only; write yan for Yan et al.'s"""

@@ -7,12 +7,11 @@ from pydantic import BeforeValidator, Field
 
 from drrsim import _native
 from drrsim.arguments import one_of
-from drrsim.data.recipes.fields import Pair, Section, WholePair, named, rising
+from drrsim.data.recipes.fields import Pair, Section, Share, WholePair, named, rising
 from drrsim.fluoro.retouching import MAX_BLUR_PX
 from drrsim.motion import signals
 
 MOTIONS = ("still", "phases", "hybrid", "breathing")
-Probability = Annotated[float, Field(ge=0, le=1)]
 Factors = Annotated[Pair, rising(0, 10)]
 Model = Annotated[
     str,
@@ -69,7 +68,7 @@ Motion = Annotated[Scans | Hybrid | Breaths, Field(discriminator="kind"), Before
 
 
 class Scatter(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that megavoltage scatter changes a frame"""
     brightness: Factors = (0.6, 1.3)
     contrast: Factors = (0.5, 1)
@@ -78,14 +77,14 @@ class Scatter(Section):
 
 
 class Inhale(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that contrast falls as the lungs fill"""
     contrast: Factors = (0.4, 0.8)
     """at the end of the inhale"""
 
 
 class Liver(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that a dome of tissue lies over the target, or just below it"""
     cover: Annotated[Pair, rising(-5, 5)] = (-0.2, 1)
     """the share of the resting target's height that it hides"""
@@ -95,19 +94,19 @@ class Liver(Section):
 
 
 class Absent(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that the target is replaced by lung, and its label is empty"""
     lung_hu: Annotated[Pair, rising(-1000, 0)] = (-900, -600)
 
 
 class Astray(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that the table is far from where it should be"""
     shift_mm: Annotated[Pair, rising(0, 500)] = (20, 150)
 
 
 class Transplant(Section):
-    probability: Probability = 0
+    probability: Share = 0
     """that the anatomy is shifted while the target stays, which gives the target new surroundings"""
     max_shift_mm: float = Field(default=50, ge=0, le=500)
 
@@ -122,9 +121,9 @@ class Failures(Section):
 
 
 class Augmentation(Section):
-    horizontal_flip: Probability = 0
+    horizontal_flip: Share = 0
     """a probability"""
-    vertical_flip: Probability = 0
+    vertical_flip: Share = 0
     scale: Annotated[Pair, rising(0.1, 10)] = (1, 1)
     shift: Annotated[Pair, rising(-1, 1)] = (0, 0)
     """in widths and heights of the image"""
@@ -132,9 +131,9 @@ class Augmentation(Section):
     shear_deg: Annotated[Pair, rising(-60, 60)] = (0, 0)
     brightness: Factors = (1, 1)
     contrast: Factors = (1, 1)
-    blur_probability: Probability = 0
+    blur_probability: Share = 0
     blur_sigma_px: Annotated[Pair, rising(0, MAX_BLUR_PX)] = (0.3, 1.5)
-    noise_probability: Probability = 0
+    noise_probability: Share = 0
     noise_sd: Annotated[Pair, rising(0, 255)] = (2, 10)
     """in greys of 0 to 255"""
 

@@ -83,15 +83,13 @@ class NnUnet(Layout):
 
     def __init__(self, stream: Stream, samples: int) -> None:
         super().__init__(stream, samples)
-        label = stream.recipe.label
-        if not stream.recipe.has_labels or label.thickness or label.structures:
-            extra = (
-                "thickness"
-                if label.thickness
-                else "label.structures"
-                if label.structures
-                else stream.recipe.task
-            )
+        recipe = stream.recipe
+        extras = {
+            "thickness": recipe.label.thickness,
+            "label.structures": recipe.label.structures,
+            recipe.task: not recipe.has_labels,
+        }
+        if extra := next(filter(extras.get, extras), None):
             raise InputError(f"nnU-Net's layout holds images and one label each, so {extra} needs webdataset")
         self._is_test = stream.draws.split == "test"
 
@@ -101,10 +99,9 @@ class NnUnet(Layout):
 
     def encode(self, layers: Arrays, facts: Arrays) -> Encoded:
         files, use = {}, "Ts" if self._is_test else "Tr"
+        sample = f"patient{facts['patient']:04d}_{facts['index']:011d}"
         for view, (image, label) in enumerate(zip(layers["image"], layers["label"], strict=True)):
-            case = f"patient{facts['patient']:04d}_{facts['index']:011d}" + f"_view{view}" * (
-                len(layers["image"]) > 1
-            )
+            case = f"{sample}_view{view}" if len(layers["image"]) > 1 else sample
             files[f"images{use}/{case}_0000.png"] = png_bytes(image)
             files[f"labels{use}/{case}.png"] = png_bytes(label.view(np.uint8))
         checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
