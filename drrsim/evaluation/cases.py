@@ -73,13 +73,8 @@ class Cases:
         noise_scale: float,
     ) -> None:
         assert run.reach is not None
-        self._run, self._reach, self._cohort, self._seed, self._backend = (
-            run,
-            run.reach,
-            cohort,
-            seed,
-            backend,
-        )
+        self._run, self._reach = run, run.reach
+        self._cohort, self._seed, self._backend = cohort, seed, backend
         self.recipe = run.recipe.unspoilt().changed(
             pose={"max_shift_mm": max(run.recipe.pose.max_shift_mm, LEAST_SHIFT_MM)},
             render={} if energy_kev is None else {"energy_kev": energy_kev},
@@ -172,17 +167,13 @@ class Cases:
         layers = (self._backend.to_numpy(samples.layers[name]) for name in ("image", "label", "integral"))
         for row, (image, label, integrals) in enumerate(zip(*layers, strict=True)):
             facts = {name: values[row] for name, values in samples.facts.items()}
-            place, offset_mm = (
-                self._cohort.numbers.index(facts["patient"]),
-                facts["position_mm"].astype(float),
-            )
             yield Case(
                 int(facts["index"]),
-                place,
+                self._cohort.numbers.index(facts["patient"]),
                 image,
                 label,
                 self._views(facts),
-                offset_mm,
+                facts["position_mm"].astype(float),
                 float(facts["inhale"]),
                 integrals,
             )

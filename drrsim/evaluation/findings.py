@@ -13,6 +13,7 @@ from drrsim.evaluation.errors import Figures, graded, image_figures, position_fi
 from drrsim.io.trajectories import BEAM_COLUMNS, Positions
 
 FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
+HEADER = {"format": FORMAT, "format_version": FORMAT_VERSION, "drrsim_version": drrsim.__version__}
 # The reference is interpolated between its rows, but not across a gap of more than this many of its steps.
 _LONGEST_GAP_STEPS = 2.5
 # A target that moves before a still tube turns its ray by less.
@@ -101,9 +102,7 @@ def compare(tracked: Positions, reference: Positions) -> Findings:
                     own(*names), at_frames(np.array([reference.others[name] for name in names])), pixel_mm
                 )
     figures = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "drrsim_version": drrsim.__version__,
+        **HEADER,
         "frames_without_reference": int((~is_covered).sum()),
         "frames": len(trajectory.times_s),
         "better_lag_s": _better_lag_s(trajectory),

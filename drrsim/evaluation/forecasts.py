@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import drrsim
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, positive
 from drrsim.data.days import Day, Recording, Treatment
@@ -16,7 +15,7 @@ from drrsim.data.recipes.profile import Profile
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures, position_figures
-from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Findings, Trajectory
+from drrsim.evaluation.findings import HEADER, Findings, Trajectory
 from drrsim.motion import Signal
 from drrsim.progress import Progress, unreported
 from drrsim.tracking import Tracker
@@ -91,11 +90,11 @@ def evaluate_forecasts(
         np.concatenate([one.radii_mm for one in played]),
     )
     steps = pooled.truth_mm.shape[1]
-    median_ms, p99_ms = 1000 * np.percentile(seconds or [np.nan], [50, 99])
+    latency = {"calls": len(seconds), "device": str(tracker.device), "threads": torch.get_num_threads()}
+    if seconds:
+        latency["median_ms"], latency["p99_ms"] = (1000 * np.percentile(seconds, [50, 99])).tolist()
     figures = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "drrsim_version": drrsim.__version__,
+        **HEADER,
         "frames_are": "simulated",
         "network": run.training.network,
         "shots": adapter and adapter.shots,
@@ -109,8 +108,7 @@ def evaluate_forecasts(
         "ahead_ms": (1000 * np.arange(steps) / treatment.rate_hz).tolist(),
         **_figures(pooled),
         "recordings": [_figures(one) for one in played],
-        "latency": {"calls": len(seconds), "device": str(tracker.device), "threads": torch.get_num_threads()}
-        | ({"median_ms": float(median_ms), "p99_ms": float(p99_ms)} if seconds else {}),
+        "latency": latency,
     }
     last_mm = {name: one[:, -1] - pooled.truth_mm[:, -1] for name, one in pooled.forecasts_mm.items()}
     trajectories = [
@@ -146,8 +144,11 @@ def _play(
     frames, truths_mm, tracked_mm, uncertainties_mm = [], [], list[Floats](), []
     for images, offsets_mm in treatment.film(recording):
         truths_mm.append(offsets_mm)
-        frames += list(images[:, 0]) * is_network
-        for pair in images[: max(_TIMED_FRAMES - len(tracked_mm), 0) if is_network else None]:
+        if is_network:
+            # It forecasts from the whole film below, so single frames are only for the timing.
+            frames += list(images[:, 0])
+            images = images[: max(_TIMED_FRAMES - len(tracked_mm), 0)]
+        for pair in images:
             start_s = time.perf_counter()
             result = tracker(pair, None, float(times_s[len(tracked_mm)]))
             seconds += [time.perf_counter() - start_s] * result.found
@@ -206,6 +207,9 @@ def _figures(played: _Played) -> Figures:
     lengths_mm, radii_mm = np.linalg.norm(errors_mm[OWN][:, -1], axis=1), played.radii_mm[:, -1]
     is_known = np.isfinite(radii_mm + lengths_mm)
     interval = {"level": COVERAGE, "frames": int(is_known.sum())}
+    if is_known.any():
+        interval["covered_share"] = float((lengths_mm <= radii_mm)[is_known].mean())
+        interval["median_radius_mm"] = float(np.median(radii_mm[is_known]))
     return {
         "methods": {
             name: {
@@ -215,13 +219,5 @@ def _figures(played: _Played) -> Figures:
             }
             for name, errors in errors_mm.items()
         },
-        "interval": interval
-        | (
-            {
-                "covered_share": float((lengths_mm <= radii_mm)[is_known].mean()),
-                "median_radius_mm": float(np.median(radii_mm[is_known])),
-            }
-            if is_known.any()
-            else {}
-        ),
+        "interval": interval,
     }

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from scipy import stats
 
-import drrsim
 from drrsim.anatomy import Patient
 from drrsim.data import Cohort, Recipe
 from drrsim.data.days import Day
@@ -21,7 +20,7 @@ from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures
-from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION
+from drrsim.evaluation.findings import HEADER
 from drrsim.evaluation.forecasts import OWN, evaluate_forecasts
 from drrsim.io.output.staging import staged_file
 from drrsim.motion import Signal
@@ -58,12 +57,9 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
         return {"size_px": side, "training": {"options": {"patch_px": int(patch)}}}
 
     def network(name: str) -> dict[str, Any]:
-        own = {
-            key: value
-            for key, value in options.items()
-            if name != "convlstm" or key not in _TRANSFORMER_OPTIONS
-        }
+        own = options
         if name == "convlstm":
+            own = {key: value for key, value in options.items() if key not in _TRANSFORMER_OPTIONS}
             own |= {
                 "width": max(options.get("width", 512) // 8, 16),
                 "layers": min(options.get("layers", 2), 2),
@@ -133,9 +129,7 @@ class Comparison:
                     self._error_mm(run, arm.shots, patient, later, day)
                 )
         return {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "drrsim_version": drrsim.__version__,
+            **HEADER,
             "frames_are": "simulated",
             "patients": len(self.cohort),
             "tested_patients": len(folds),

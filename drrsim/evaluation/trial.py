@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-import drrsim
 from drrsim.arguments import Floats
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.engine.backends import Backend
 from drrsim.evaluation.cases import CONDITIONS, SEQUENCE_FRAMES, SEQUENCE_RATE_HZ, Case, Cases, Images, Plan
 from drrsim.evaluation.errors import Figures, by_phase, position_figures
-from drrsim.evaluation.findings import FORMAT, FORMAT_VERSION, Example, Findings, Trajectory
+from drrsim.evaluation.findings import HEADER, Example, Findings, Trajectory
 from drrsim.evaluation.overlap import dice_and_iou, hd95_px
 from drrsim.fluoro.colour import colourise, corr_c2g
 from drrsim.geometry import Setup
@@ -210,9 +209,7 @@ class Trial:
         trained_on = {patient.voxels_sha256 for patient in run.patients}
         latency_ms = (1000 * np.percentile(self._seconds, [50, 99, 100])).tolist() if self._seconds else []
         return {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "drrsim_version": drrsim.__version__,
+            **HEADER,
             "frames_are": "simulated",
             "network": run.training.network,
             "training": run.outcome and run.outcome.model_dump(),
