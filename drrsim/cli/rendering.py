@@ -74,11 +74,10 @@ def render(
     Example: drrsim render ct-folder/ --target GTV --imager synctrax --couch 0:360:5 -o out/
     """
     from drrsim.cli import aiming
-    from drrsim.cli.exposure import Exposure, Technique
-    from drrsim.engine.backends import select_backend
-    from drrsim.io.output import Destination
+    from drrsim.cli.exposure import Exposure
+    from drrsim.cli.request import Request
 
-    started, target = time.perf_counter(), opening.one_target(targets)
+    started, request = time.perf_counter(), Request.among(locals())
     angles = {"gantry": gantry, "couch": couch, "pitch": pitch, "roll": roll}
     if like is not None:
         others = {"imager": imager, "tubes": tubes, "plan": plan, "beams": beams, "arc_step": arc_step}
@@ -93,29 +92,7 @@ def render(
     else:
         parsing.refuse_unused("needs --plan or --beams", arc_step=arc_step, kv_offset=kv_offset)
         aim = aiming.at_angles(opening.open_imager(imager, tubes, size), angles, shift)
-    imager = "recorded" if like else imager or opening.USUAL_IMAGER
-    labelling = label_threshold_mm, label_opening_px, label_closing_px
-    technique = Technique(
-        imager,
-        method,
-        antialias,
-        energy_kev,
-        *labelling,
-        parsing.parse_window(window),
-        degrade,
-        seed,
-        counts=str(layer).casefold() == "counts",
-    )
-    chosen_backend = select_backend(backend, device, threads)
-    inputs = [*opening.inputs(patient, target, plan, degrade, *structures or ()), *aim.inputs]
-    identity = opening.identity_source(patient, with_identity)
-    destination = Destination(
-        opening.expanded(output), aim.views, layer, overwrite, inputs, None, files, identity
-    )
-    choices = series, label, isocenter, position, phase
-    subject = opening.open_patient(
-        patient, target, *choices, still=True, structures=structures, setup=aim.setup
-    )
+    technique, chosen_backend, destination, subject = request.open(aim)
     if like is not None and isocenter is None and len(aim.views) > 1:
         # The table may have moved between the frames, in directions that depend on how the patient lies.
         aim = aiming.like(like, size, kv_offset, subject)

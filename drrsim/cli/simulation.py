@@ -96,13 +96,12 @@ def simulate(
     """
     from drrsim.cli import aiming
     from drrsim.cli.driving import open_drive
-    from drrsim.cli.exposure import Exposure, Technique
+    from drrsim.cli.exposure import Exposure
     from drrsim.cli.filming import Changes, film
-    from drrsim.engine.backends import select_backend
-    from drrsim.io.output import Destination
+    from drrsim.cli.request import Request
     from drrsim.motion import Breathing, build
 
-    started, target = time.perf_counter(), opening.one_target(targets)
+    started, request = time.perf_counter(), Request.among(locals())
     reading = {"columns": columns, "rate_hz": rate_hz, "max_gap_s": max_gap_s, "one_loop": one_loop}
     drive = open_drive(signal, fps, duration, amplitude_mm, period_s, seed, start_s, **reading)
     baseline = parsing.parse_point("--baseline-mm", baseline_mm)
@@ -120,31 +119,7 @@ def simulate(
     else:
         parsing.refuse_unused("needs --plan or --beams", kv_offset=kv_offset)
         aim = aiming.turning(panel, angles, gantry_deg_per_s or 0, time_s, shift)
-    imager = imager or opening.USUAL_IMAGER
-    labelling = label_threshold_mm, label_opening_px, label_closing_px
-    technique = Technique(
-        imager,
-        method,
-        antialias,
-        energy_kev,
-        *labelling,
-        parsing.parse_window(window),
-        degrade,
-        seed,
-        colour,
-        str(layer).casefold() == "counts",
-    )
-    chosen_backend = select_backend(backend, device, threads)
-    inputs = opening.inputs(patient, target, signal, plan, *structures or ())
-    identity = opening.identity_source(patient, with_identity)
-    destination = Destination(
-        opening.expanded(output), aim.views, layer, overwrite, inputs, fps, files, identity
-    )
-    if colour and destination.files != "png" and output.suffix.lower() != ".npz":
-        raise InputError("colour frames go into a folder of PNG files or an NPZ file")
-
-    choices = series, label, isocenter, position, phase
-    subject = opening.open_patient(patient, target, *choices, structures=structures, setup=aim.setup)
+    technique, chosen_backend, destination, subject = request.open(aim, fps, signal, colour)
     if shrinkage and subject.target is None:
         raise InputError("--shrinkage needs a patient with a target; give --target")
     if subject.motion is None and len(subject.phases) > 1:

@@ -236,6 +236,15 @@ def test_memory_does_not_grow_with_the_frames(run, saved, monkeypatch):
     assert peak_bytes(120) - peak_bytes(20) < 100 * 128 * 128 / 4
 
 
+@pytest.mark.parametrize("command", ["render", "simulate"])
+def test_the_profile_is_never_the_output(run, saved, command):
+    Path("settings.json").write_text(profile := "preset: gaussian")
+    Path("device.yaml").symlink_to("settings.json")
+    errors = run(command, saved, "--size", 16, "--degrade", "device.yaml", "-o", ".", "--overwrite")[2]
+    assert "device.yaml is an input" in errors
+    assert Path("device.yaml").read_text() == profile
+
+
 def test_overwriting_removes_earlier_output_and_spares_other_files(run, saved):
     run("simulate", saved, *SMALL, "--degrade", "gaussian", "-o", ".")
     for name in ("image_tube1/notes.txt", "image_tube2/20240101.png"):
