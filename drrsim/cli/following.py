@@ -168,7 +168,7 @@ def follow(tracker: Tracker, feed: Feed, is_causal: bool, progress: Progress) ->
         "cutoff_hz": limits.cutoff_hz,
         "filter": "none" if not delay_s else "causal" if is_causal else "zero-phase",
         "filter_delay_ms": 1000 * delay_s * is_causal,
-        "is_depth_estimated": len(tubes) == 1 and not isinstance(tracker, Forecaster),
+        "is_depth_estimated": tracker.estimates_depth,
     }
     own_views = feed.file_views or [
         replace(feed.views[place :: len(tubes)], field_radius_px=None).resized(shape)
@@ -180,7 +180,7 @@ def follow(tracker: Tracker, feed: Feed, is_causal: bool, progress: Progress) ->
     pixels[np.isnan(position_mm[:, 0])] = np.nan
     others = pixel_columns(tubes, pixels, float(own_views[0][:1].pixel_at_isocenter_mm()[0]))
     others["uncertainty_mm"], forecasts = uncertainty_mm, None
-    if figures["is_depth_estimated"]:
+    if tracker.estimates_depth:
         others |= depth_columns(beams, depth_sd_mm)
     if tracker.latency_ms is not None:
         figures["latency_ms"] = tracker.latency_ms

@@ -75,11 +75,11 @@ class Forecaster(Tracker):
             self.adapter.interval_mm if self.adapter else run.outcome.interval_mm if is_own else None
         )
         super().__init__(run, WindowReader(network, self.scale).eval(), patient or setup, device, limits)
-        horizon_ms = 1000 * self.window.future_frames / self.rate_hz
+        self._horizon_ms = 1000 * self.window.future_frames / self.rate_hz
         if self.limits.cutoff_hz is not None or "predictor" in limits:
             raise InputError("a forecasting network takes neither a filter nor a predictor")
-        if (self.limits.latency_ms or 0) > horizon_ms:
-            raise InputError(f"this network sees {horizon_ms:g} ms ahead, not {self.limits.latency_ms:g}")
+        if self.latency_ms > self._horizon_ms:
+            raise InputError(f"this network sees {self._horizon_ms:g} ms ahead, not {self.latency_ms:g}")
 
     def reset(self) -> None:
         super().reset()
@@ -96,7 +96,9 @@ class Forecaster(Tracker):
             found_mm[lasts] = self.read(frames[lasts[:, None] + np.arange(1 - past, 1)])["offsets_mm"]
         return found_mm
 
-    def _see(self, greys: NDArray[np.uint8], views: Views, time_s: float | None) -> Sight:
+    def _see(
+        self, greys: NDArray[np.uint8], views: Views, time_s: float | None, hidden: NDArray[np.bool_] | None
+    ) -> Sight:
         last_s, self._last_s = self._last_s, time_s
         if time_s is not None and last_s is not None:
             # From the first frame on, an odd step is another rate. Later it is a late or dropped frame.
@@ -127,8 +129,11 @@ class Forecaster(Tracker):
 
     @property
     def latency_ms(self) -> float:
-        asked_ms = self.limits.latency_ms
-        return 1000 * self.window.future_frames / self.rate_hz if asked_ms is None else asked_ms
+        return self._horizon_ms if self.limits.latency_ms is None else self.limits.latency_ms
+
+    @property
+    def estimates_depth(self) -> bool:
+        return False
 
 
 def check_pace(run: Run, times_s: Floats) -> None:

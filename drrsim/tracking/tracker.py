@@ -25,11 +25,10 @@ from drrsim.tracking.poses import nominal_views, trained_views
 from drrsim.tracking.predictors import Forecast, Predictor
 from drrsim.tracking.readers import load_reader
 from drrsim.tracking.run import Run, is_same_setup
-from drrsim.tracking.verdict import HIDDEN, LOST, Judge, Verdict
+from drrsim.tracking.verdict import HIDDEN, LOST, Judge, Verdict, is_hidden
 
 # torch picks and prepares its kernels in the first calls.
 _WARM_UPS = 2
-_MOST_HIDDEN_SHARE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +149,6 @@ class Tracker:
         time_s: float | None,
         hidden: NDArray[np.bool_] | None = None,
     ) -> Result:
-        self._hidden = hidden
         if time_s is not None:
             time_s = float(finite("time_s", time_s, ()))
             if time_s <= self._time_s:
@@ -158,7 +156,7 @@ class Tracker:
                     f"time_s went from {self._time_s:g} to {time_s:g}; reset() starts a new sequence"
                 )
             self._time_s = time_s
-        verdict, masks, forecast = self._see(greys, views, time_s)
+        verdict, masks, forecast = self._see(greys, views, time_s, hidden)
         position_mm, target_px = verdict.position_mm, None
         if position_mm is not None:
             position_mm = position_mm if time_s is None else self._filter(position_mm, time_s)
@@ -185,6 +183,11 @@ class Tracker:
         """How far ahead it forecasts, if it does."""
         return self.limits.latency_ms
 
+    @property
+    def estimates_depth(self) -> bool:
+        """Whether each position that it finds `is_depth_estimated`."""
+        return len(self.views) == 1
+
     def delay_s(self, rate_hz: float) -> float:
         """How far the filter lags behind breathing at this frame rate."""
         return self._filter.delay_s(rate_hz)
@@ -199,25 +202,26 @@ class Tracker:
     def _judge(self) -> Judge:
         return Judge(self.run, self.limits)
 
-    def _see(self, greys: NDArray[np.uint8], views: Views, time_s: float | None) -> Sight:
+    def _see(
+        self, greys: NDArray[np.uint8], views: Views, time_s: float | None, hidden: NDArray[np.bool_] | None
+    ) -> Sight:
         if self._predictor is not None and time_s is None:
             raise InputError("a forecast needs the time_s of every frame")
         if objection := self._judge.objection_to(greys):
             return Sight(Verdict(objection))
         reading = self.read(greys)
-        if self._judge.lacks_shadow(greys, reading.get("masks")):
-            return Sight(Verdict(LOST), reading["masks"])
-        if self._hidden is not None and "masks" in reading:
-            masks = reading["masks"]
-            if ((masks & self._hidden).sum(axis=(1, 2)) > _MOST_HIDDEN_SHARE * masks.sum(axis=(1, 2))).any():
-                return Sight(Verdict(HIDDEN), masks)
+        masks = reading.get("masks")
+        if self._judge.lacks_shadow(greys, masks):
+            return Sight(Verdict(LOST), masks)
+        if is_hidden(masks, hidden):
+            return Sight(Verdict(HIDDEN), masks)
         verdict = self._judge.verdict(
             reading, views, self.setup, lambda pixel: self._depth(views, pixel, self.setup, time_s)
         )
         forecast = None
         if self._predictor is not None and time_s is not None and verdict.position_mm is not None:
             forecast = self._predictor(verdict.position_mm, time_s, verdict.uncertainty_mm or 0)
-        return Sight(verdict, reading.get("masks"), forecast)
+        return Sight(verdict, masks, forecast)
 
 
 def _setup(run: Run, patient: Placement | None) -> Setup:

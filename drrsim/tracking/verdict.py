@@ -23,6 +23,7 @@ HIDDEN = "target behind a blade"
 UNCERTAIN, OUTSIDE = "uncertain", "outside the trained region"
 
 _LEAST_LIKENESS = 0.6
+_MOST_HIDDEN_SHARE = 0.01
 _LEAST_EVIDENCE, _MOST_TURN_DEG = 0.2, 15
 # The more angles a network covers, the less exactly it tells them.
 _TURN_PER_SPAN = 1 / 12
@@ -143,6 +144,12 @@ class Judge:
         # On a patient that it has never seen, it tells the tubes apart but not the angles.
         least = np.cos(np.radians(self._most_turn_deg)) * np.linalg.norm(seen, axis=1)
         return len(self._run.patients) == 1 and bool((np.vecdot(seen, beams) < least).any())
+
+
+def is_hidden(masks: NDArray[np.bool_] | None, hidden: NDArray[np.bool_] | None) -> bool:
+    if masks is None or hidden is None:
+        return False
+    return bool(((masks & hidden).sum(axis=(1, 2)) > _MOST_HIDDEN_SHARE * masks.sum(axis=(1, 2))).any())
 
 
 def _suits_another_order(likeness: Floats) -> bool:

@@ -13,6 +13,7 @@ from drrsim.tracking.export import export
 from drrsim.tracking.poses import nominal_views, trained_views
 from drrsim.tracking.run import Run
 from drrsim.tracking.verdict import Judge
+from tests.training.recipes import PANEL
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,19 @@ def test_no_position_is_made_up(tracker, pair, renderer, small_thorax):
     assert results["black"].reason == "blank frame"
     assert results["views of two moments"].reason == "views disagree"
     assert tracker(pair).found
+
+
+def test_only_one_tube_estimates_depth(tracker, pair, tracker_run, tmp_path):
+    seen = tracker(pair)
+    assert seen.found and not seen.is_depth_estimated and not tracker.estimates_depth
+    folder = shutil.copytree(tracker_run, tmp_path / "run")
+    settings = tracker.run.recipe.changed(imager={"linac": PANEL | {"tube_angles_deg": [0]}}).to_dict()
+    (folder / "run.json").write_text(tracker.run.model_copy(update={"settings": settings}).model_dump_json())
+    single = Tracker.load(folder)
+    estimated = single(pair[:1])
+    assert single.estimates_depth and estimated.is_depth_estimated and estimated.depth_sd_mm > 0
+    assert np.linalg.norm(np.cross(estimated.position_mm - seen.position_mm, estimated.beam)) < 1
+    assert not single(0 * pair[:1]).is_depth_estimated
 
 
 def test_limits_can_be_tightened(tracker_run, pair):
