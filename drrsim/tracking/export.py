@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from drrsim.errors import InputError, require_extra
 from drrsim.io.output.staging import staged_file
+from drrsim.models.detector import Detector
 from drrsim.tracking.tracker import Tracker
 
 _TRIALS = 3
@@ -34,7 +35,7 @@ def export(tracker: Tracker, path: Path) -> dict[str, float]:
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
     import onnxruntime
 
-    if "rcnn" in "".join(tracker.reader.state_dict()):
+    if any(isinstance(part, Detector) for part in tracker.reader.modules()):
         raise InputError("faster-rcnn is only a baseline, and cannot be exported")
     trials = [_trial_images(tracker, seed) for seed in range(_TRIALS)]
     readings = [tracker.read(images) for images in trials]

@@ -17,10 +17,8 @@ def nominal_views(run: Run) -> Views:
     angles_deg = []
     for name in ANGLES:
         angles = getattr(run.recipe.pose, name)
-        middle_deg = (
-            np.mean(angles) if not isinstance(angles, Steps) else np.arange(*angles)[_count(angles) // 2]
-        )
-        angles_deg.append(0 if _covers(angles, 0) else middle_deg)
+        trained_deg = np.arange(*angles) if isinstance(angles, Steps) else [np.mean(angles)]
+        angles_deg.append(0 if _covers(angles, 0) else trained_deg[len(trained_deg) // 2])
     return run.imager.views(*angles_deg)
 
 
@@ -66,10 +64,6 @@ def _is_same(views: Views, own: Views) -> bool:
     # A step's error adds up across the panel.
     gaps_mm = (views.vectors - own.vectors) * np.array([[1], [1], [own.shape[1]], [own.shape[0]]])
     return bool(np.abs(gaps_mm).max() <= _GEOMETRY_TOLERANCE_MM)
-
-
-def _count(steps: Steps) -> int:
-    return len(np.arange(*steps))
 
 
 def _covers(angles: tuple[float, ...], angle_deg: float) -> bool:
