@@ -1,13 +1,10 @@
 """Networks, at their papers' sizes unless options shrink them. This package needs torch."""
 
-from importlib.util import find_spec
+from drrsim.errors import require_extra
 
-from drrsim.errors import BackendError
+require_extra("models", "drrsim.models", "torch")
 
-if find_spec("torch") is None:
-    raise BackendError("drrsim.models needs torch, which is not installed")
-
-from drrsim.models.catalogue import NAMES, build
-from drrsim.models.published import load_restormer
+from drrsim.models.catalogue import NAMES, build  # noqa: E402
+from drrsim.models.published import load_restormer  # noqa: E402
 
 __all__ = ["NAMES", "build", "load_restormer"]

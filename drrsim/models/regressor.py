@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from drrsim.arguments import whole
-from drrsim.errors import BackendError
+from drrsim.errors import require_extra
 from drrsim.models.shapes import MAX_CHANNELS, check_images, depths
 
 # Its outputs are offsets in this unit, which keeps them near 1.
@@ -14,10 +14,8 @@ OUTPUT_UNIT_MM = 10.0
 
 def resnet(*, channels: int = 2, width: int = 64, blocks: Sequence[int] = (3, 4, 6, 3)) -> nn.Module:
     """Gives `[B, 3]`. `channels` is the number of views, and `width` is that of the stem."""
-    try:
-        from monai.networks.nets.resnet import ResNet
-    except ModuleNotFoundError:
-        raise BackendError("resnet50 needs MONAI; install drrsim[models]") from None
+    require_extra("models", "resnet50", "monai")
+    from monai.networks.nets.resnet import ResNet
 
     network = ResNet(
         "bottleneck",
