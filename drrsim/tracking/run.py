@@ -39,6 +39,11 @@ def is_same_setup(one: Placement, other: Placement) -> bool:
     )
 
 
+def pixel_at_isocenter_mm(imager: Imager) -> float:
+    """The mean of its tubes'. A run's areas and limits are turned into pixels with it."""
+    return float(imager.views().pixel_at_isocenter_mm().mean())
+
+
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -168,8 +173,7 @@ class Run(_Record):
 
     @cached_property
     def pixel_mm(self) -> float:
-        """At the isocentre."""
-        return float(self.imager.views().pixel_at_isocenter_mm().mean())
+        return pixel_at_isocenter_mm(self.imager)
 
     @property
     def margin_mm(self) -> float:

@@ -21,7 +21,6 @@ from drrsim.data.loader import Loader
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
-from drrsim.data.stored.manifest import differences
 from drrsim.data.subjects import Subject, Subjects
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
@@ -80,16 +79,16 @@ def fit(shop: Workshop, stage: Stage) -> Run:
     published = None if stage.weights is None else models.load_restormer(stage.weights, grey=True)
     subjects = Sampler(stream, shop.backend, shop.cache_gib).subjects
     run = _planned(shop, stage, subjects, published.sizes if published else {})
-    network, rank = published or run.build_network(), find_rank()
+    network, feed, rank = published or run.build_network(), _feed(run), find_rank()
     if not rank.number:
         stage.make_room()
         _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
 
-    def loader(split: str, samples: int, **rank: Any) -> Loader:
+    def loader(split: str, samples: int, **division: Any) -> Loader:
         # On a CPU a thread that renders ahead would only take cores from the network.
         prefetch = 0 if shop.device.type == "cpu" else 2
         return Loader(
-            _feed(run),
+            feed,
             shop.cohort,
             run.training.batch_size,
             shop.seed,
@@ -98,7 +97,7 @@ def fit(shop: Workshop, stage: Stage) -> Run:
             backend=shop.backend,
             prefetch=prefetch,
             _subjects=subjects,
-            **rank,
+            **division,
         )
 
     validation = loader(
@@ -150,15 +149,6 @@ def fit(shop: Workshop, stage: Stage) -> Run:
         _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
         (folder / CHECKPOINT).unlink(missing_ok=True)
     return run
-
-
-def refuse_another(folder: Path, earlier: Run, **wanted: Any) -> None:
-    found = earlier.model_dump(mode="json")
-    if causes := [text for name, value in wanted.items() for text in differences(name, found[name], value)]:
-        raise InputError(
-            f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "
-            "resume it, choose another folder, or pass --overwrite"
-        )
 
 
 def check_network(recipe: Recipe) -> None:

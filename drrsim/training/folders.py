@@ -3,9 +3,16 @@
 import shutil
 from pathlib import Path
 
+from drrsim.errors import InputError
 from drrsim.tracking.run import ADAPTER, BEFORE, CHECKPOINT, CURVES, CURVES_PICTURE, DESCRIPTION, WEIGHTS, Run
 
 RUN_FILES = (WEIGHTS, ADAPTER, CHECKPOINT, f".{CHECKPOINT}", CURVES, CURVES_PICTURE, DESCRIPTION)
+
+
+def refuse_taken(folder: Path) -> None:
+    for name in RUN_FILES:
+        if (folder / name).exists():
+            raise InputError(f"{folder / name} exists; pass --overwrite to replace it")
 
 
 def copy_run(source: Path, folder: Path) -> None:

@@ -11,6 +11,7 @@ from drrsim.arguments import one_of, positive, whole
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import BUILT_IN, Recipe
+from drrsim.data.stored.manifest import differences
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.staging import nearest_folder
@@ -19,8 +20,8 @@ from drrsim.progress import Progress, unreported
 from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, DESCRIPTION, Run
-from drrsim.training.fitting import PRECISIONS, Stage, Workshop, check_network, fit, refuse_another
-from drrsim.training.folders import RUN_FILES, clear_run, copy_run
+from drrsim.training.fitting import PRECISIONS, Stage, Workshop, check_network, fit
+from drrsim.training.folders import clear_run, copy_run, refuse_taken
 from drrsim.training.lesson import Watcher
 
 # The stages of a pipeline see the same images.
@@ -54,8 +55,8 @@ def train(
     """Writes a run to the folder `output`, or resumes the one there.
 
     `minutes` bounds the whole time, preparation included. `steps` replaces those of each network.
-    `after` is a finished run to use as the pipeline's
-    first network, in place of training `training.after`. `weights` is a published Restormer to start from.
+    `after` is a finished run to use as the pipeline's first network, in place of training `training.after`.
+    `weights` is a published Restormer to start from.
     `leave_out` is the number of a patient to keep back, in place of the last if the recipe `leaves_out`.
     """
     started_s = time.monotonic() if _started_s is None else _started_s
@@ -156,11 +157,18 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
 def _stored(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
     nearest_folder(folder)
     if not (folder / DESCRIPTION).exists():
-        if taken := [name for name in RUN_FILES if (folder / name).exists()]:
-            raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
+        refuse_taken(folder)
         return None
     run = Run.read(folder)
-    refuse_another(folder, run, settings=recipe.to_dict(), seed=seed, has_before=has_before)
+    found, wanted = (
+        run.model_dump(mode="json"),
+        {"settings": recipe.to_dict(), "seed": seed, "has_before": has_before},
+    )
+    if causes := [text for name, value in wanted.items() for text in differences(name, found[name], value)]:
+        raise InputError(
+            f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "
+            "resume it, choose another folder, or pass --overwrite"
+        )
     return run
 
 

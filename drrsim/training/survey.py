@@ -16,7 +16,7 @@ from drrsim.errors import InputError
 from drrsim.geometry.views import ANGLES
 from drrsim.progress import Progress
 from drrsim.tracking.appearance import Appearance
-from drrsim.tracking.run import Reach
+from drrsim.tracking.run import Reach, pixel_at_isocenter_mm
 
 _SCENES, _AT_ONCE = 64, 8
 _LONGEST_SIDE_PX = 192
@@ -59,7 +59,7 @@ def survey(
 
     low_mm, high_mm = np.min(positions_mm, axis=0), np.max(positions_mm, axis=0)
     spare_mm = _SPARE_SHARE * (high_mm - low_mm) / 2
-    pixel_mm, zoom = float(imager.views().pixel_at_isocenter_mm().mean()), imager.shape / coarse
+    pixel_mm, zoom = pixel_at_isocenter_mm(imager), imager.shape / coarse
     warp_mm = max(map(abs, recipe.augmentation.shift)) * max(imager.shape) * pixel_mm
     margin_mm = max(recipe.pose.max_shift_mm + warp_mm, LEAST_SHIFT_MM) + _SPARE_MM
     pixels = np.argwhere(covered)
