@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from drrsim.cli.opening import expanded, named_phantom, open_patient
 from drrsim.errors import InputError
@@ -44,8 +44,8 @@ class Source:
         return patient.replace(isocenter=None) if self.center_on_target else patient
 
 
-def sources_of(paths: list[str], targets: list[str] | None, shared: Source) -> list[Source]:
-    """`shared` has the other options. A missing path is refused before any is read."""
+def sources_of(paths: list[str], targets: list[str] | None, **shared: Any) -> list[Source]:
+    """`shared` are the other fields of each. A missing path is refused before any is read."""
     from drrsim.io.paths import existing, names_image_file
 
     given, count = targets or [], len([existing(path) for path in paths if not named_phantom(path)])
@@ -57,9 +57,7 @@ def sources_of(paths: list[str], targets: list[str] | None, shared: Source) -> l
     if len(given) == 1 < count and names_image_file(given[0]):
         raise InputError("a mask file belongs to one patient, so give --target once for each PATIENT")
     each = cycle(given)
-    return [
-        replace(shared, path=path, target=None if named_phantom(path) else next(each, None)) for path in paths
-    ]
+    return [Source(path, None if named_phantom(path) else next(each, None), **shared) for path in paths]
 
 
 def remember(patients: "list[PatientRecord]", sources: list[Source]) -> None:
@@ -94,14 +92,12 @@ def recall(patients: "list[PatientRecord]", still: bool) -> list[Source]:
     return sources
 
 
-def test_source(
-    run: "Run", own: "PatientRecord | None", paths: list[str], targets: list[str] | None, shared: Source
-) -> Source:
+def test_source(run: "Run", own: "PatientRecord | None", named: list[Source]) -> Source:
     """The one patient that is named, or else `own`, or the one that the run left out or has learnt."""
     own = own or run.own_patient
-    if len(paths) == 1:
-        return sources_of(paths, targets, shared)[0]
-    if paths or own is None:
+    if len(named) == 1:
+        return named[0]
+    if named or own is None:
         raise InputError("name one PATIENT, who is not among those that trained the run")
     return recall([own], False)[0]
 

@@ -88,9 +88,9 @@ def evaluate(
         raise InputError(
             "write either: drrsim evaluate RUN [PATIENT...], or: drrsim evaluate CSV --reference CSV"
         )
-    choices = {"target": target, "series": series, "label": label, "position": position}
+    choices = {"series": series, "label": label, "position": position, "center_on_target": center_on_target}
     if not patients:
-        refuse_unused("needs the PATIENT too", **choices, center_on_target=center_on_target)
+        refuse_unused("needs the PATIENT too", target=target, **choices)
     if not trace:
         refuse_unused("is for a --trace", columns=columns, max_gap_s=max_gap_s)
     of_pairs = {"samples": samples, "energy_kev": energy_kev, "noise_scale": noise_scale}
@@ -110,13 +110,11 @@ def evaluate(
     from drrsim.tracking.run import Run
 
     run = Run.finished(subject)
-    is_forecast, is_still = (
-        forecast or trace or run.recipe.task == "forecasting",
-        run.recipe.motion.kind == "still",
-    )
+    is_forecast = forecast or trace or run.recipe.task == "forecasting"
+    is_still = run.recipe.motion.kind == "still" and not is_forecast
     usual = subject / ("forecasts.html" if is_forecast and run.reach else "report.html")
     page = report_path(opening.expanded(output or usual), replaces_reports)
-    shared = cohorts.Source("", None, series, label, position, center_on_target, is_still)
+    named = cohorts.sources_of(patients or [], target, **choices, still=is_still)
     if is_forecast:
         from drrsim.evaluation.forecasts import evaluate_forecasts
         from drrsim.io import read_trace
@@ -128,9 +126,7 @@ def evaluate(
         adapter, runs_on = read_adapter(subject), torch_device(device)
         findings = evaluate_forecasts(
             subject,
-            cohorts.test_source(
-                run, adapter[0].patient if adapter else None, patients or [], target, shared
-            )(),
+            cohorts.test_source(run, adapter[0].patient if adapter else None, named)(),
             backend_beside(runs_on, backend, threads),
             runs_on,
             before=opening.first_network(before),
@@ -146,13 +142,9 @@ def evaluate(
         from drrsim.evaluation.trial import evaluate_run
 
         refuse_unused("belongs to --forecast", **of_days)
-        tracker, known = (
-            opening.open_tracker(subject, before, device, threads),
-            [run.left_out] if run.left_out else run.patients,
-        )
         findings = evaluate_run(
-            tracker,
-            cohorts.sources_of(patients, target, shared) if patients else cohorts.recall(known, is_still),
+            opening.open_tracker(subject, before, device, threads),
+            named or cohorts.recall([run.left_out] if run.left_out else run.patients, is_still),
             samples=samples or 1000,
             sequences=sequences,
             sweep=sweep,

@@ -67,9 +67,9 @@ def finetune(
     started_s, folder = time.perf_counter(), opening.expanded(output)
     if (frames is None) != (labels is None) or (frames and (trace or second_day)):
         raise InputError("give --frames with --labels for your own shots, or neither for simulated ones")
+    choices = {"series": series, "label": label, "position": position, "center_on_target": center_on_target}
     if not patient:
-        choices = {"target": target, "series": series, "label": label, "position": position}
-        refuse_unused("needs the PATIENT too", **choices, center_on_target=center_on_target)
+        refuse_unused("needs the PATIENT too", target=target, **choices)
     if not frames:
         refuse_unused("is for --frames", fps=fps)
     if not trace:
@@ -80,19 +80,16 @@ def finetune(
     from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
     from drrsim.tracking.run import ADAPTER
     from drrsim.training import finetuning
-    from drrsim.training.folders import RUN_FILES
+    from drrsim.training.folders import refuse_taken
 
     base, trains_on = finetuning.base_run(run), torch_device(device)
     limit_torch(threads)
     if nearest_folder(folder).samefile(existing(run)) and folder.exists():
         raise InputError("the base run is left untouched, so the output must be another folder")
-    if not overwrite and (taken := [name for name in RUN_FILES if (folder / name).exists()]):
-        raise InputError(f"{folder / taken[0]} exists; pass --overwrite to replace it")
-    shared, source = cohorts.Source("", None, series, label, position, center_on_target), None
-    if patient or not frames:
-        source = cohorts.test_source(
-            base, None, [patient] if patient else [], [target] if target else [], shared
-        )
+    if not overwrite:
+        refuse_taken(folder)
+    named = cohorts.sources_of([patient], [target] if target else [], **choices) if patient else []
+    source = cohorts.test_source(base, None, named) if named or not frames else None
     if frames is not None and labels is not None:
         labelled = _recorded(base, existing(frames), labels, fps, source() if source else None)
     else:
@@ -180,14 +177,12 @@ def compare(
     if steps is not None and found.training is not None:
         found = found.changed(training={"steps": steps})
     page = evaluation.report_path(folder / "report.html", True)
-    sources = cohorts.sources_of(
-        patients, target, replace(cohorts.Source(""), center_on_target=center_on_target)
-    )
+    sources = cohorts.sources_of(patients, target, center_on_target=center_on_target)
     limit_torch(threads)
     renderer = backend_beside(trains_on, backend, threads)
     if second_day and len(second_day) != len(patients):
         raise InputError(f"give --second-day once for each of the {len(patients)} patients")
-    later = Cohort(cohorts.sources_of(second_day, None, cohorts.Source(""))) if second_day else None
+    later = Cohort(cohorts.sources_of(second_day, None)) if second_day else None
     traces = [read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()]
     figures = Comparison(
         found, Cohort(sources), folder, renderer, trains_on, with_progress, later, traces

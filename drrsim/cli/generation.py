@@ -1,14 +1,14 @@
 """`drrsim recipe` and `drrsim generate`."""
 
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from drrsim.cli import options
-from drrsim.cli.cohorts import Source, sources_of
+from drrsim.cli.cohorts import sources_of
 from drrsim.cli.display import print_json, printable, with_progress
 
 
@@ -61,8 +61,10 @@ def generate(
     from drrsim.data.ranks import find_rank
 
     found = data.Recipe.load(recipe)
-    shared = Source("", None, series, label, position, center_on_target, found.motion.kind == "still")
-    sources = sources_of(patients, target, replace(shared, structures=found.label.structures))
+    choices = {"series": series, "label": label, "position": position, "center_on_target": center_on_target}
+    sources = sources_of(
+        patients, target, **choices, still=found.motion.kind == "still", structures=found.label.structures
+    )
     rank, start_s = find_rank(), time.perf_counter()
     outcome = data.generate(
         found,

@@ -58,6 +58,13 @@ def parse_counts(option: str, text: str) -> list[int]:
     return [int(item) for item in items]
 
 
+def parse_count(option: str, text: str) -> int:
+    count, *others = parse_counts(option, text)
+    if others:
+        raise InputError(f"{option} takes one whole number, not {text!r}")
+    return count
+
+
 def parse_size(text: str) -> tuple[int, int]:
     sides = parse_counts("--size", text)
     if len(sides) > 2:

@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,7 +19,6 @@ Planning = Annotated[
     str | None,
     typer.Option(help="The planning scan: for the first frame's DRR, and for a run of other patients."),
 ]
-_OF_A_SEQUENCE = ("trajectory", "views", "animation", "contact_sheet")
 
 
 def track(
@@ -72,6 +71,7 @@ def track(
     """
     from drrsim.arguments import one_of
     from drrsim.io.films import is_simulated, read_film
+    from drrsim.io.output.folder import earlier_files
     from drrsim.io.output.staging import nearest_folder, staged_file
     from drrsim.io.paths import new_file
 
@@ -89,11 +89,10 @@ def track(
         parsing.refuse_unused(
             "is for recorded frames; name the sequence's folder of each tube", paint_out=paint_out
         )
-        opening.refuse_inputs(files, [file for name in _OF_A_SEQUENCE for file in source.glob(f"{name}.*")])
     given = {"cutoff_hz": cutoff_hz, "latency_ms": latency_ms, "predictor": predictor}
-    limits = {name: value for name, value in given.items() if value is not None} | dict.fromkeys(
-        ["cutoff_hz"] * (filtering == "none")
-    )
+    limits: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if filtering == "none":
+        limits["cutoff_hz"] = None
     planning = _planning(patient, target)
     tracker = opening.open_tracker(run, before, device, threads, patient=planning, **limits)
     if tracker.latency_ms is None:
@@ -104,6 +103,7 @@ def track(
     comparison, compared = None, table.with_suffix(".first.png")
     if is_sequence:
         feed = Feed.of_film(read_film(source, tracker.imager.tubes))
+        opening.refuse_inputs(files, earlier_files(source, feed.views, None, False))
     else:
         session = stated.session(frames, tracker.imager, tracker.setup, tracker.run)
         opening.refuse_inputs(files, stated.inputs(session))

@@ -88,17 +88,15 @@ def train(
     if degrade is not None:
         changes["degradation"] = degrade
         changes["augmentation"] = {"noise_probability": 0} if degrade.casefold() == "none" else {}
-    is_alone = str(after).casefold() == "none"
-    if found.training is not None and after:
-        changes["training"] = {"after": None}
-    left = None
-    if str(leave_out).casefold() == "none" and leave_out and found.training is not None:
-        changes["training"] = changes.get("training", {}) | {"leaves_out": False}
-    elif leave_out is not None:
-        left = int(parsing.parse_numbers("--leave-out", leave_out, 1, "0")[0])
+    is_alone, keeps_all = (text is not None and text.casefold() == "none" for text in (after, leave_out))
+    if found.training is not None:
+        changes["training"] = {"after": None} if after else {}
+        if keeps_all:
+            changes["training"]["leaves_out"] = False
+    left = None if leave_out is None or keeps_all else parsing.parse_count("--leave-out", leave_out)
     found = found.changed(**changes)
-    shared = cohorts.Source("", None, series, label, position, center_on_target, found.motion.kind == "still")
-    sources = cohorts.sources_of(patients, target, shared)
+    choices = {"series": series, "label": label, "position": position, "center_on_target": center_on_target}
+    sources = cohorts.sources_of(patients, target, **choices, still=found.motion.kind == "still")
     from drrsim import training
 
     with watching() as watcher:

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -28,8 +29,8 @@ def film(patient, tracker_run):
     """Simulates through the small tracker's imager."""
 
     def simulate(output, *options):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(opening, "open_imager", lambda *_: Run.read(tracker_run).imager)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(opening, "open_imager", lambda *_: Run.read(tracker_run).imager)
             arguments = [patient, "--duration", 2, "--degrade", "synctrax", "--shift", "3,2,-4", *options]
             assert main(["simulate", *map(str, arguments), "-o", str(output)]) == 0
         return output
@@ -110,6 +111,32 @@ def test_what_cannot_be_tracked_writes_nothing(run, tracker_run, sequence, film,
     errors = run("track", tracker_run, sequence, "-o", sequence / "trajectory.csv", "--overwrite")[2]
     assert "is an input" in errors
     assert "is not a run" in run("track", sequence, sequence, "-o", "t.csv")[2]
+
+
+@pytest.mark.parametrize("name", ["views", "animation", "contact_sheet", "degraded_tube1/0003"])
+def test_no_file_of_a_sequence_is_replaced(run, tracker_run, sequence, name):
+    folder = shutil.copytree(sequence, Path("copy"))
+    errors = run("track", tracker_run, folder, "-o", folder / f"{name}.csv", "--overwrite", *ONE_THREAD)[2]
+    assert "is an input" in errors
+
+
+def test_forecasts_follow_the_patients_own_motion_after_a_still_training(run, tracker_run):
+    folder = shutil.copytree(tracker_run, Path("run"))
+    trained = Run.read(folder)
+    still = trained.model_copy(update={"settings": trained.recipe.changed(motion="still").to_dict()})
+    (folder / "run.json").write_text(still.model_dump_json())
+    rod = drrsim.phantoms.dynamic(spacing_mm=4, diameter_mm=30)
+    drrsim.save(rod, "rod.drrsim")
+    with patch("drrsim.evaluation.forecasts.evaluate_forecasts", side_effect=drrsim.InputError) as evaluate:
+        run("evaluate", folder, "rod.drrsim", "--forecast", *ONE_THREAD)
+    assert evaluate.call_args.args[1].motion is not None
+
+
+@pytest.mark.parametrize("number", ["1.5", "-0.5", "0,1"])
+def test_a_patient_is_left_out_by_one_whole_number(run, number):
+    with patch("drrsim.training.train", side_effect=drrsim.InputError("it trains")):
+        errors = run("train", "tracker", "phantom:0", "phantom:1", "--leave-out", number, "-o", "run")[2]
+    assert "--leave-out takes" in errors
 
 
 def test_a_run_is_tested_beside_both_baselines(run, tracker_run, patient, monkeypatch, tmp_path):
