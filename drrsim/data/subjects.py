@@ -66,21 +66,27 @@ class Subject:
     def phase_count(self) -> int:
         return len(self.patient.phases)
 
+    def shown(self, phase: int) -> tuple[Patient, int]:
+        """That phase as the samples show it, and how many markers it has lost."""
+        return self._unmarked(self.patient.phase(phase) if self.phase_count > 1 else self.patient)
+
+    def _unmarked(self, patient: Patient) -> tuple[Patient, int]:
+        if self._recipe.markers != "remove" or patient.target is None:
+            return patient, 0
+        ct, count = without_markers(patient.ct, patient.target)
+        return patient.replace(ct=ct, phases=None) if count else patient, count
+
     def renderer(self, phase: int) -> Renderer:
         if phase not in self._renderers:
-            render, patient = self._recipe.render, self.patient
-            patient = patient.phase(phase) if self.phase_count > 1 else patient
-            if self._recipe.markers == "remove" and patient.target is not None:
-                ct, count = without_markers(patient.ct, patient.target)
-                if count:
-                    self._marker_counts[phase] = count
-                    patient = patient.replace(ct=ct, phases=None)
-                    warnings.warn(
-                        f"removed {count} marker{'s' * (count > 1)} near the target from the CT, so that no "
-                        "network follows them; the recipe's 'markers: keep' leaves them in",
-                        Notice,
-                        stacklevel=1,
-                    )
+            render, (patient, count) = self._recipe.render, self.shown(phase)
+            self._marker_counts[phase] = count
+            if count:
+                warnings.warn(
+                    f"removed {count} marker{'s' * (count > 1)} near the target from the CT, so that no "
+                    "network follows them; the recipe's 'markers: keep' leaves them in",
+                    Notice,
+                    stacklevel=1,
+                )
             if not self._recipe.has_labels:
                 patient = patient.replace(target=None)
             elif patient.target is None:
@@ -99,7 +105,7 @@ class Subject:
     def marker_count(self, phase: int = 0) -> int:
         """How many have been taken out of that phase."""
         self.renderer(phase)
-        return self._marker_counts.get(phase, 0)
+        return self._marker_counts[phase]
 
     @cached_property
     def breathing(self) -> Breathing:
@@ -143,7 +149,7 @@ class Subject:
     @cached_property
     def _target_hu(self) -> float:
         assert self.patient.target is not None
-        points_mm, ct = core_points_mm(self.patient.target), self.patient.ct
+        points_mm, ct = core_points_mm(self.patient.target), self._unmarked(self.patient)[0].ct
         voxels = np.rint(ct.to_index(points_mm)).astype(int)[:, ::-1].clip(0, np.subtract(ct.shape, 1))
         return float(ct.array[tuple(voxels.T)].mean())
 
