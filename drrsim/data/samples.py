@@ -14,12 +14,11 @@ from drrsim.data.augmentation import Augmenter, projected
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.draws import Draws, Numbers, Purpose, image_numbers
 from drrsim.data.recipes import Recipe
-from drrsim.data.scenes import Scene, Studio
+from drrsim.data.scenes import Scene, Studio, surround_of
 from drrsim.data.schedule import Origins, Schedule
 from drrsim.data.subjects import Subjects
 from drrsim.engine.backends import Array, Backend
 from drrsim.errors import InputError
-from drrsim.fluoro.flat_panel import Surround
 from drrsim.fluoro.imaging import Device
 from drrsim.fluoro.retouching import relit
 from drrsim.geometry.views import ANGLES
@@ -107,7 +106,11 @@ class Sampler:
         self.schedule = Schedule(recipe, len(stream.cohort), stream.draws)
         noise = recipe.degradation
         self._device = None if noise is None else noise.device(recipe.build_imager().views())
-        shown = {"clean": recipe.task == "restoration", "integral": gives_integrals, "surround": False}
+        shown = {
+            "clean": recipe.task == "restoration",
+            "integral": gives_integrals,
+            "surround": gives_integrals,
+        }
         self._hidden = {name for name, is_shown in shown.items() if not is_shown}
         keeps_integrals = gives_integrals or bool(self._device and self._device.reads_integrals)
         self._studio = Studio(recipe, stream.draws, backend, keeps_integrals)
@@ -150,10 +153,11 @@ class Sampler:
             name: self.backend.joined([images[run] for images, run in zip(arrays, runs, strict=True)])
             for name, arrays in sources.items()
         }
-        shape = (len(numbers), channels, *self._panel.shape)
         parts: dict[str, list[Array]] = {}
         for name, layer in augmenter.apply(self.backend, layers).items():
-            parts.setdefault(name.split()[0], []).append(layer.reshape(shape))
+            parts.setdefault(name.split()[0], []).append(
+                layer.reshape(len(numbers), channels, *layer.shape[-2:])
+            )
         return Samples(
             {name: self.backend.joined(own, axis=1) if own[1:] else own[0] for name, own in parts.items()},
             facts,
@@ -204,8 +208,9 @@ class Sampler:
             if device.reads_integrals:
                 integrals = backend.joined([scene.layers["integral"] for scene in own])
                 if recipe.crop_px is not None:
-                    coarse = backend.joined([scene.layers["surround"] for scene in own])
-                    surround = Surround(coarse, recipe.uncropped_shape, recipe.crop_px[:2])
+                    surround = surround_of(
+                        recipe, backend.joined([scene.layers["surround"] for scene in own])
+                    )
             leading = self._views_per_frame if is_sequence else None
             parts.append(
                 device.images(

@@ -14,6 +14,7 @@ from drrsim.data.recipes.variation import Breaths, Hybrid
 from drrsim.data.subjects import Subject
 from drrsim.engine.backends import Array, Backend
 from drrsim.engine.tone import toned
+from drrsim.fluoro.flat_panel import Surround
 from drrsim.fluoro.retouching import occlude
 from drrsim.geometry.views import ANGLES, Views
 
@@ -148,9 +149,7 @@ class Studio:
             layers["integral"] = integral
             if recipe.crop_px is not None:
                 # Scatter is too smooth to notice a deformation.
-                center_px = np.add(views.center_px, recipe.crop_px[1::-1]).tolist()
-                panels = replace(views, shape=recipe.uncropped_shape, center_px=(center_px[0], center_px[1]))
-                layers["surround"] = renderer.project(panels.resized(_SURROUND_PX))
+                layers["surround"] = renderer.project(whole_panels(recipe, views))
         return {"clean": clean, **layers}, target_mm
 
     def _facts(self, subject: Subject, views: Views) -> np.ndarray:
@@ -162,3 +161,14 @@ class Studio:
         facts["isocenter_mm"] = views.isocenter_mm(subject.setup)[::per_frame]
         facts["matrix"] = views.matrices(subject.setup).reshape(-1, per_frame, 3, 4)
         return facts
+
+
+def whole_panels(recipe: Recipe, views: Views) -> Views:
+    """The views that the recipe's crop was cut from, in the coarse pixels that scatter needs."""
+    column, row = np.add(views.center_px, recipe.crop_corner_px[::-1]).tolist()
+    return replace(views, shape=recipe.uncropped_shape, center_px=(column, row)).resized(_SURROUND_PX)
+
+
+def surround_of(recipe: Recipe, integrals: Array) -> Surround:
+    """`integrals` are those of `whole_panels`."""
+    return Surround(integrals, recipe.uncropped_shape, recipe.crop_corner_px)

@@ -14,6 +14,7 @@ from drrsim.data.draws import Draws, Numbers, Purpose
 from drrsim.data.recipes.profile import Profile
 from drrsim.data.recipes.variation import Scans
 from drrsim.data.samples import Sampler, Samples, Stream
+from drrsim.data.scenes import surround_of, whole_panels
 from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine import Renderer
 from drrsim.engine.backends import Backend, CpuBackend
@@ -49,6 +50,8 @@ class Case:
     inhale: float
     integrals: NDArray[np.float32] | None = None
     """What a flat panel makes its images of."""
+    surround: NDArray[np.float32] | None = None
+    """The same for the whole panel, if the images are a crop of it."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +128,9 @@ class Cases:
         images = case.images
         indices = number * len(images) + np.arange(len(images))
         if condition == "degraded" and (case.integrals is not None or not self._device.reads_integrals):
-            return self._device.images(
-                self._host, images, case.integrals, self._draws.key(Purpose.DEGRADATION), indices
-            )
+            surround = None if case.surround is None else surround_of(self.recipe, case.surround)
+            seed = self._draws.key(Purpose.DEGRADATION)
+            return self._device.images(self._host, images, case.integrals, seed, indices, surround)
         if condition in ("clean", "degraded"):
             return images
         noise_sd = np.full(len(images), float(condition.split()[1]) ** 0.5)
@@ -139,7 +142,7 @@ class Cases:
         """Versions of one patient's `cases` that hold no position."""
         with self.subjects.using(cases[0].place) as subject:
             whole, energy_kev = subject.renderer(0), self.recipe.render.energy_kev
-            still = subject.patient.phase(0) if subject.phase_count > 1 else subject.patient
+            still, _ = subject.shown(0)
             cleared = Renderer(remove_tumor(still), backend=self._backend, energy_kev=energy_kev)
         beyond_mm = (
             np.linalg.norm(np.subtract(self._reach.high_mm, self._reach.low_mm)) + self._reach.margin_mm
@@ -153,10 +156,14 @@ class Cases:
                 views = self._views(case.views.poses[0], shift_mm * direction)
                 frames = renderer.render(views)
                 images, integrals = map(self._backend.to_numpy, (frames.image, frames.line_integral))
-                yield name, replace(case, images=images, integrals=integrals)
+                surround = None
+                if case.surround is not None:
+                    surround = self._backend.to_numpy(renderer.project(whole_panels(self.recipe, views)))
+                yield name, replace(case, images=images, integrals=integrals, surround=surround)
             if len(case.images) > 1 and case.integrals is not None:
                 images, integrals = np.roll(case.images, 1, axis=0), np.roll(case.integrals, 1, axis=0)
-                yield "swapped", replace(case, images=images, integrals=integrals)
+                surround = None if case.surround is None else np.roll(case.surround, 1, axis=0)
+                yield "swapped", replace(case, images=images, integrals=integrals, surround=surround)
             yield "blank", replace(case, images=np.full_like(case.images, rng.integers(256)), integrals=None)
 
     def _places(self, numbers: Numbers) -> Numbers:
@@ -164,18 +171,20 @@ class Cases:
         return schedule.patients(schedule.origins(numbers).scene)
 
     def _cases(self, samples: Samples) -> Iterator[Case]:
-        layers = (self._backend.to_numpy(samples.layers[name]) for name in ("image", "label", "integral"))
-        for row, (image, label, integrals) in enumerate(zip(*layers, strict=True)):
+        layers = {name: self._backend.to_numpy(layer) for name, layer in samples.layers.items()}
+        for row in range(len(layers["image"])):
+            own = {name: layer[row] for name, layer in layers.items()}
             facts = {name: values[row] for name, values in samples.facts.items()}
             yield Case(
                 int(facts["index"]),
                 self._cohort.numbers.index(facts["patient"]),
-                image,
-                label,
+                own["image"],
+                own["label"],
                 self._views(facts),
                 facts["position_mm"].astype(float),
                 float(facts["inhale"]),
-                integrals,
+                own["integral"],
+                own.get("surround"),
             )
 
     def _views(self, angles: Any, shift_mm: Any = (0, 0, 0)) -> Views:

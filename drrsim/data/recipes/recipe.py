@@ -142,6 +142,11 @@ class Recipe(Section):
         return imager if self.crop_px is None else imager.cropped(*self.crop_px[:2], self.crop_px[2:])
 
     @property
+    def crop_corner_px(self) -> tuple[int, int]:
+        """Its row and column."""
+        return (0, 0) if self.crop_px is None else self.crop_px[:2]
+
+    @property
     def uncropped_shape(self) -> tuple[int, int]:
         return self.size_px or self.imager.build().shape
 
