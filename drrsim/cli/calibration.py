@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from drrsim.cli import opening, options, parsing
+from drrsim.cli import options, parsing
 from drrsim.cli.display import print_json, printable, with_progress
 from drrsim.errors import InputError
 
@@ -65,13 +65,13 @@ def calibrate(
     from drrsim.fluoro import calibration
     from drrsim.io import read_frames
     from drrsim.io.output.staging import staged_file
-    from drrsim.io.paths import new_file
+    from drrsim.io.paths import new_file, refuse_inputs
     from drrsim.recorded.conversion import Converter
 
     started_s, path = time.perf_counter(), new_file(output, SUFFIXES, overwrite)
     files = [path, *(new_file(path.with_suffix(suffix), (suffix,), overwrite) for suffix in (".png", ".npz"))]
     model, recording = model and one_of("model", model, _MODELS), read_frames(frames)
-    opening.refuse_inputs(files, [entry.path for entry in recording.entries])
+    refuse_inputs(files, [entry.path for entry in recording.entries])
     is_linear = model == "flat-panel" if recording.is_linear is None else recording.is_linear
     stored = {"polarity": polarity, "response": response or ("linear" if is_linear else "logarithmic")}
     turns = {"transpose": transpose, "flip_horizontal": flip_horizontal, "flip_vertical": flip_vertical}

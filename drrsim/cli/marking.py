@@ -52,7 +52,7 @@ def marker(
     from drrsim.geometry import PATIENT_POSITIONS, Setup
     from drrsim.io import read_frames
     from drrsim.io.output.staging import staged_file
-    from drrsim.io.paths import new_file
+    from drrsim.io.paths import new_file, refuse_inputs
     from drrsim.io.trajectories import Positions, depth_columns, pixel_columns, write_track
     from drrsim.recorded import follow_marker
 
@@ -79,7 +79,7 @@ def marker(
     session = stated.session(
         recordings, panel, Setup(np.zeros(3) if center_mm is None else center_mm, lying), trained
     )
-    opening.refuse_inputs(files, stated.inputs(session))
+    refuse_inputs(files, stated.inputs(session))
 
     track = follow_marker(session, pixels, diameter_mm, with_progress)
     others = pixel_columns(

@@ -75,14 +75,11 @@ def one_target(targets: list[str] | None) -> str | None:
 
 
 def inputs(*names: str | None) -> list[Path]:
-    """The files that output must not replace. A structure's may end in its label."""
-    return [expanded(re.sub(r":\d+$", "", name)) for name in names if name]
+    """What output must not replace. A structure's name may end in its label."""
+    from drrsim.io.image_scans import files_of_phases
 
-
-def refuse_inputs(outputs: list[Path], inputs: list[Path]) -> None:
-    for output in filter(Path.exists, outputs):
-        if any(output.samefile(source) for source in inputs if source.name == output.name):
-            raise InputError(f"{output} is an input, so it cannot be the output too")
+    paths = [expanded(re.sub(r":\d+$", "", name)) for name in names if name]
+    return paths + [file for path in paths if path.is_dir() for file in files_of_phases(path)]
 
 
 def identity_source(patient: str, is_wanted: bool) -> Path | None:

@@ -73,7 +73,7 @@ def track(
     from drrsim.io.films import is_simulated, read_film
     from drrsim.io.output.folder import earlier_files
     from drrsim.io.output.staging import nearest_folder, staged_file
-    from drrsim.io.paths import new_file
+    from drrsim.io.paths import new_file, refuse_inputs
 
     started_s, filtering = time.perf_counter(), one_of("filter", filtering, ("zero-phase", "causal", "none"))
     table, source = new_file(output, (".csv", ".CSV"), overwrite), opening.expanded(frames[0])
@@ -103,10 +103,10 @@ def track(
     comparison, compared = None, table.with_suffix(".first.png")
     if is_sequence:
         feed = Feed.of_film(read_film(source, tracker.imager.tubes))
-        opening.refuse_inputs(files, earlier_files(source, feed.views, None, False))
+        refuse_inputs(files, earlier_files(source, feed.views, None, False))
     else:
         session = stated.session(frames, tracker.imager, tracker.setup, tracker.run)
-        opening.refuse_inputs(files, stated.inputs(session))
+        refuse_inputs(files, stated.inputs(session))
         feed = Feed.of_session(session, paint_out)
         if check:
             comparison = first_frame.checked(tracker, session, planning, compared, overwrite)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -53,6 +53,19 @@ def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool) -> Path
     if found.exists() and not overwrite:
         raise InputError(f"{found} exists; give overwrite=True (--overwrite) to replace it")
     return found
+
+
+def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuses to replace an input, under any of its names."""
+    if replaced := {_file_id(path) for path in outputs if path.exists()}:
+        for source in inputs:
+            if source.exists() and _file_id(source) in replaced:
+                raise InputError(f"{source} is an input, so it cannot be the output too")
+
+
+def _file_id(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 @contextmanager

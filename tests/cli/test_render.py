@@ -1,6 +1,7 @@
 import itertools
 import json
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +233,15 @@ def test_nifti_cut_short_by_the_disk_is_an_error(run, files, name):
 def test_the_input_is_never_the_output(run, files):
     for source in (files[0], files[2]):
         assert "is an input" in run("render", *files, "-o", source, "--overwrite")[2]
+
+
+def test_a_phase_in_the_input_folder_is_never_the_output(run, files):
+    Path("phases").mkdir()
+    phases = [
+        shutil.copy(files[0], f"phases/{percent}{''.join(Path(files[0]).suffixes)}") for percent in (0, 50)
+    ]
+    assert "is an input" in run("render", "phases", "-o", phases[1], "--overwrite")[2]
+    assert run("render", "phases", "--size", 16, "-o", "phases/views.npz")[0] == 0
 
 
 def test_degradation_keeps_the_imagers_field_and_empty_labels_are_counted(run, files):

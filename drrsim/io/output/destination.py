@@ -21,7 +21,7 @@ from drrsim.io.output.staging import (
     staged_file,
     staged_folder,
 )
-from drrsim.io.paths import writing
+from drrsim.io.paths import refuse_inputs, writing
 
 
 class Destination:
@@ -69,10 +69,7 @@ class Destination:
         if self.files == "dicom":
             refuse_foreign_dicom(self._stale)
         self._stale = [file for file in self._stale if not is_foreign_dicom(file)]
-        stale = {*map(_file_id, self._stale)}
-        for source in inputs:
-            if source.is_file() and _file_id(source) in stale:
-                raise InputError(f"{source} is an input, so it cannot be the output too")
+        refuse_inputs(self._stale, inputs)
         if self._stale and not overwrite:
             raise InputError(f"{self._stale[0]} exists; pass --overwrite to replace the earlier output")
 
@@ -97,8 +94,3 @@ class Destination:
                     [batch] = batches
                     image, layer = batch.layer(self._layer)[0], self._layer or batch.picture_layer
                     RtImageWriter(patient, self._identity).write(draft, image, self.views, layer)
-
-
-def _file_id(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino

@@ -8,7 +8,7 @@ from drrsim.anatomy import Patient
 from drrsim.errors import InputError
 from drrsim.io import save
 from drrsim.io.output.staging import nearest_folder, staged_folder
-from drrsim.io.paths import writing
+from drrsim.io.paths import refuse_inputs, writing
 from drrsim.io.saved import NAME_IN_FOLDER, SUFFIX
 
 REPORT_NAME = "report.html"
@@ -24,12 +24,8 @@ class MotionFolder:
             pass
         self.path = path
         self._stale = [file for file in (path / NAME_IN_FOLDER, path / REPORT_NAME) if file.exists()]
-        for source in inputs:
-            # A folder that holds a saved patient loads as that patient, which would hide the scans in it.
-            if source.exists() and any(
-                place.exists() and place.samefile(source) for place in (path, *self._stale)
-            ):
-                raise InputError(f"{source} is an input, so the output needs another folder")
+        # A folder that holds a saved patient loads as that patient, which would hide the scans in it.
+        refuse_inputs([path, *self._stale], inputs)
         for file in self._stale:
             if file.is_dir():
                 raise InputError(f"{file} is a folder, and is in the way")
