@@ -11,6 +11,8 @@ from drrsim.errors import InputError
 
 Floats = NDArray[np.float64]
 
+MAX_SEED = 2**64 - 1
+
 
 def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
     """A float64 copy of `value`, which must be finite and, if given, of `shape`."""
@@ -32,6 +34,14 @@ def positive(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) 
     if (array <= 0).any():
         raise InputError(f"{name} must be above zero, not {array.tolist()}")
     return array
+
+
+def within(name: str, value: float, least: float, most: float) -> float:
+    """One number from `least` to `most`."""
+    number = float(finite(name, value, ()))
+    if not least <= number <= most:
+        raise InputError(f"{name} must be from {least:,.10g} to {most:,.10g}, not {number:g}")
+    return number
 
 
 def whole(name: str, value: Any, least: int, most: int) -> int:

@@ -100,7 +100,9 @@ def evaluate(
         from drrsim.evaluation.findings import compare
         from drrsim.io.trajectories import read_positions
 
-        refuse_unused("is for a run, not for a CSV", **of_pairs, **of_days, degrade=degrade, before=before)
+        refuse_unused(
+            "is for a run, not for a CSV", **of_pairs, **of_days, degrade=degrade, before=before, seed=seed
+        )
         usual = subject.with_suffix(".forecasts.html" if forecast else ".html")
         page = report_path(opening.expanded(output or usual), replaces_reports)
         conclude(

@@ -9,7 +9,7 @@ import numpy as np
 
 import drrsim
 from drrsim.anatomy import Patient, Volume
-from drrsim.arguments import one_of, whole
+from drrsim.arguments import MAX_SEED, one_of, whole
 from drrsim.cli.aiming import Aim
 from drrsim.cli.display import with_progress
 from drrsim.engine import Renderer
@@ -20,7 +20,6 @@ from drrsim.engine.target import LabelOptions
 from drrsim.engine.tone import toned
 from drrsim.errors import InputError
 from drrsim.fluoro import Degradation, FlatPanel
-from drrsim.fluoro.batches import MAX_SEED
 from drrsim.fluoro.colour import colourise
 from drrsim.fluoro.degradation import PRESETS
 from drrsim.fluoro.flat_panel import OPEN_BEAM_SHARE

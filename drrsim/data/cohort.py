@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from drrsim.anatomy import Patient
-from drrsim.arguments import finite, whole
+from drrsim.arguments import MAX_SEED, finite, whole
 from drrsim.data.draws import SPLITS
 from drrsim.errors import InputError
-from drrsim.fluoro.batches import MAX_SEED
 from drrsim.io import load
 from drrsim.io.paths import PathName, existing
 

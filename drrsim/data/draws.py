@@ -5,8 +5,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import Floats, one_of, whole
-from drrsim.fluoro.batches import MAX_SEED
+from drrsim.arguments import MAX_SEED, Floats, one_of, whole
 
 Numbers = NDArray[np.int64]
 

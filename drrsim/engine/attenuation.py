@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.patient import AIR_HU
-from drrsim.arguments import finite
-from drrsim.errors import InputError
+from drrsim.arguments import within
 
 # About the mean energy of a 100 kVp imaging beam.
 DEFAULT_ENERGY_KEV = 50.0
@@ -26,9 +25,7 @@ class Attenuation:
     """Linear in HU from air to water. Above that, a voxel is a mixture of water and cortical bone."""
 
     def __init__(self, energy_kev: float = DEFAULT_ENERGY_KEV) -> None:
-        energy = float(finite("energy_kev", energy_kev, ()))
-        if not _ENERGIES_KEV[0] <= energy <= _ENERGIES_KEV[-1]:
-            raise InputError(f"energy_kev must be from 30 to 150, not {energy:g}")
+        energy = within("energy_kev", energy_kev, _ENERGIES_KEV[0], _ENERGIES_KEV[-1])
         self.water_per_mm = _at_energy(_WATER_PER_MM, energy)
         self.per_mm_per_count = self.water_per_mm / WATER_COUNTS
         self.bone_slope = _bone_excess(energy) / _bone_excess(_SCAN_ENERGY_KEV)

@@ -44,6 +44,10 @@ class CutEnds:
 def _body(slice_hu: NDArray[np.number]) -> NDArray[np.bool_]:
     """Tissue, and what it encloses on all four sides, such as lung."""
     tissue = slice_hu > _TISSUE_HU
-    sides = [np.logical_or.accumulate(tissue, axis) for axis in (0, 1)]
-    sides += [np.flip(np.logical_or.accumulate(np.flip(tissue, axis), axis), axis) for axis in (0, 1)]
-    return np.logical_and.reduce(sides)
+    return between(tissue, 0) & between(tissue, 1)
+
+
+def between(mask: NDArray[np.bool_], axis: int) -> NDArray[np.bool_]:
+    """Everything from the first to the last voxel of `mask`, along each line of `axis`."""
+    backwards = np.flip(np.logical_or.accumulate(np.flip(mask, axis), axis), axis)
+    return np.logical_or.accumulate(mask, axis) & backwards

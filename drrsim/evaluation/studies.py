@@ -158,7 +158,8 @@ class Comparison:
         return folder
 
     def _error_mm(self, run: Path, shots: int, patient: Patient, later: Patient | None, day: Day) -> float:
-        kept = run / f"error-{_key(shots, [trace.position_mm.tolist() for trace in self.traces])}.json"
+        breaths = [(trace.time_s.tolist(), trace.position_mm.tolist()) for trace in self.traces]
+        kept = run / f"error-{_key(shots, breaths)}.json"
         if kept.exists():
             return float(json.loads(kept.read_bytes()))
         days: dict[str, Any] = {"second_scan": later, "seed": day.seed}

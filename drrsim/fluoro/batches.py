@@ -3,13 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from drrsim.arguments import whole
+from drrsim.arguments import MAX_SEED, whole
 from drrsim.engine.backends import Array
 from drrsim.engine.backends.arrays import dtype_name
 from drrsim.errors import InputError
 from drrsim.geometry.views import image_shape
-
-MAX_SEED = 2**64 - 1
 
 
 def batch_shape(images: Array, name: str, dtype: str) -> tuple[int, int, int]:

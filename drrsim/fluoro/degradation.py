@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim import _native
-from drrsim.arguments import Floats, finite, one_of, positive, whole
+from drrsim.arguments import MAX_SEED, Floats, finite, one_of, positive, whole
 from drrsim.engine.backends import Array, Backend
 from drrsim.engine.backends.arrays import apply_where_stored
 from drrsim.errors import InputError
 from drrsim.fluoro import synctrax
-from drrsim.fluoro.batches import MAX_SEED, batch_shape, noise_indices
+from drrsim.fluoro.batches import batch_shape, noise_indices
 from drrsim.fluoro.flat_panel import FlatPanel
 from drrsim.fluoro.gaussian import checked_weights
 from drrsim.geometry import Imager, Views

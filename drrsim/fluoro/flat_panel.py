@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim import _native
-from drrsim.arguments import finite, positive, whole
+from drrsim.arguments import MAX_SEED, positive, whole, within
 from drrsim.engine.backends import Array, Backend
 from drrsim.engine.backends.arrays import apply_where_stored
 from drrsim.errors import InputError
-from drrsim.fluoro.batches import MAX_SEED, batch_shape, noise_indices
+from drrsim.fluoro.batches import batch_shape, noise_indices
 from drrsim.fluoro.gaussian import checked_weights
 from drrsim.geometry import Imager, Views
 
@@ -54,8 +54,7 @@ class FlatPanel:
 
     def __post_init__(self) -> None:
         for name, most in (("hardening", 1), ("scatter", 1), ("electronic_sd", 1e9)):
-            if not 0 <= finite(name, getattr(self, name), ()) <= most:
-                raise InputError(f"{name} must be from 0 to {most:g}, not {getattr(self, name)}")
+            within(name, getattr(self, name), 0, most)
         positive("scatter_sigma_mm", self.scatter_sigma_mm, ())
         positive("dose_ugy", self.dose_ugy, ())
         pixel_mm = positive("pixel_mm", self.pixel_mm)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient
-from drrsim.arguments import Floats, finite
+from drrsim.arguments import Floats, finite, within
 from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, Shrinkage
 from drrsim.errors import InputError
@@ -137,9 +137,7 @@ class Breathing:
 
 
 def _beats_mm(time_s: Floats, heartbeat_mm: float, rate_bpm: float) -> Floats:
-    if not 0 <= finite("heartbeat_mm", heartbeat_mm, ()) <= 10:
-        raise InputError(f"heartbeat_mm must be from 0 to 10, not {heartbeat_mm}")
-    if not 20 <= finite("heart_rate_bpm", rate_bpm, ()) <= 250:
-        raise InputError(f"heart_rate_bpm must be from 20 to 250, not {rate_bpm}")
+    heartbeat_mm = within("heartbeat_mm", heartbeat_mm, 0, 10)
+    rate_bpm = within("heart_rate_bpm", rate_bpm, 20, 250)
     # Systole takes about a third of a beat.
     return heartbeat_mm * np.sin(np.pi * time_s * rate_bpm / 60) ** 4

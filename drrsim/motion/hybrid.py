@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from drrsim import _native
 from drrsim.anatomy import Volume
-from drrsim.arguments import Floats, finite, whole
+from drrsim.arguments import MAX_SEED, Floats, finite, whole, within
 from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, FieldBasis, Spline
 from drrsim.errors import InputError
@@ -50,12 +50,11 @@ class HybridDraws:
         smoothing_mm: float,
         weights: ArrayLike | None,
     ) -> Deformation:
-        key = [whole(name, value, 0, 2**64 - 1) for name, value in (("seed", seed), ("index", index))]
+        key = [whole(name, value, 0, MAX_SEED) for name, value in (("seed", seed), ("index", index))]
         finite("points", points, (2,))
         fewest = whole("the fewest points", points[0], 4, _native.MAX_CONTROL_POINTS)
         most = whole("the most points", points[1], fewest, _native.MAX_CONTROL_POINTS)
-        if not 0 <= finite("max_shift_mm", max_shift_mm, ()) <= _MAX_SHIFT_MM:
-            raise InputError(f"max_shift_mm must be from 0 to {_MAX_SHIFT_MM}, not {max_shift_mm}")
+        max_shift_mm = within("max_shift_mm", max_shift_mm, 0, _MAX_SHIFT_MM)
         if finite("smoothing_mm", smoothing_mm, ()) < 0:
             raise InputError(f"smoothing_mm must not be negative, but is {smoothing_mm}")
         if weights is not None and np.abs(finite("weights", weights, (2,)) - 0.5).max() > 0.5:

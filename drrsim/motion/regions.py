@@ -1,7 +1,6 @@
 """The body and the lungs of a CT, and the grid on which its motion is stored."""
 
 from functools import cached_property
-from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Volume
 from drrsim.anatomy.resampling import reduced
 from drrsim.arguments import positive
+from drrsim.engine.cut_ends import between
 from drrsim.errors import InputError
 
 Mask = NDArray[np.bool_]
@@ -73,7 +73,7 @@ class Regions:
     def grid(self, spacing_mm: float = 6.0) -> Volume:
         step_mm = float(positive("spacing_mm", spacing_mm, ()))
         box = self.body.cropped() if self.body.array.any() else self.body
-        corners = box.to_lps([*product(*((-0.5, side - 0.5) for side in box.shape[::-1]))])
+        corners = box.corners_mm(0.5)
         low, high = corners.min(axis=0), corners.max(axis=0)
         # The scan ends where the body does, so nothing lies beyond it along z.
         cells = np.ceil((high - low + (2 * _GRID_MARGIN_MM, 2 * _GRID_MARGIN_MM, 0)) / step_mm - 1e-6)
@@ -103,12 +103,6 @@ class Regions:
             is_couch = (widths > narrowest + _COUCH_OVERHANG_MM) & (narrowest < 0.8 * widths[0])
             is_kept[outwards] = ~np.logical_or.accumulate(is_couch)
         return is_kept
-
-
-def between(mask: Mask, axis: int) -> Mask:
-    """Everything from the first to the last voxel of `mask`, along each line of `axis`."""
-    backwards = np.flip(np.logical_or.accumulate(np.flip(mask, axis), axis), axis)
-    return np.logical_or.accumulate(mask, axis) & backwards
 
 
 def _largest_part(mask: Mask) -> Mask:

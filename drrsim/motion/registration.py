@@ -14,7 +14,6 @@ from drrsim.motion.regions import Regions, model_grid
 from drrsim.motion.warping import (
     NO_MOTION,
     composed,
-    corners_mm,
     empty_grid,
     nodes_mm,
     unfolded,
@@ -78,8 +77,8 @@ class Registration:
     def field_of(self, fixed: Volume, start: Volume | None = None) -> Volume:
         field, pyramid = start or zero_field(self._grid), self._pyramid(fixed)
         regions = Regions(fixed)
-        body = corners_mm(self._grid)
-        lungs = corners_mm(regions.lungs.cropped()) if regions.lungs.array.any() else body
+        body = self._grid.corners_mm()
+        lungs = regions.lungs.cropped().corners_mm() if regions.lungs.array.any() else body
         low, high = lungs.min(axis=0) - _LUNG_MARGIN_MM, lungs.max(axis=0) + _LUNG_MARGIN_MM
         nodes = nodes_mm(field)
         depths = np.minimum(nodes - low, high - nodes) / _LUNG_MARGIN_MM

@@ -25,9 +25,9 @@ def refitted(patient: Patient, old_target: Volume | None) -> Patient:
     return patient.replace(motion=single_ct_model(patient, amplitude_mm))
 
 
-def _freed_for(target: Volume, motion: MotionModel | None) -> MotionModel | None:
+def _freed_for(target: Volume, motion: MotionModel) -> MotionModel:
     """The model, less a stored mobility that would hold part of the new target back."""
-    if motion is None or motion.mobility is None:
+    if motion.mobility is None:
         return motion
     box = target.cropped()
     if resampled(motion.mobility, box, outside=0).array[box.array > 0].min() > 0.999:

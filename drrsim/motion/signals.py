@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drrsim.arguments import Floats, finite, one_of, whole
+from drrsim.arguments import MAX_SEED, Floats, finite, one_of, whole, within
 from drrsim.errors import InputError
 from drrsim.motion.timeline import Signal, checked_amplitude_mm, sample_times_s
 
@@ -60,7 +60,7 @@ def irregular(
     """
     regularity = _KINDS[one_of("kind of breathing", kind, _KINDS)]
     amplitude_mm, period_s, time_s = _checked(amplitude_mm, period_s, duration_s, rate_hz)
-    noise_rng, *rngs = np.random.default_rng(whole("seed", seed, 0, 2**64 - 1)).spawn(3)
+    noise_rng, *rngs = np.random.default_rng(whole("seed", seed, 0, MAX_SEED)).spawn(3)
     starts_s, periods_s, depths = np.array(list(_breaths(regularity, period_s, time_s[-1], *rngs))).T
     position = _position(time_s, starts_s, periods_s, depths)
     if noise:
@@ -98,10 +98,7 @@ def by_name(
 def _checked(
     amplitude_mm: float, period_s: float, duration_s: float, rate_hz: float
 ) -> tuple[float, float, Floats]:
-    period_s = float(finite("period_s", period_s, ()))
-    shortest_s, longest_s = PERIOD_LIMITS_S
-    if not shortest_s <= period_s <= longest_s:
-        raise InputError(f"period_s must be from {shortest_s} to {longest_s} s, not {period_s:g}")
+    period_s = within("period_s", period_s, *PERIOD_LIMITS_S)
     if finite("duration_s", duration_s, ()) > MAX_DURATION_S:
         raise InputError(f"duration_s must be at most {MAX_DURATION_S:,}, not {duration_s}")
     return checked_amplitude_mm(amplitude_mm), period_s, sample_times_s(duration_s, rate_hz)

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from drrsim.arguments import Floats, finite, positive
+from drrsim.arguments import Floats, finite, positive, within
 from drrsim.errors import InputError
 from drrsim.motion.turns import find_turns_s, usual_range
 
@@ -123,10 +123,7 @@ def sample_times_s(duration_s: float, rate_hz: float) -> Floats:
 
 
 def checked_amplitude_mm(amplitude_mm: float) -> float:
-    amplitude_mm = float(finite("amplitude_mm", amplitude_mm, ()))
-    if not 0 <= amplitude_mm <= MAX_POSITION_MM:
-        raise InputError(f"amplitude_mm must be from 0 to {MAX_POSITION_MM:,}, not {amplitude_mm:g}")
-    return amplitude_mm
+    return within("amplitude_mm", amplitude_mm, 0, MAX_POSITION_MM)
 
 
 def _check_rising(name: str, times_s: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """Warping, composing and inverting on the host, for the work that is done once for a patient."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,6 @@ _SMALLEST_BOX_NODES = 4
 def empty_grid(size: Any, spacing: Any, origin: Any, direction: Any = None) -> Volume:
     """A grid of `size` (x, y, z) that takes no memory."""
     return Volume(np.broadcast_to(np.float32(0), tuple(size)[::-1]), spacing, origin, direction)
-
-
-def corners_mm(grid: Volume) -> Floats:
-    return grid.to_lps([*product(*((0, side - 1) for side in grid.shape[::-1]))])
 
 
 def nodes_mm(grid: Volume) -> Floats:

@@ -3,20 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.arguments import Floats, finite, whole
+from drrsim.arguments import MAX_SEED, Floats, finite, whole, within
 from drrsim.errors import InputError
 from drrsim.phantoms.mass import DIAMETER_LIMITS_MM
 
 
 def generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(whole("seed", seed, 0, 2**64 - 1))
-
-
-def within(name: str, value: float, least: float, most: float) -> float:
-    number = float(finite(name, value, ()))
-    if not least <= number <= most:
-        raise InputError(f"{name} must be from {least:g} to {most:g}, not {number:g}")
-    return number
+    return np.random.default_rng(whole("seed", seed, 0, MAX_SEED))
 
 
 def spacing_mm(value: ArrayLike) -> Floats:

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
-from drrsim.arguments import Floats, whole
+from drrsim.arguments import Floats, whole, within
 from drrsim.errors import InputError
 from drrsim.motion.regions import lung_mask
 from drrsim.phantoms import checks
@@ -96,8 +96,8 @@ def insert_markers(
     A ball keeps its sum of HU and its centroid, even where it is smaller than a voxel. No voxel can hold
     gold's `hu`, so the ball blooms, as it does in a real scan.
     """
-    radius_mm = checks.within("diameter_mm", diameter_mm, 0.3, 5) / 2
-    hu, ct = checks.within("hu", hu, 0, 2 * _GOLD_HU), editable_ct(patient)
+    radius_mm = within("diameter_mm", diameter_mm, 0.3, 5) / 2
+    hu, ct = within("hu", hu, 0, 2 * _GOLD_HU), editable_ct(patient)
     if points_mm is None:
         points_mm = marker_points_mm(patient, 3 if count is None else count, seed)
     elif count is not None:
@@ -118,7 +118,7 @@ def insert_markers(
 
 def dilate_marker(patient: Patient, point_mm: ArrayLike, radius_mm: float = 5.0, hu: float = 3000) -> Patient:
     """A new patient with a ball of `hu` about `point_mm`, to tell that marker from the rest."""
-    radius_mm, hu = checks.within("radius_mm", radius_mm, 1, 30), checks.within("hu", hu, 0, _MAX_VOXEL_HU)
+    radius_mm, hu = within("radius_mm", radius_mm, 1, 30), within("hu", hu, 0, _MAX_VOXEL_HU)
     ct = editable_ct(patient)
     ball = ellipsoid(scanned_points("point_mm", point_mm, ct, (3,)), [radius_mm] * 3)
     blend(ct, *coverage(ball, ct), hu)

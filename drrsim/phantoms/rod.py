@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU, MAX_PHASES
-from drrsim.arguments import Floats, whole
+from drrsim.arguments import Floats, whole, within
 from drrsim.errors import InputError
 from drrsim.motion import MotionModel
 from drrsim.phantoms import checks
@@ -41,7 +41,7 @@ def dynamic(
     """
     rng, spacing = checks.generator(seed), checks.spacing_mm(spacing_mm)
     diameter_mm = checks.diameter_mm("diameter_mm", diameter_mm, rng.uniform(*USUAL_DIAMETERS_MM), spacing)
-    amplitude_mm = checks.within("amplitude_mm", amplitude_mm, 1, 50)
+    amplitude_mm = within("amplitude_mm", amplitude_mm, 1, 50)
     phase_count = whole("phase_count", phase_count, 2, MAX_PHASES)
     if phases not in (True, False):
         raise InputError(f"phases must be True or False, not {phases!r}; their number is phase_count")

@@ -6,8 +6,7 @@ import numpy as np
 
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.volume import check_size
-from drrsim.arguments import Floats
-from drrsim.phantoms import checks
+from drrsim.arguments import Floats, within
 from drrsim.phantoms.editing import check_patient
 from drrsim.phantoms.shapes import Field
 
@@ -23,7 +22,7 @@ _MARGIN_PX = 3
 def interpolate_slices(patient: Patient, step_mm: float = 1.0) -> Patient:
     """A new patient whose CT, phases and masks have slices `step_mm` apart. Thinner ones stay as they are."""
     check_patient(patient)
-    step_mm = checks.within("step_mm", step_mm, 0.25, 10)
+    step_mm = within("step_mm", step_mm, 0.25, 10)
 
     def scan(volume: Volume) -> Volume:
         return _thinned(volume, step_mm, np.result_type(volume.array, np.int16), _fill_linearly)

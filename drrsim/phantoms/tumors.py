@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from drrsim.anatomy import Patient
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
-from drrsim.arguments import Floats
+from drrsim.arguments import Floats, within
 from drrsim.errors import InputError
 from drrsim.motion.regions import lung_mask
 from drrsim.motion.retargeting import refitted
@@ -59,10 +59,8 @@ def insert_tumor(
 
     shape_rng, place_rng, noise_rng = checks.generator(seed).spawn(3)
     drawn_mm = shape_rng.uniform(*USUAL_DIAMETERS_MM)
-    diameter_mm = checks.within(
-        "diameter_mm", drawn_mm if diameter_mm is None else diameter_mm, *DIAMETER_LIMITS_MM
-    )
-    hu = checks.within("hu", hu, AIR_HU, 1000)
+    diameter_mm = within("diameter_mm", drawn_mm if diameter_mm is None else diameter_mm, *DIAMETER_LIMITS_MM)
+    hu = within("hu", hu, AIR_HU, 1000)
     ct, mass = editable_ct(patient), Mass(diameter_mm, shape_rng)
     if center_mm is None:
         place_mm = _place_in_lung_mm(patient, mass, diameter_mm, place_rng)
@@ -95,7 +93,7 @@ def remove_tumor(patient: Patient, *, hu: float = -800) -> Patient:
     box = box_around(ct, corners_mm.min(axis=0), corners_mm.max(axis=0))
     shares = resampled(mask, ct.part(box), 0).array
     # A voxel on the edge holds its share of the tumour, and all of that must go.
-    blend(ct, box, np.minimum(2 * shares, 1), checks.within("hu", hu, AIR_HU, 1000))
+    blend(ct, box, np.minimum(2 * shares, 1), within("hu", hu, AIR_HU, 1000))
     return edited(patient, ct, target=None)
 
 

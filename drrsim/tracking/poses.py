@@ -17,7 +17,7 @@ def nominal_views(run: Run) -> Views:
     angles_deg = []
     for name in ANGLES:
         angles = getattr(run.recipe.pose, name)
-        trained_deg = np.arange(*angles) if isinstance(angles, Steps) else [np.mean(angles)]
+        trained_deg = angles.angles_deg if isinstance(angles, Steps) else [np.mean(angles)]
         angles_deg.append(0 if _covers(angles, 0) else trained_deg[len(trained_deg) // 2])
     return run.imager.views(*angles_deg)
 
@@ -69,7 +69,7 @@ def _is_same(views: Views, own: Views) -> bool:
 def _covers(angles: tuple[float, ...], angle_deg: float) -> bool:
     if isinstance(angles, Steps):
         # Fine steps cover the angles between them, and coarse ones do not.
-        gaps_deg = np.abs((np.arange(*angles) - angle_deg + 180) % 360 - 180)
+        gaps_deg = np.abs((angles.angles_deg - angle_deg + 180) % 360 - 180)
         return bool(gaps_deg.min() <= min(angles.step, 5) / 2 + 1e-6)
     low, high = angles
     return (angle_deg - low + _ANGLE_TOLERANCE_DEG) % 360 <= high - low + 2 * _ANGLE_TOLERANCE_DEG

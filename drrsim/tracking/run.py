@@ -1,6 +1,5 @@
 """The folder that training writes and a tracker reads. Nothing in it comes from a file's name or text."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import nn
 
 from drrsim import models
 from drrsim.anatomy import Patient
-from drrsim.arguments import Floats, readable_version
+from drrsim.arguments import Floats
 from drrsim.data.recipes import Recipe
 from drrsim.data.recipes.fields import explained
 from drrsim.data.recipes.imaging import Vector
@@ -20,6 +19,7 @@ from drrsim.data.recipes.variation import Breaths
 from drrsim.data.stored.manifest import describe_patient, scan_hashes
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup
+from drrsim.io.documents import parse_document
 from drrsim.io.paths import PathName, existing, reading
 from drrsim.recorded.depth import Spread
 from drrsim.tracking.scales import Scale
@@ -134,10 +134,7 @@ class Run(_Record):
         if not path.is_file():
             raise InputError(f"{path.parent} is not a run, which is a folder that drrsim train has written")
         with reading(path):
-            stored = json.loads(path.read_bytes())
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise InputError(f"{path} is damaged, or does not describe a drrsim run")
-        readable_version(path, stored.get("format_version"), FORMAT_VERSION)
+            stored = parse_document(path, path.read_bytes(), FORMAT, FORMAT_VERSION)
         try:
             run = cls(**stored)
             if run.recipe.training is None or (run.reach is None) == run.recipe.has_labels:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from drrsim.anatomy import Patient
-from drrsim.arguments import Floats, positive, whole
+from drrsim.arguments import MAX_SEED, Floats, positive, whole
 from drrsim.data.days import Day, Treatment
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
@@ -125,7 +125,7 @@ def finetune(
         with torch.no_grad():
             return (reader(images)["offsets_mm"] - truth_mm).cpu().double().numpy()
 
-    torch.manual_seed(whole("seed", seed, 0, 2**64 - 1))
+    torch.manual_seed(whole("seed", seed, 0, MAX_SEED))
     reader = WindowReader(run.load_network(folder), scale).to(device).eval()
     base_offset_mm = np.nanmean(errors_mm(chosen), axis=(0, 1))
     weights = attach(reader.network, whole("rank", rank, 1, 64))

@@ -10,10 +10,10 @@ import numpy as np
 
 import drrsim
 from drrsim.anatomy import Patient
-from drrsim.arguments import readable_version
 from drrsim.data.samples import Stream
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
+from drrsim.io.documents import parse_document
 
 FORMAT, FORMAT_VERSION = "drrsim dataset", 1
 MANIFEST = "manifest.json"
@@ -69,14 +69,9 @@ def scan_hashes(patient: Patient) -> list[str]:
 def read(path: Path) -> Manifest | None:
     """A manifest or a plan, or None if there is no such file."""
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = parse_document(path, path.read_bytes(), FORMAT, FORMAT_VERSION)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError:
-        manifest = None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise InputError(f"{path} is damaged, or is not the manifest of a drrsim dataset")
-    readable_version(path, manifest.get("format_version"), FORMAT_VERSION)
     if path.name == MANIFEST and not isinstance(manifest.get("sha256"), dict):
         raise InputError(f"{path} is damaged: it has no checksums")
     return manifest

@@ -11,7 +11,7 @@ from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
 from drrsim.motion.assessment import PhaseFit
 from drrsim.motion.regions import Regions
-from drrsim.motion.warping import NO_MOTION, corners_mm, empty_grid, nodes_mm, warped
+from drrsim.motion.warping import NO_MOTION, empty_grid, nodes_mm, warped
 
 _PIXEL_MM = 1.0
 _MOST_PIXELS = 600
@@ -42,7 +42,7 @@ class MotionPictures:
             weights = fields[0].with_array((travel**2 + 1e-6) * in_lungs)
             weights.array *= nodes_mm(weights)[..., 0] <= weights.centroid_mm()[0]
             self.through_mm = weights.centroid_mm()
-        corners = corners_mm(regions.body.cropped() if regions.body.array.any() else regions.body)
+        corners = (regions.body.cropped() if regions.body.array.any() else regions.body).corners_mm()
         self._planes = [self._plane(corners.min(axis=0), corners.max(axis=0), axis) for axis in (1, 0)]
         self._ct = patient.ct.with_array(patient.ct.array.astype(np.float32))
 
