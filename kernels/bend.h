@@ -51,10 +51,12 @@ struct Bender {
              axis == kZ ? point[0] : point[2]}};
   }
 
+  DRRSIM_INLINE Triple straight_at(const Ray& ray, Float depth) const {
+    return to_xyz({{depth, fma(depth, ray.a_slope, ray.a_at_zero), fma(depth, ray.b_slope, ray.b_at_zero)}});
+  }
+
   DRRSIM_INLINE Triple curve_at(const Ray& ray, Float depth) const {
-    const Triple straight{
-        {depth, fma(depth, ray.a_slope, ray.a_at_zero), fma(depth, ray.b_slope, ray.b_at_zero)}};
-    const Triple bent = displaced(fields, nodes, to_xyz(straight));
+    const Triple bent = displaced(fields, nodes, straight_at(ray, depth));
     return {{axis == kX   ? bent[kX]
              : axis == kY ? bent[kY]
                           : bent[kZ],

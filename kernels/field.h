@@ -43,10 +43,9 @@ DRRSIM_INLINE const float* nodes_of(const Fields& fields, int field) {
   return fields.nodes + max(0, min(field, fields.count - 1)) * nodes * kNodeFloats;
 }
 
-// Where the field takes a point of the grid. Both are in the grid's indices.
-DRRSIM_INLINE Triple displaced(const Fields& fields, const float* nodes, const Triple& point) {
+// The first of the eight nodes round a point of the grid, and the point's place among them.
+DRRSIM_INLINE Int node_below(const Fields& fields, const Triple& point, Triple& share) {
   const Triple at = transform(fields.node_from_index, point);
-  Triple share;
   Int index = splat(0);
   DRRSIM_UNROLL
   for (int axis = kZ; axis >= kX; --axis) {
@@ -56,8 +55,14 @@ DRRSIM_INLINE Triple displaced(const Fields& fields, const float* nodes, const T
     share[axis] = inside - to_float(cell);
     index = index * fields.size[axis] + (cell - first);
   }
+  return index;
+}
+
+// Where the field takes a point of the grid. Both are in the grid's indices.
+DRRSIM_INLINE Triple displaced(const Fields& fields, const float* nodes, const Triple& point) {
   const int64 row = int64(fields.size[kX]) * kNodeFloats, plane = row * fields.size[kY];
-  const NodeIndices indices(index);
+  Triple share;
+  const NodeIndices indices(node_below(fields, point, share));
   const auto along_x = [&](int64 offset) {
     Triple low, high;
     gather_node_pairs(nodes + offset, indices, low.parts, high.parts);

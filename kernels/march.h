@@ -63,9 +63,8 @@ DRRSIM_INLINE Float siddon_mean(const Cell& cell, Float per_a, Float per_b, Mask
   const Float in_high_b = saturate(fma(cell.b_share - 0.5f, per_b, splat(0.5f)));
   const Float in_both =
       slopes_agree ? min(in_high_a, in_high_b) : max(in_high_a + in_high_b - 1.0f, splat(0.0f));
-  const Float a_rise = cell.high_low - cell.low_low, b_rise = cell.low_high - cell.low_low;
-  const Float twist = cell.high_high - cell.low_high - a_rise;
-  return fma(in_both, twist, fma(in_high_b, b_rise, fma(in_high_a, a_rise, cell.low_low)));
+  const Float b_rise = cell.values[1] - cell.values[0], twist = cell.rises[1] - cell.rises[0];
+  return fma(in_both, twist, fma(in_high_b, b_rise, fma(in_high_a, cell.rises[0], cell.values[0])));
 }
 
 // Adds one tap of the planes first … last, which lie in one slab. `trimmed` also honours the ray's ends;

@@ -10,24 +10,30 @@
 namespace drrsim::DRRSIM_TARGET {
 
 struct Cell {
-  Float low_low, low_high, high_low, high_high;  // Named by side in a, then in b.
-  Float a_share, b_share;                        // The point's place in the cell, 0 … 1.
+  Float values[2],
+      rises[2];            // On either side in b: the voxel on the low side in a, and the step to the high.
+  Float a_share, b_share;  // The point's place in the cell, 0 … 1.
 };
 
-DRRSIM_INLINE Cell make_cell(const Int (&corners)[2][2], Float a, Float b) {
-  return {to_float(corners[0][0]),
-          to_float(corners[0][1]),
-          to_float(corners[1][0]),
-          to_float(corners[1][1]),
-          fraction(a),
-          fraction(b)};
+// Corners are indexed by side in a, then in b, and all read `bias` too high.
+DRRSIM_INLINE Cell make_cell(const Float (&corners)[2][2], float bias, Float a_share, Float b_share) {
+  return {{corners[0][0] - bias, corners[0][1] - bias},
+          {corners[1][0] - corners[0][0], corners[1][1] - corners[0][1]},
+          a_share,
+          b_share};
+}
+
+DRRSIM_INLINE Cell make_cell(const Int (&corners)[2][2], Float a_share, Float b_share) {
+  return make_cell({{to_float(corners[0][0]), to_float(corners[0][1])},
+                    {to_float(corners[1][0]), to_float(corners[1][1])}},
+                   0, a_share, b_share);
 }
 
 template <class Sampler>
 DRRSIM_INLINE Float bilinear(const Sampler& sampler, int plane, Float a, Float b) {
   const Cell cell = sampler.cell(plane, a, b);
-  return lerp(lerp(cell.low_low, cell.high_low, cell.a_share),
-              lerp(cell.low_high, cell.high_high, cell.a_share), cell.b_share);
+  return lerp(fma(cell.a_share, cell.rises[0], cell.values[0]),
+              fma(cell.a_share, cell.rises[1], cell.values[1]), cell.b_share);
 }
 
 // Moves a coordinate outside the grid onto its border of zeros.
@@ -57,7 +63,7 @@ struct LoadSampler {
         gather_pairs(voxels + side * a_stride, index, corners[side][0], corners[side][1]);
       }
     }
-    return make_cell(corners, a, b);
+    return make_cell(corners, fraction(a), fraction(b));
   }
 };
 

@@ -46,7 +46,7 @@ void march_bent(const ProjectArguments& arguments, const View& view, int axis, i
     scratch.footprints[index] = {};
   }
 
-  SlabMarcher<rule> marcher(grid, axis, taps, count, scratch);
+  SlabMarcher<rule> marcher(grid, axis, taps, scratch.staged);
   for (bool goes_on = true; goes_on; ++slab) {
     goes_on = false;
     for (int index = 0; index < count; ++index) {
@@ -73,7 +73,7 @@ void march_bent(const ProjectArguments& arguments, const View& view, int axis, i
         advance<rule>(bender, bent.straight, bent.path, active, on_whole, on_loose);
       }
     }
-    marcher.cross(slab * bender.slab_planes, bender.slab_planes);
+    marcher.cross(slab * bender.slab_planes, bender.slab_planes, count, scratch);
     marcher.finish();
   }
 }

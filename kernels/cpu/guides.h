@@ -20,6 +20,21 @@ enum Verdict : int { kInAir, kMarch, kGiveUp };
 constexpr int kBeyondAll = (1 << 2 * kHullSlabs) - 1;
 constexpr int kIsWhole = kBeyondAll + 1, kIsTaut = 2 * kIsWhole;  // Taut: it has no loose segment.
 
+struct CellFootprints {
+  Bands a, b;
+  Int windows;
+};
+
+// Only a few packets are aimed at a time, so that they stay in the first cache.
+constexpr int kAimedPackets = 16;
+
+struct Aimed {
+  Packet packet;
+  Float mm_taper;
+  Sums* total;
+  int64 ticket;
+};
+
 struct GuideScratch {
   Ray rays[kMaxGuides / kLanes];
   Path paths[kMaxGuides / kLanes];
@@ -27,7 +42,8 @@ struct GuideScratch {
   // A cell has the number of the guide at its top left.
   alignas(64) float parameters[kParameters][kMaxGuides];
   alignas(64) int axes[kMaxGuides], states[kMaxGuides], verdicts[kMaxGuides];
-  alignas(64) float bands[kCellPackets][2][3][kMaxGuides];  // For a and b: the arguments of band_from.
+  CellFootprints footprints[kCellPackets][kMaxGuides / kLanes];
+  Aimed aimed[kAimedPackets];
   int cells[kTilePackets];
   bool is_guided[kTilePackets];
   Sums totals[kTilePackets];
@@ -44,6 +60,21 @@ DRRSIM_INLINE Int faces_beyond(const Hull& hull, const Triple& point) {
     faces |= (on_slabs[slab] >= hull.high[slab] + 1) & (2 << 2 * slab);
   }
   return faces;
+}
+
+// Starts to fetch the nodes that the path will read next. A field is too large for the nearer caches.
+DRRSIM_INLINE void prefetch_nodes(const Bender& bender, const Ray& ray, const Path& path) {
+  const Float depth = fma(path.pace, splat(float(bender.slab_planes)), path.along);
+  const int64 row = int64(bender.fields.size[kX]) * kNodeFloats, plane = row * bender.fields.size[kY];
+  Triple share;
+  const NodeIndices indices(node_below(bender.fields, bender.straight_at(ray, depth), share));
+  DRRSIM_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    // Neighbours take turns at the two nodes in x.
+    const float* node = bender.nodes + indices[lane] + lane % 2 * kNodeFloats;
+    __builtin_prefetch(node), __builtin_prefetch(node + row);
+    __builtin_prefetch(node + plane), __builtin_prefetch(node + plane + row);
+  }
 }
 
 // Bilinear weights of the four guides round a cell.
@@ -103,28 +134,41 @@ class Guides {
     const Bender bender(arguments_, view_, axis);
     bool is_mine[kTilePackets];
     int slab = start(bender, is_mine);
-    SlabMarcher<rule> marcher(arguments_.grid, axis, tap_count<rule>(view_), count_, marching_);
+    SlabMarcher<rule> marcher(arguments_.grid, axis, tap_count<rule>(view_), marching_.staged);
+    int aimed = 0;
+    const auto collect = [&](int turn) DRRSIM_INLINE_LAMBDA -> Aimed& {
+      Aimed& slot = scratch_.aimed[turn & (kAimedPackets - 1)];
+      if (turn >= 0) {
+        marcher.finish(slot.ticket);
+        add_segment({slot.packet.ray, slot.mm_taper}, slot.packet.sums, *slot.total);
+      }
+      return slot;
+    };
     for (; advance_guides(bender, slab); ++slab) {
       const int start = slab * bender.slab_planes, first = max(start, kBorderBefore);
       const int last = min(start + bender.slab_planes - 1, arguments_.grid.size[axis] - 1 - kBorderAfter);
-      if (!judge_cells(first, last)) continue;
-      for (int index = 0; index < count_; ++index) {
-        const int verdict = is_mine[index] ? scratch_.verdicts[scratch_.cells[index]] : kInAir;
-        marching_.footprints[index] = {};
-        if (verdict == kGiveUp) is_mine[index] = scratch_.is_guided[index] = false;
-        if (verdict == kMarch) aim_packet(index, axis, first, last);
-      }
-      marcher.cross(start, bender.slab_planes);
-      marcher.finish();
-      for (int index = 0; index < count_; ++index) {
-        if (marching_.footprints[index].is_empty()) continue;
-        Segment segment;
-        segment.axis = splat(axis);
-        segment.mm_per_plane = interpolated(index, kMmPerPlane),
-        segment.mm_taper = interpolated(index, kMmTaper);
-        add_segment(segment, marching_.packets[index].sums, scratch_.totals[index]);
-      }
+      if (!judge_cells(axis, first, last)) continue;
+      const auto for_each_crossing = [&](auto body) DRRSIM_INLINE_LAMBDA {
+        for (int index = 0; index < count_; ++index) {
+          const int cell = scratch_.cells[index], verdict = is_mine[index] ? scratch_.verdicts[cell] : kInAir;
+          if (verdict == kGiveUp) is_mine[index] = scratch_.is_guided[index] = false;
+          if (verdict != kMarch) continue;
+          const CellFootprints& found = scratch_.footprints[part_of(index)][cell / uint32(kLanes)];
+          const int lane = cell % uint32(kLanes);
+          body(index, Footprint{first, last, found.a[lane], found.b[lane], false}, found.windows[lane]);
+        }
+      };
+      marcher.enter(start, bender.slab_planes, [&](auto take) {
+        for_each_crossing([&](int, const Footprint& footprint, int window) { take(footprint, window); });
+      });
+      for_each_crossing([&](int index, const Footprint& footprint, int window) DRRSIM_INLINE_LAMBDA {
+        Aimed& slot = collect(aimed++ - kAimedPackets);
+        aim(index, axis, slot);
+        marcher.march(slot.packet, footprint, window);
+        slot.ticket = marcher.ticket();
+      });
     }
+    for (int turn = aimed - kAimedPackets; turn < aimed; ++turn) collect(turn);
   }
 
  private:
@@ -174,6 +218,7 @@ class Guides {
         const Int beyond = faces_beyond(arguments_.grid.hull, bender.to_xyz(path.knot));
         state &= (beyond & scratch_.beyond[vector]) | ~(active & kBeyondAll);
         scratch_.beyond[vector] = beyond;
+        prefetch_nodes(bender, scratch_.rays[vector], path);
       }
       store_lanes(scratch_.states + vector * kLanes, state, kLanes);
     }
@@ -181,7 +226,7 @@ class Guides {
   }
 
   // Finds each cell's verdict and footprints, and returns whether any is not in air.
-  __attribute__((noinline)) bool judge_cells(int first, int last) {
+  __attribute__((noinline)) bool judge_cells(int axis, int first, int last) {
     bool meets_matter = false;
     for (int cell = 0; cell < vectors_ * kLanes - across_; cell += kLanes) {
       const auto state = [&](int offset) { return load_lanes<Int>(scratch_.states + cell + offset, kLanes); };
@@ -193,14 +238,16 @@ class Guides {
       meets_matter |= any(verdict != int(kInAir));
       if (!any(verdict == int(kMarch))) continue;
       for (int part = 0; part < kCellPackets; ++part) {
-        bound_cells(cell, part, 0, first, last), bound_cells(cell, part, 1, first, last);
+        const Bands a = bound_cells(cell, part, 0, first, last), b = bound_cells(cell, part, 1, first, last);
+        scratch_.footprints[part][cell / kLanes] = {
+            a, b, windows_for(a.voxels, b.voxels, arguments_.grid.size[a_axis(axis)])};
       }
     }
     return meets_matter;
   }
 
   // Interpolated rays stay between those at their packet's corners.
-  DRRSIM_INLINE void bound_cells(int cell, int part, int side, int first, int last) {
+  DRRSIM_INLINE Bands bound_cells(int cell, int part, int side, int first, int last) const {
     Float ends[2][4], lows[2];
     DRRSIM_UNROLL
     for (int end = 0; end < 2; ++end) {
@@ -216,39 +263,33 @@ class Guides {
             CellWeights(splat(corner / 2 * (kCellPx - 1)), splat(column)).mix(across_, at_depth);
       }
       lows[end] = min(min(ends[end][0], ends[end][1]), min(ends[end][2], ends[end][3]));
-      store(scratch_.bands[part][side][end] + cell, lows[end]);
     }
     Float extent = splat(0.0f);
     DRRSIM_UNROLL
     for (int corner = 0; corner < 8; ++corner)
       extent = max(ends[corner / 4][corner % 4] - lows[corner / 4], extent);
-    store(scratch_.bands[part][side][2] + cell, extent);
+    return bands_from(lows[0], lows[1], extent, float(first - 1), float(last + 1));
   }
 
   DRRSIM_INLINE int part_of(int index) const {
     return (marching_.packets[index].left - left_) / kPacketColumns & (kCellPackets - 1);
   }
 
-  DRRSIM_INLINE Float interpolated(int index, Parameter parameter) const {
-    const float* values = scratch_.parameters[parameter] + scratch_.cells[index];
+  DRRSIM_INLINE void aim(int index, int axis, Aimed& slot) const {
+    const float* corner = scratch_.parameters[0] + scratch_.cells[index];
     const CellWeights weights(lane_index() / kPacketColumns,
                               part_of(index) * kPacketColumns + lane_index() % kPacketColumns);
-    return weights.mix(across_, [&](int offset) { return splat(values[offset]); });
-  }
-
-  DRRSIM_INLINE void aim_packet(int index, int axis, int first, int last) {
-    Packet& packet = marching_.packets[index];
-    packet.ray.a_at_zero = interpolated(index, kAAtZero), packet.ray.a_slope = interpolated(index, kASlope);
-    packet.ray.b_at_zero = interpolated(index, kBAtZero), packet.ray.b_slope = interpolated(index, kBSlope);
-    packet.ray.axis = splat(axis);
-    packet.sums = Sums{};
-    const auto band = [&](int side) {
-      const auto& found = scratch_.bands[part_of(index)][side];
-      const int cell = scratch_.cells[index];
-      return band_from(found[0][cell], found[1][cell], found[2][cell], float(first - 1), float(last + 1));
+    const int across = across_;
+    const auto interpolated = [&](Parameter parameter) DRRSIM_INLINE_LAMBDA {
+      return weights.mix(across, [&](int offset) { return splat(corner[parameter * kMaxGuides + offset]); });
     };
-    marching_.footprints[index] = {first, last, band(0), band(1), false};
-    marching_.windows[index] = window_for(marching_.footprints[index], arguments_.grid.size[a_axis(axis)]);
+    Ray& ray = slot.packet.ray;
+    ray.axis = splat(axis);
+    ray.a_at_zero = interpolated(kAAtZero), ray.a_slope = interpolated(kASlope);
+    ray.b_at_zero = interpolated(kBAtZero), ray.b_slope = interpolated(kBSlope);
+    ray.mm_per_plane = interpolated(kMmPerPlane), slot.mm_taper = interpolated(kMmTaper);
+    slot.packet.sums = Sums{};
+    slot.total = scratch_.totals + index;
   }
 
   const ProjectArguments& arguments_;

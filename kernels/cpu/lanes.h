@@ -7,7 +7,8 @@
 #endif
 
 #define DRRSIM_INLINE inline __attribute__((always_inline))
-#define DRRSIM_UNROLL _Pragma("GCC unroll 16")
+#define DRRSIM_INLINE_LAMBDA __attribute__((always_inline))
+#define DRRSIM_UNROLL _Pragma("GCC unroll 32")
 #define DRRSIM_UNROLL_MARCH
 
 #if defined(__AVX512BW__)
@@ -103,13 +104,17 @@ DRRSIM_INLINE Float fma(Float a, Float b, Float c) {
 #endif
 }
 
-DRRSIM_INLINE Float fraction(Float positive) {
+DRRSIM_INLINE Float whole_part(Float positive) {
 #if DRRSIM_LANES == 16
-  return _mm512_reduce_ps(positive, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+  return _mm512_roundscale_ps(positive, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+#elif DRRSIM_LANES == 8
+  return _mm256_round_ps(positive, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
 #else
-  return positive - to_float(truncate(positive));
+  return to_float(truncate(positive));
 #endif
 }
+
+DRRSIM_INLINE Float fraction(Float positive) { return positive - whole_part(positive); }
 
 DRRSIM_INLINE void multiply_wide(UInt value, uint32 factor, UInt& high, UInt& low) {
 #if DRRSIM_LANES == 16

@@ -31,11 +31,20 @@ struct Band {
   int voxels;
 };
 
+// A band in each lane.
+struct Bands {
+  Float at_zero, slope;
+  Int voxels;
+
+  DRRSIM_INLINE Band operator[](int lane) const { return {at_zero[lane], slope[lane], voxels[lane]}; }
+};
+
 // Between two depths, straight rays stay within the chords that join their extremes there.
-DRRSIM_INLINE Band band_from(float low_start, float low_end, float extent, float from, float to) {
+DRRSIM_INLINE Bands bands_from(Float low_start, Float low_end, Float extent, float from, float to) {
   constexpr float rounding = 0.02f;
-  const float low_slope = (low_end - low_start) * (1 / (to - from));
-  return {low_start - rounding - from * low_slope, low_slope, int(min(extent + 2 * rounding, 1e6f)) + 3};
+  const Float low_slope = (low_end - low_start) * (1 / (to - from));
+  return {low_start - rounding - from * low_slope, low_slope,
+          truncate(min(extent + 2 * rounding, splat(1e6f))) + 3};
 }
 
 DRRSIM_INLINE Band band_of(Float at_zero, Float slope, Mask active, float from, float to) {
@@ -45,7 +54,8 @@ DRRSIM_INLINE Band band_of(Float at_zero, Float slope, Mask active, float from, 
     return {at_zero[lane], slope[lane], 2};
   const Float start = fma(splat(from), slope, at_zero), end = fma(splat(to), slope, at_zero);
   const float low_start = least(start, active), low_end = least(end, active);
-  return band_from(low_start, low_end, most(max(start - low_start, end - low_end), active), from, to);
+  const float extent = most(max(start - low_start, end - low_end), active);
+  return bands_from(splat(low_start), splat(low_end), splat(extent), from, to)[0];
 }
 
 // Of those rays in a packet that follow one axis.

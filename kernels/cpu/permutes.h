@@ -1,8 +1,9 @@
 // The shuffles behind windows, for each instruction set.
 //
 // kWindows lists the set's shapes, cheapest first. Those of more than kPermutedVoxels are gathered.
-// pick_pairs(corner, row_stride, place, low, high): `place` is row × width + column. Each lane of `low` gets
-//   the voxel there and the next one in b, and `high` gets the same from the next row.
+// pick_pairs(corner, row_stride, place, low, high): each lane of `low` gets the voxel at its place and the
+//   next one in b, and `high` gets the same from the next row.
+// pick_corners does the same for windows of up to kDirectVoxels, and gives floats that are kBias too high.
 // widen(voxels) reads kLanes voxels, and pick(table, place) looks lanes up in one or two vectors.
 // transpose(blocks) turns 8×8 voxels about their diagonal, in each 16 bytes of eight vectors.
 #pragma once
@@ -11,6 +12,9 @@
 
 namespace drrsim::DRRSIM_TARGET {
 
+// The float kBias + n has the bits 0x4b00 above the 16 of n. A place is those of n = row × width + column.
+constexpr float kBias = 1 << 23;
+
 struct WindowShape {
   int rows, width;  // Voxels in a and in b.
 };
@@ -18,7 +22,7 @@ struct WindowShape {
 // Works for any shape, one lane at a time. Lanes of rays that are not marched may hold any `place`.
 template <int rows, int width>
 DRRSIM_INLINE void gather_window(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
-  const Int row = clamp(place >> __builtin_ctz(width), splat(0), splat(rows - 2));
+  const Int row = min((place & 0xffff) >> __builtin_ctz(width), splat(rows - 2));
   const Int offset = row * int(row_stride) + (place & (width - 1));
   low = gather_words(corner, offset);
   high = gather_words(corner + row_stride, offset);
@@ -38,13 +42,13 @@ DRRSIM_INLINE Int spread_bytes(Int value, int pattern) {
 
 #if DRRSIM_LANES == 16
 
-constexpr WindowShape kWindows[] = {{2, 16},  {2, 32}, {4, 16},  {8, 8},   {2, 64},  {6, 16},
-                                    {4, 32},  {12, 8}, {8, 16},  {16, 8},  {10, 16}, {6, 32},
-                                    {12, 16}, {8, 32}, {16, 16}, {10, 32}, {16, 32}};
-constexpr int kPermutedVoxels = 256;
+constexpr WindowShape kWindows[] = {{2, 16}, {2, 32},  {4, 16}, {6, 8},   {8, 8},   {2, 64},
+                                    {6, 16}, {4, 32},  {12, 8}, {8, 16},  {16, 8},  {10, 16},
+                                    {6, 32}, {12, 16}, {8, 32}, {16, 16}, {10, 32}, {16, 32}};
+constexpr int kDirectVoxels = 64, kPermutedVoxels = 256;
 
-// One vector of rows that are `width` voxels each.
-template <int width, class RowAddress>
+// One vector of up to `count` rows that are `width` voxels each.
+template <int width, int count = 4, class RowAddress>
 DRRSIM_INLINE Wide load_rows(RowAddress row) {
   if constexpr (width >= 32) {
     return _mm512_loadu_si512(row(0));
@@ -52,9 +56,10 @@ DRRSIM_INLINE Wide load_rows(RowAddress row) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(load_16(row(0))), load_16(row(1)), 1);
   } else {
     __m512i rows = _mm512_castsi128_si512(load_8(row(0)));
-    rows = _mm512_mask_broadcast_i32x4(rows, 0x00f0, load_8(row(1)));
-    rows = _mm512_mask_broadcast_i32x4(rows, 0x0f00, load_8(row(2)));
-    return _mm512_mask_broadcast_i32x4(rows, 0xf000, load_8(row(3)));
+    DRRSIM_UNROLL
+    for (int index = 1; index < count; ++index)
+      rows = _mm512_mask_broadcast_i32x4(rows, 15 << 4 * index, load_8(row(index)));
+    return rows;
   }
 }
 
@@ -73,15 +78,35 @@ DRRSIM_INLINE Wide pick_words(const Wide* table, Wide words) {
   }
 }
 
+template <int rows, int width, int index = 0>
+DRRSIM_INLINE void load_window(const uint16* corner, int64 row_stride, Wide* table) {
+  constexpr int first_row = 32 * index / width;
+  if constexpr (first_row < rows) {
+    table[index] = load_rows < width, rows - first_row<4 ? rows - first_row : 4>([&](int row) {
+                                        return corner + (first_row + row) * row_stride + 32 * index % width;
+                                      });
+    load_window<rows, width, index + 1>(corner, row_stride, table);
+  }
+}
+
+template <int rows, int width>
+DRRSIM_INLINE void pick_corners(const uint16* corner, int64 row_stride, Int place, Float (&corners)[2][2]) {
+  Wide table[2]{};
+  load_window<rows, width>(corner, row_stride, table);
+  DRRSIM_UNROLL
+  for (int index = 0; index < 4; ++index) {
+    // The voxel takes the place of the low half, which spares a conversion.
+    const Wide words = Wide(place + (index / 2 * width + index % 2));
+    corners[index / 2][index % 2] =
+        Float(_mm512_mask2_permutex2var_epi16(table[0], words, 0x55555555, table[1]));
+  }
+}
+
 template <int rows, int width>
 DRRSIM_INLINE void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high) {
   constexpr int vectors = rows * width / 32;
   Wide table[vectors];
-  DRRSIM_UNROLL
-  for (int index = 0; index < vectors; ++index) {
-    const uint16* start = corner + 32 * index / width * row_stride + 32 * index % width;
-    table[index] = load_rows<width>([&](int row) { return start + row * row_stride; });
-  }
+  load_window<rows, width>(corner, row_stride, table);
   const auto pick = [&](Wide words) { return pick_words<vectors>(table, words); };
   const UInt twice = UInt(spread_bytes(place, 0x01000100));
   const Wide pair = Wide(twice + 0x10000);
@@ -108,7 +133,7 @@ DRRSIM_INLINE Float pick(const Float (&table)[2], Int place) {
 
 constexpr WindowShape kWindows[] = {{2, 8}, {2, 16}, {3, 8}, {4, 8},  {2, 32},
                                     {5, 8}, {3, 16}, {6, 8}, {8, 32}, {12, 32}};
-constexpr int kPermutedVoxels = 64;
+constexpr int kDirectVoxels = 0, kPermutedVoxels = 64;
 
 template <int width, class RowAddress>
 DRRSIM_INLINE Wide load_rows(RowAddress row) {
@@ -144,7 +169,7 @@ DRRSIM_INLINE Float pick(const Float (&table)[2], Int place) {
 #else
 
 constexpr WindowShape kWindows[] = {{2, 16}, {4, 16}, {8, 16}};
-constexpr int kPermutedVoxels = 0;
+constexpr int kDirectVoxels = 0, kPermutedVoxels = 0;
 
 template <int width, class RowAddress>
 DRRSIM_INLINE Wide load_rows(RowAddress row) {
@@ -155,6 +180,9 @@ template <int rows, int width>
 void pick_pairs(const uint16* corner, int64 row_stride, Int place, Int& low, Int& high);
 
 #endif
+
+template <int rows, int width>
+void pick_corners(const uint16* corner, int64 row_stride, Int place, Float (&corners)[2][2]);
 
 DRRSIM_INLINE void transpose(Wide (&blocks)[8]) {
   // Three perfect shuffles of eight words are a transposition.

@@ -77,7 +77,8 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   const Panel& panel = arguments.panel;
   const int image = task / tasks_per_view(panel);
   const View& view = arguments.views[image];
-  const TileShape extent = tile_shape(panel, view.point.per_row[kX] == 0 && view.point.per_row[kY] == 0);
+  const TileShape extent =
+      tile_shape(panel, !view.has_guides && view.point.per_row[kX] == 0 && view.point.per_row[kY] == 0);
   Tile tile = tile_at(with_overhang(panel), extent.rows, extent.columns, task % tasks_per_view(panel));
   if (tile.image > 0) return;
   tile.top -= overhang(panel.center_row), tile.left -= overhang(panel.center_column);

@@ -24,63 +24,79 @@ __attribute__((noinline)) void march_by_loads(const Grid& grid, Packet& packet, 
   if (axis == kZ) march_packet<rule, trimmed>(packet, kZ, LoadSampler<kZ>{grid}, tap, first, last);
 }
 
-// Takes packets whose footprints and windows are in the scratch.
 template <Rule rule>
 class SlabMarcher {
  public:
-  DRRSIM_INLINE SlabMarcher(const Grid& grid, int axis, int taps, int count, ProjectScratch& scratch)
+  DRRSIM_INLINE SlabMarcher(const Grid& grid, int axis, int taps, uint16* staged)
       : grid_(grid),
         axis_(axis),
-        taps_(taps),
-        count_(count),
-        scratch_(scratch),
+        tap_count_(taps),
+        staged_(staged),
         planes_{grid.voxels,
                 0,
                 grid.stride[axis],
                 grid.stride[a_axis(axis)],
                 grid.size[a_axis(axis)],
                 grid.size[b_axis(axis)]},
-        queue_(axis, planes_) {}
+        queue_(axis, planes_) {
+    for (int tap = 0; tap < taps; ++tap) taps_[tap] = tent_tap(taps, tap);
+  }
 
-  __attribute__((noinline)) void cross(int start, int planes) {
-    const auto for_each_crossing = [&](auto body) {
-      for (int index = 0; index < count_; ++index) {
-        const Footprint& footprint = scratch_.footprints[index];
-        const int first = max(start, footprint.first_plane);
-        const int last = min(start + planes - 1, footprint.last_plane);
-        if (first <= last) body(scratch_.packets[index], footprint, scratch_.windows[index], first, last);
+  // Prepares a slab. `for_each_footprint` gives its argument each footprint there, with its window.
+  template <class ForEachFootprint>
+  DRRSIM_INLINE void enter(int start, int planes, ForEachFootprint for_each_footprint) {
+    if (axis_ != kZ) return;
+    finish();
+    Box box;
+    for_each_footprint([&](const Footprint& footprint, int window) {
+      if (window < kWindowCount) box.add(grid_, footprint, kWindows[window].rows);
+    });
+    has_rows_ = box.low_a < box.high_a && stage(grid_, box, start, planes, staged_, planes_);
+  }
+
+  // The footprint must lie in the slab.
+  DRRSIM_INLINE void march(Packet& packet, const Footprint& footprint, int window) {
+    const int first = footprint.first_plane, last = footprint.last_plane;
+    for (int tap = 0; tap < tap_count_; ++tap) {
+      if (has_rows_ && window < kWindowCount) {
+        queue_.push(packet, footprint, window, taps_[tap]);
+      } else if (footprint.is_trimmed) {
+        march_by_loads<rule, true>(grid_, packet, axis_, taps_[tap], first, last);
+      } else {
+        march_by_loads<rule, false>(grid_, packet, axis_, taps_[tap], first, last);
       }
-    };
-    bool has_rows = true;
-    if (axis_ == kZ) {
-      finish();
-      Box box;
-      for_each_crossing([&](Packet&, const Footprint& footprint, int window, int first, int last) {
-        if (window < kWindowCount) box.add(grid_, footprint, kWindows[window].rows, first, last);
-      });
-      has_rows = box.low_a < box.high_a && stage(grid_, box, start, planes, scratch_.staged, planes_);
-    }
-    for (int tap_index = 0; tap_index < taps_; ++tap_index) {
-      const Tap tap = tent_tap(taps_, tap_index);
-      for_each_crossing([&](Packet& packet, const Footprint& footprint, int window, int first, int last) {
-        if (has_rows && window < kWindowCount) {
-          queue_.push(packet, footprint, window, tap, first, last);
-        } else if (footprint.is_trimmed) {
-          march_by_loads<rule, true>(grid_, packet, axis_, tap, first, last);
-        } else {
-          march_by_loads<rule, false>(grid_, packet, axis_, tap, first, last);
-        }
-      });
     }
   }
 
-  // Only then are the packets' sums complete.
-  __attribute__((noinline)) void finish() { queue_.flush(); }
+  // Takes the scratch's first packets across a slab.
+  __attribute__((noinline)) void cross(int start, int planes, int count, ProjectScratch& scratch) {
+    const auto for_each_crossing = [&](auto body) DRRSIM_INLINE_LAMBDA {
+      for (int index = 0; index < count; ++index) {
+        Footprint part = scratch.footprints[index];
+        part.first_plane = max(start, part.first_plane);
+        part.last_plane = min(start + planes - 1, part.last_plane);
+        if (!part.is_empty()) body(index, part);
+      }
+    };
+    enter(start, planes, [&](auto take) {
+      for_each_crossing([&](int index, const Footprint& part) { take(part, scratch.windows[index]); });
+    });
+    for_each_crossing([&](int index, const Footprint& part) DRRSIM_INLINE_LAMBDA {
+      march(scratch.packets[index], part, scratch.windows[index]);
+    });
+  }
+
+  // A packet's sums are complete only once a ticket that was taken after its march has been finished.
+  DRRSIM_INLINE int64 ticket() const { return queue_.ticket(); }
+  DRRSIM_INLINE void finish(int64 ticket) { queue_.finish(ticket); }
+  __attribute__((noinline)) void finish() { finish(ticket()); }
 
  private:
   const Grid& grid_;
-  const int axis_, taps_, count_;
-  ProjectScratch& scratch_;
+  const int axis_, tap_count_;
+  uint16* const staged_;
+  Tap taps_[kMaxTaps];
+  bool has_rows_ = true;
   Planes planes_;
   WindowQueue<rule> queue_;
 };
@@ -95,9 +111,9 @@ void march_straight(const Grid& grid, int axis, int taps, int count, ProjectScra
     last_plane = max(last_plane, footprint.last_plane);
     scratch.windows[index] = window_for(footprint, grid.size[a_axis(axis)]);
   }
-  SlabMarcher<rule> marcher(grid, axis, taps, count, scratch);
+  SlabMarcher<rule> marcher(grid, axis, taps, scratch.staged);
   for (int start = first_plane / kSlabPlanes * kSlabPlanes; start <= last_plane; start += kSlabPlanes) {
-    marcher.cross(start, kSlabPlanes);
+    marcher.cross(start, kSlabPlanes, count, scratch);
   }
   marcher.finish();
 }

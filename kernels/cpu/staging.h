@@ -12,10 +12,10 @@ constexpr int kStageVoxels = 512 << 10;
 struct Box {
   int low_a = 1 << 30, high_a = 0, low_b = 1 << 30, high_b = 0;
 
-  DRRSIM_INLINE void add(const Grid& grid, const Footprint& footprint, int rows, int first, int last) {
+  DRRSIM_INLINE void add(const Grid& grid, const Footprint& footprint, int rows) {
     const auto extend = [&](const Band& band, int size, int voxels, int& low, int& high) {
-      const float start = band.at_zero + band.slope * (first - 1);
-      const float end = band.at_zero + band.slope * (last + 1);
+      const float start = band.at_zero + band.slope * (footprint.first_plane - 1);
+      const float end = band.at_zero + band.slope * (footprint.last_plane + 1);
       const auto index = [&](float edge) { return int(clamp(edge, 0.0f, float(size))); };
       low = min(low, clamp(index(min(start, end) - 1), 0, max(size - voxels, 0)));
       high = max(high, min(index(max(start, end) + 1) + voxels, size));

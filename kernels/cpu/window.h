@@ -10,13 +10,20 @@ namespace drrsim::DRRSIM_TARGET {
 constexpr int kWindowCount = sizeof kWindows / sizeof *kWindows;
 
 // The cheapest window that holds the footprint, or kWindowCount.
-DRRSIM_INLINE int window_for(const Footprint& footprint, int a_size) {
-  int window = footprint.is_trimmed ? kWindowCount : 0;
-  for (; window < kWindowCount; ++window) {
+DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
+  Int found = splat(kWindowCount);
+  DRRSIM_UNROLL
+  for (int window = kWindowCount - 1; window >= 0; --window) {
     const WindowShape shape = kWindows[window];
-    if (footprint.a.voxels <= shape.rows && footprint.b.voxels <= shape.width && shape.rows <= a_size) break;
+    if (shape.rows <= a_size)
+      found = (a_voxels <= shape.rows) & (b_voxels <= shape.width) ? splat(window) : found;
   }
-  return window;
+  return found;
+}
+
+DRRSIM_INLINE int window_for(const Footprint& footprint, int a_size) {
+  return footprint.is_trimmed ? kWindowCount
+                              : windows_for(splat(footprint.a.voxels), splat(footprint.b.voxels), a_size)[0];
 }
 
 // Voxel planes with b contiguous: voxel (plane, a, b) is voxels[origin + plane · plane_stride + a ·
@@ -30,7 +37,7 @@ struct Planes {
 // Where one packet's window lies on each plane of a slab, from `first`.
 struct Placement {
   alignas(64) int offsets[kSlabPlanes];  // Of the window's corner in memory.
-  int places[kSlabPlanes];               // The corner's a × width + b.
+  float places[kSlabPlanes];             // The place that a = b = 0 would have in the window.
   float a_shares[kSlabPlanes];           // For rays that coincide in a.
   Packet* packet;
   Tap tap;
@@ -57,7 +64,7 @@ DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint
     const Int column = truncate(low_edge(footprint.b, planes.b_size));
     const Int offset = planes.origin + plane * planes.plane_stride + row * planes.row_stride + column;
     store_lanes(placement.offsets + step, offset, kLanes);
-    store_lanes(placement.places + step, row * (shape.rows > 2 ? shape.width : 0) + column, kLanes);
+    store(placement.places + step, kBias - to_float(row * (shape.rows > 2 ? shape.width : 0) + column));
     store(placement.a_shares + step, fraction(a));
   }
   placement.touches_border = any(outside);
@@ -91,19 +98,25 @@ struct WindowSampler {
     const int step = plane - first;
     a = inside(a, planes.a_size);
     b = inside(b, planes.b_size);
-    Int place = truncate(b) - placement.places[step];
-    if constexpr (rows > 2) place += truncate(a) * width;
-    Int low, high, corners[2][2];
-    if constexpr (rows * width <= kPermutedVoxels) {
-      pick_pairs<rows, width>(corner(step), planes.row_stride, place, low, high);
+    const Float origin = splat(placement.places[step]);
+    const Int place =
+        to_bits((rows > 2 ? fma(whole_part(a), splat(float(width)), origin) : origin) + whole_part(b));
+    const Float a_share = rows > 2 ? fraction(a) : splat(placement.a_shares[step]);
+    if constexpr (rows * width <= kDirectVoxels) {
+      Float corners[2][2];
+      pick_corners<rows, width>(corner(step), planes.row_stride, place, corners);
+      return make_cell(corners, kBias, a_share, fraction(b));
     } else {
-      gather_window<rows, width>(corner(step), planes.row_stride, place, low, high);
+      Int low, high, corners[2][2];
+      if constexpr (rows * width <= kPermutedVoxels) {
+        pick_pairs<rows, width>(corner(step), planes.row_stride, place, low, high);
+      } else {
+        gather_window<rows, width>(corner(step), planes.row_stride, place, low, high);
+      }
+      split_pairs(low, corners[0][0], corners[0][1]);
+      split_pairs(high, corners[1][0], corners[1][1]);
+      return make_cell(corners, a_share, fraction(b));
     }
-    split_pairs(low, corners[0][0], corners[0][1]);
-    split_pairs(high, corners[1][0], corners[1][1]);
-    Cell cell = make_cell(corners, a, b);
-    if constexpr (rows == 2) cell.a_share = splat(placement.a_shares[step]);
-    return cell;
   }
 };
 
@@ -121,7 +134,7 @@ DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& samp
         lerp(widen(low), widen(low + sampler.planes.row_stride), splat(sampler.placement.a_shares[step]));
   }
   b = sampler.inside(b, sampler.planes.b_size);
-  const Int place = truncate(b) - sampler.placement.places[step];
+  const Int place = to_bits(whole_part(b) + sampler.placement.places[step]);
   return lerp(pick(blended, place), pick(blended, place + 1), fraction(b));
 }
 #endif
@@ -137,25 +150,27 @@ void march_window(int axis, const Planes& planes, const Placement& placement, co
 template <Rule rule>
 class WindowQueue {
  public:
-  // Flush before `planes` changes.
+  // Finish all before `planes` changes.
   DRRSIM_INLINE WindowQueue(int axis, const Planes& planes) : axis_(axis), planes_(planes) {}
 
-  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap, int first,
-                          int last) {
+  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap) {
     Placement& placement = ring_[pushed_++ % kLength];
     placement.packet = &packet, placement.tap = tap, placement.window = window;
-    placement.first = first, placement.last = last;
+    placement.first = footprint.first_plane, placement.last = footprint.last_plane;
     place_window(planes_, footprint, placement);
     // Narrow windows are quick, so they need more turns to cover the latency of memory.
     while (pushed_ - marched_ > (kWindows[window].rows == 2 ? 16 : 8)) march_oldest();
   }
 
-  DRRSIM_INLINE void flush() {
-    while (marched_ != pushed_) march_oldest();
+  // Stands for all that has been pushed so far.
+  DRRSIM_INLINE int64 ticket() const { return pushed_; }
+
+  DRRSIM_INLINE void finish(int64 ticket) {
+    while (marched_ < ticket) march_oldest();
   }
 
  private:
-  static constexpr uint32 kLength = 32;
+  static constexpr uint64 kLength = 32;
 
   template <int window = 0>
   DRRSIM_INLINE void march_oldest() {
@@ -164,14 +179,15 @@ class WindowQueue {
       ++marched_;
       (oldest.touches_border
            ? march_window<rule, window, true>
-           : march_window<rule, window, false>)(axis_, planes_, oldest, ring_[(pushed_ - 1) % kLength]);
+           : march_window<rule, window, false>)(axis_, planes_, oldest,
+                                                ring_[max(pushed_ - 2, marched_ - 1) % kLength]);
     } else if constexpr (window + 1 < kWindowCount) {
       march_oldest<window + 1>();
     }
   }
 
   Placement ring_[kLength];
-  uint32 pushed_ = 0, marched_ = 0;
+  int64 pushed_ = 0, marched_ = 0;
   const int axis_;
   const Planes& planes_;
 };

@@ -20,12 +20,10 @@ struct TextureSampler {
   // At voxel centres the filter's 8-bit weights are exact.
   DRRSIM_INLINE Cell cell(int plane, float a, float b) const {
     const float low_a = floorf(a), low_b = floorf(b);
-    return {fetch(plane, low_a, low_b),
-            fetch(plane, low_a, low_b + 1.0f),
-            fetch(plane, low_a + 1.0f, low_b),
-            fetch(plane, low_a + 1.0f, low_b + 1.0f),
-            a - low_a,
-            b - low_b};
+    const float corners[2][2] = {
+        {fetch(plane, low_a, low_b), fetch(plane, low_a, low_b + 1.0f)},
+        {fetch(plane, low_a + 1.0f, low_b), fetch(plane, low_a + 1.0f, low_b + 1.0f)}};
+    return make_cell(corners, 0, a - low_a, b - low_b);
   }
 };
 
