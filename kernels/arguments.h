@@ -20,7 +20,7 @@ constexpr int kTailVoxels = 64;
 // The hull bounds x, y, z, and then the sum and the difference of (x, y), (y, z) and (z, x).
 constexpr int kHullSlabs = 9;
 constexpr int kMaxTaps = 32;
-constexpr int kCellPx = 4;
+constexpr int kLeastCellPx = 4, kMostCellPx = 8;
 
 // Beyond it, the interpolated volume is zero.
 struct Hull {
@@ -55,7 +55,7 @@ struct View {
   int taps;         // Samples per voxel plane.
   int field;        // For bent rays: which of the launch's fields,
   int slab_planes;  // and how many planes lie between two readings of it; else 0.
-  int has_guides;   // Whether a CPU may read it for only every kCellPx-th pixel.
+  int cell_px;      // Unless it is 0, a CPU may read it for only pixels this far apart.
   Hull hull;        // The grid's, widened by the field's reach.
   // No ray outside these pixels meets the hull.
   int first_row, last_row, first_column, last_column;

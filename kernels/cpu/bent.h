@@ -64,6 +64,7 @@ void march_bent(const ProjectArguments& arguments, const View& view, int axis, i
         if (!any(active)) return;
         const int lane = __builtin_ctz(lane_bits(active));
         footprint = footprint_on(segment, active, segment.first_plane[lane], segment.last_plane[lane]);
+        footprint.a.voxels = max(footprint.a.voxels, kLeastBentRows);
         scratch.windows[index] = window_for(footprint, grid.size[a_axis(axis)]);
       };
       const auto on_loose = [&](const Segment& segment) {
@@ -111,8 +112,7 @@ void march_tile(const ProjectArguments& arguments, const View& view, const Tile&
     scratch.bent[index].straight = scratch.packets[index].ray;
     scratch.bent[index].total = Sums{};
   }
-  const int traced =
-      view.has_guides ? march_guided<rule>(arguments, view, tile, count, axes, scratch) : count;
+  const int traced = view.cell_px ? march_guided<rule>(arguments, view, tile, count, axes, scratch) : count;
   for_each_axis(traced ? axes : 0,
                 [&](int axis) { march_bent<rule>(arguments, view, axis, traced, scratch); });
   for (int index = 0; index < count; ++index) {

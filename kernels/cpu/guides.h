@@ -1,6 +1,6 @@
-// A field changes little from one pixel to the next. So only every fourth ray each way, a guide, is traced
-// through it, and the rays in the cell between four guides interpolate their segments. A cell that meets a
-// loose segment in matter is given up, and left to be traced ray by ray.
+// A field changes little from one pixel to the next. So only every fourth or eighth ray each way, a guide, is
+// traced through it, and the rays in the cell between four guides interpolate their segments. A cell that
+// meets a loose segment in matter is given up, and left to be traced ray by ray.
 #pragma once
 
 #include "../bend.h"
@@ -8,17 +8,34 @@
 
 namespace drrsim::DRRSIM_TARGET {
 
-// A packet takes whole columns of one cell.
-constexpr int kCellPackets = kCellPx * kCellPx / kLanes;
-constexpr int kPacketColumns = kCellPx / kCellPackets;
-// Enough for either shape of tile, with room for the loads of the last cells' neighbours.
-constexpr int kMaxGuides = 400;
+// A packet takes whole columns of the smallest cell. Each place that it can have in a cell is a part.
+constexpr int kPacketColumns = kLanes / kLeastCellPx;
+constexpr int kMaxParts = kMostCellPx * kMostCellPx / kLanes;
+// Enough for a square tile, with room for the loads of the last cells' neighbours.
+constexpr int kMaxGuides = 336;
 
 enum Parameter : int { kAAtZero, kASlope, kBAtZero, kBSlope, kMmPerPlane, kMmTaper, kParameters };
 enum Verdict : int { kInAir, kMarch, kGiveUp };
 // A guide's state has a bit for each face of the hull that it stays beyond in this slab, and these two.
 constexpr int kBeyondAll = (1 << 2 * kHullSlabs) - 1;
 constexpr int kIsWhole = kBeyondAll + 1, kIsTaut = 2 * kIsWhole;  // Taut: it has no loose segment.
+
+// Bilinear weights of the four guides round a cell.
+struct CellWeights {
+  Float top_left, top_right, bottom_left, bottom_right;
+
+  DRRSIM_INLINE CellWeights of_lane(int lane) const {
+    return {splat(top_left[lane]), splat(top_right[lane]), splat(bottom_left[lane]),
+            splat(bottom_right[lane])};
+  }
+
+  // `read` takes the offset of a guide from the top left one.
+  template <class Read>
+  DRRSIM_INLINE Float mix(int across, Read read) const {
+    return fma(read(0), top_left, read(1) * top_right) +
+           fma(read(across), bottom_left, read(across + 1) * bottom_right);
+  }
+};
 
 struct CellFootprints {
   Bands a, b;
@@ -42,9 +59,10 @@ struct GuideScratch {
   // A cell has the number of the guide at its top left.
   alignas(64) float parameters[kParameters][kMaxGuides];
   alignas(64) int axes[kMaxGuides], states[kMaxGuides], verdicts[kMaxGuides];
-  CellFootprints footprints[kCellPackets][kMaxGuides / kLanes];
+  CellFootprints footprints[kMaxParts][kMaxGuides / kLanes];
+  CellWeights weights[kMaxParts];
   Aimed aimed[kAimedPackets];
-  int cells[kTilePackets];
+  int cells[kTilePackets], parts[kTilePackets];
   bool is_guided[kTilePackets];
   Sums totals[kTilePackets];
 };
@@ -77,24 +95,6 @@ DRRSIM_INLINE void prefetch_nodes(const Bender& bender, const Ray& ray, const Pa
   }
 }
 
-// Bilinear weights of the four guides round a cell.
-struct CellWeights {
-  Float top_left, top_right, bottom_left, bottom_right;
-
-  DRRSIM_INLINE CellWeights(Int row, Int column) {
-    const Float down = to_float(row) / float(kCellPx), right = to_float(column) / float(kCellPx);
-    top_left = (1.0f - down) * (1.0f - right), top_right = (1.0f - down) * right;
-    bottom_left = down * (1.0f - right), bottom_right = down * right;
-  }
-
-  // `read` takes the offset of a guide from the top left one.
-  template <class Read>
-  DRRSIM_INLINE Float mix(int across, Read read) const {
-    return fma(read(0), top_left, read(1) * top_right) +
-           fma(read(across), bottom_left, read(across + 1) * bottom_right);
-  }
-};
-
 // The guides of one tile, whose corner must be one.
 template <Rule rule>
 class Guides {
@@ -106,9 +106,17 @@ class Guides {
         marching_(marching),
         scratch_(scratch),
         count_(count),
-        left_(tile.left),
-        across_((tile.columns + kCellPx - 1) / kCellPx + 1),
-        vectors_((((tile.rows + kCellPx - 1) / kCellPx + 1) * across_ + kLanes - 1) / kLanes) {
+        parts_(view.cell_px * view.cell_px / kLanes),
+        across_((tile.columns + view.cell_px - 1) / view.cell_px + 1),
+        vectors_((((tile.rows + view.cell_px - 1) / view.cell_px + 1) * across_ + kLanes - 1) / kLanes) {
+    const int cell_px = view.cell_px, parts_across = cell_px / kPacketColumns;
+    for (int part = 0; part < parts_; ++part) {
+      const Int row = part / parts_across * kLeastCellPx + lane_index() / kPacketColumns;
+      const Int column = part % parts_across * kPacketColumns + lane_index() % kPacketColumns;
+      const Float down = to_float(row) / float(cell_px), right = to_float(column) / float(cell_px);
+      scratch.weights[part] = {(1.0f - down) * (1.0f - right), (1.0f - down) * right, down * (1.0f - right),
+                               down * right};
+    }
     // A guide that misses the hull still steers rays that meet it.
     View everywhere = view;
     for (int slab = 0; slab < kHullSlabs; ++slab)
@@ -116,14 +124,15 @@ class Guides {
     for (int vector = 0; vector < vectors_; ++vector) {
       const Int guide = vector * kLanes + lane_index();
       const Int row = truncate((to_float(guide) + 0.5f) / float(across_));
-      scratch.rays[vector] = make_ray(arguments.grid, arguments.panel, everywhere, tile.top + row * kCellPx,
-                                      tile.left + (guide - row * across_) * kCellPx);
+      scratch.rays[vector] = make_ray(arguments.grid, arguments.panel, everywhere, tile.top + row * cell_px,
+                                      tile.left + (guide - row * across_) * cell_px);
       store_lanes(scratch.axes + vector * kLanes, scratch.rays[vector].axis, kLanes);
     }
     for (int index = 0; index < count; ++index) {
       const Packet& packet = marching.packets[index];
-      scratch.cells[index] =
-          (packet.top - tile.top) / kCellPx * across_ + (packet.left - tile.left) / kCellPx;
+      const int top = packet.top - tile.top, left = packet.left - tile.left;
+      scratch.cells[index] = top / cell_px * across_ + left / cell_px;
+      scratch.parts[index] = top % cell_px / kLeastCellPx * parts_across + left % cell_px / kPacketColumns;
       scratch.is_guided[index] = false;
       scratch.totals[index] = Sums{};
     }
@@ -153,7 +162,7 @@ class Guides {
           const int cell = scratch_.cells[index], verdict = is_mine[index] ? scratch_.verdicts[cell] : kInAir;
           if (verdict == kGiveUp) is_mine[index] = scratch_.is_guided[index] = false;
           if (verdict != kMarch) continue;
-          const CellFootprints& found = scratch_.footprints[part_of(index)][cell / uint32(kLanes)];
+          const CellFootprints& found = scratch_.footprints[scratch_.parts[index]][cell / uint32(kLanes)];
           const int lane = cell % uint32(kLanes);
           body(index, Footprint{first, last, found.a[lane], found.b[lane], false}, found.windows[lane]);
         }
@@ -237,7 +246,7 @@ class Guides {
       store_lanes(scratch_.verdicts + cell, verdict, kLanes);
       meets_matter |= any(verdict != int(kInAir));
       if (!any(verdict == int(kMarch))) continue;
-      for (int part = 0; part < kCellPackets; ++part) {
+      for (int part = 0; part < parts_; ++part) {
         const Bands a = bound_cells(cell, part, 0, first, last), b = bound_cells(cell, part, 1, first, last);
         scratch_.footprints[part][cell / kLanes] = {
             a, b, windows_for(a.voxels, b.voxels, arguments_.grid.size[a_axis(axis)])};
@@ -258,9 +267,8 @@ class Guides {
       };
       DRRSIM_UNROLL
       for (int corner = 0; corner < 4; ++corner) {
-        const int column = part * kPacketColumns + corner % 2 * (kPacketColumns - 1);
-        ends[end][corner] =
-            CellWeights(splat(corner / 2 * (kCellPx - 1)), splat(column)).mix(across_, at_depth);
+        const int lane = corner / 2 * (kLanes - kPacketColumns) + corner % 2 * (kPacketColumns - 1);
+        ends[end][corner] = scratch_.weights[part].of_lane(lane).mix(across_, at_depth);
       }
       lows[end] = min(min(ends[end][0], ends[end][1]), min(ends[end][2], ends[end][3]));
     }
@@ -271,14 +279,9 @@ class Guides {
     return bands_from(lows[0], lows[1], extent, float(first - 1), float(last + 1));
   }
 
-  DRRSIM_INLINE int part_of(int index) const {
-    return (marching_.packets[index].left - left_) / kPacketColumns & (kCellPackets - 1);
-  }
-
   DRRSIM_INLINE void aim(int index, int axis, Aimed& slot) const {
     const float* corner = scratch_.parameters[0] + scratch_.cells[index];
-    const CellWeights weights(lane_index() / kPacketColumns,
-                              part_of(index) * kPacketColumns + lane_index() % kPacketColumns);
+    const CellWeights weights = scratch_.weights[scratch_.parts[index]];
     const int across = across_;
     const auto interpolated = [&](Parameter parameter) DRRSIM_INLINE_LAMBDA {
       return weights.mix(across, [&](int offset) { return splat(corner[parameter * kMaxGuides + offset]); });
@@ -296,7 +299,7 @@ class Guides {
   const View& view_;
   ProjectScratch& marching_;
   GuideScratch& scratch_;
-  const int count_, left_, across_, vectors_;
+  const int count_, parts_, across_, vectors_;
 };
 
 }  // namespace drrsim::DRRSIM_TARGET

@@ -82,14 +82,14 @@ DRRSIM_INLINE Footprint footprint_of(const Ray& ray, int axis) {
 }
 
 // Marches the packet's rays that follow `axis`, and leaves the others as they are.
-template <Rule rule, bool trimmed, class Sampler>
+template <Rule rule, bool trimmed, bool keeps_moment = true, class Sampler>
 DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler, Tap tap, int first,
                                 int last) {
   Sums sums = packet.sums;
   march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums);
   const Mask active = packet.ray.axis == axis;
   packet.sums.integral = active ? sums.integral : packet.sums.integral;
-  packet.sums.moment = sums.moment;
+  if constexpr (keeps_moment) packet.sums.moment = sums.moment;
   if constexpr (rule == Rule::target) packet.sums.peak = active ? sums.peak : packet.sums.peak;
 }
 

@@ -22,7 +22,7 @@ DRRSIM_INLINE TileShape tile_shape(const Panel& panel, bool is_strip) {
 
 // Tiles start this far before the image, so that a crop's guides are those of the whole image.
 DRRSIM_INLINE int overhang(float center_px) {
-  return -int(clamp(center_px, -1e6f, 1e6f) + 0.5f + (1 << 20)) & (kCellPx - 1);
+  return -int(clamp(center_px, -1e6f, 1e6f) + 0.5f + (1 << 20)) & (kMostCellPx - 1);
 }
 
 DRRSIM_INLINE Panel with_overhang(Panel panel) {
@@ -78,7 +78,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   const int image = task / tasks_per_view(panel);
   const View& view = arguments.views[image];
   const TileShape extent =
-      tile_shape(panel, !view.has_guides && view.point.per_row[kX] == 0 && view.point.per_row[kY] == 0);
+      tile_shape(panel, !view.cell_px && view.point.per_row[kX] == 0 && view.point.per_row[kY] == 0);
   Tile tile = tile_at(with_overhang(panel), extent.rows, extent.columns, task % tasks_per_view(panel));
   if (tile.image > 0) return;
   tile.top -= overhang(panel.center_row), tile.left -= overhang(panel.center_column);
@@ -95,7 +95,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   if (!is_wanted(panel, view, rule == Rule::target, tile.top, tile.left, tile.rows, tile.columns)) return;
 
   const PacketShape shape =
-      view.has_guides ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
+      view.cell_px ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
   const int down = (tile.rows + shape.rows() - 1) / shape.rows();
   const int across = (tile.columns + shape.columns() - 1) / shape.columns();
   // Packets that follow each other along z share cache lines.

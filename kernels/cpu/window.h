@@ -9,6 +9,9 @@ namespace drrsim::DRRSIM_TARGET {
 
 constexpr int kWindowCount = sizeof kWindows / sizeof *kWindows;
 
+// Only bent rays need a moment. They keep out of the narrowest windows, which then save its cost.
+constexpr int kLeastBentRows = 3;
+
 // The cheapest window that holds the footprint, or kWindowCount.
 DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
   Int found = splat(kWindowCount);
@@ -142,8 +145,9 @@ DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& samp
 template <Rule rule, int window, bool touches_border>
 void march_window(int axis, const Planes& planes, const Placement& placement, const Placement& upcoming) {
   using Sampler = WindowSampler<kWindows[window].rows, kWindows[window].width, touches_border>;
-  march_packet<rule, false>(*placement.packet, axis, Sampler{planes, placement, upcoming}, placement.tap,
-                            placement.first, placement.last);
+  march_packet<rule, false, (kWindows[window].rows >= kLeastBentRows)>(
+      *placement.packet, axis, Sampler{planes, placement, upcoming}, placement.tap, placement.first,
+      placement.last);
 }
 
 // Holds packets back for a few turns, so that their windows can be fetched while earlier ones are marched.
