@@ -12,7 +12,7 @@ import pytest
 from drrsim.bench.timing import Result
 from drrsim.data import Loader, Recipe, generate
 from drrsim.data.recipes import BUILT_IN
-from drrsim.engine.backends import CpuBackend
+from drrsim.engine.backends import Backend, CpuBackend
 
 LOADER_TARGET, GENERATE_TARGET = 0.85, 0.70
 ROUND_S, MOST_ROUNDS = 3, 5
@@ -43,7 +43,7 @@ def timed_pass(loader):
 
 
 def pass_and_kernel_seconds(loader):
-    """A CPU's kernels are timed as they run. A GPU's are queued, so they are run again back to back."""
+    """In a second pass, a CPU's kernels are timed one by one. A GPU's are queued, and run again back to back."""
     backend, host_s, queued = loader.backend, [], []
     run_on_host, run_on_device = CpuBackend.run, type(backend).run
 
@@ -52,12 +52,14 @@ def pass_and_kernel_seconds(loader):
         run_on_host(self, launch)
         host_s.append(time.perf_counter() - start_s)
 
+    pass_s = timed_pass(loader)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             type(backend), "run", lambda self, launch: queued.append(launch) or run_on_device(self, launch)
         )
         patch.setattr(CpuBackend, "run", timed)
-        pass_s = timed_pass(loader)
+        patch.setattr(CpuBackend, "run_beside", Backend.run_beside)
+        timed_pass(loader)
     start_s = time.perf_counter()
     for launch in queued:
         backend.run(launch)

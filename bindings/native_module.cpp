@@ -29,12 +29,28 @@ int count_blocks(const Launch& launch) {
   return launch.panel.count * tiles_per_image(launch.panel, tile_px, tile_px);
 }
 
-void run_on_cpu(const Launch& launch, const std::string& instruction_set, int threads) {
+void run_on_cpu(const Launch& launch, const std::string& instruction_set, int threads,
+                const py::object& meanwhile) {
   if (!(launch.device == kHost) || launch.reads_texture) {
     throw py::value_error("the cpu backend cannot read a GPU's memory");
   }
-  const py::gil_scoped_release unlocked;
-  cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads);
+  std::exception_ptr error;
+  std::function<void()> guarded;
+  if (!meanwhile.is_none()) {
+    guarded = [&] {
+      const py::gil_scoped_acquire locked;
+      try {
+        meanwhile();
+      } catch (const std::exception&) {
+        error = std::current_exception();
+      }
+    };
+  }
+  {
+    const py::gil_scoped_release unlocked;
+    cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads, guarded);
+  }
+  if (error) std::rethrow_exception(error);
 }
 
 // Sizes, and each last field's offset, for a test that NVRTC lays the structs out as this compiler does.

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -155,4 +155,6 @@ def soften(
     source: _Capsule, softenings: _Capsule, result: _Capsule, seed: int, indices: _Capsule, /
 ) -> Launch: ...
 def instruction_sets() -> list[str]: ...
-def run_on_cpu(launch: Launch, instruction_set: str, threads: int, /) -> None: ...
+def run_on_cpu(
+    launch: Launch, instruction_set: str, threads: int, meanwhile: Callable[[], object] | None, /
+) -> None: ...

@@ -193,10 +193,15 @@ DRRSIM_INLINE void advance(const Bender& bender, const Ray& ray, Path& path, Mas
   update(path.follows_whole, is_whole);
 }
 
-// Adds a marched segment to its ray's total, whose integral is in counts × mm.
+// A marched segment's integral, in counts × mm.
+DRRSIM_INLINE Float weighted(const Sums& sums, Float mm_per_plane, Float mm_taper) {
+  return fma(sums.integral, mm_per_plane, -sums.moment * mm_taper);
+}
+
+// Adds a marched segment to its ray's total.
 DRRSIM_INLINE void add_segment(const Segment& segment, const Sums& sums, Sums& total) {
   const Mask counts = segment.axis != kMissed;
-  const Float integral = fma(sums.integral, segment.mm_per_plane, -sums.moment * segment.mm_taper);
+  const Float integral = weighted(sums, segment.mm_per_plane, segment.mm_taper);
   total.integral = counts ? total.integral + integral : total.integral;
   total.peak = counts ? max(sums.peak, total.peak) : total.peak;
 }

@@ -93,7 +93,9 @@ DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float*
   return ray;
 }
 
-DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column) {
+// It follows the favoured axis, if there is one and that is nearly its fastest.
+DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column,
+                           int favoured_axis = kMissed) {
   const Float down = to_float(row) - panel.center_row, right = to_float(column) - panel.center_column;
   Float point[kHullSlabs], direction[kHullSlabs];
   DRRSIM_UNROLL
@@ -122,8 +124,9 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     length_squared = fma(part, part, length_squared);
   }
 
-  return ray_between(grid, point, direction, {1, 1, 1}, splat(view.source_t), splat(view.detector_t), enter_t,
-                     leave_t, sqrt(length_squared));
+  const auto favour = [&](int axis) { return axis == favoured_axis ? 1.03f : 1.0f; };
+  return ray_between(grid, point, direction, {favour(kX), favour(kY), favour(kZ)}, splat(view.source_t),
+                     splat(view.detector_t), enter_t, leave_t, sqrt(length_squared));
 }
 
 // Whether the source or the detector cuts into the ray's planes.

@@ -78,8 +78,9 @@ class Composer:
             for first in range(0, len(fields), step):
                 part = slice(first, first + step)
                 field_of_view = [index for index, count in enumerate(counts[part]) for _ in range(count)]
-                nodes = memory[: len(counts[part])]
-                basis.compose(deformations[part], self._backend, floats, nodes)
+                if (nodes := basis.take(deformations, self._backend)) is None:
+                    nodes = memory[: len(counts[part])]
+                    basis.compose(deformations[part], self._backend, floats, nodes)
                 views = slice(start, start := start + len(field_of_view))
                 yield Bend(
                     views,

@@ -77,6 +77,7 @@ class FieldBasis:
         with np.errstate(over="ignore"):
             for stored, plane in zip(stack, planes, strict=True):
                 stored[...] = plane
+        self._surveyed: tuple[object, NDArray[np.float32]] | None = None
         self.mm_per_node = grid.affine[:3, :3]
         self.node_from_lps: Floats = np.linalg.inv(grid.affine)[:3].astype(np.float64)
 
@@ -97,6 +98,17 @@ class FieldBasis:
         return FieldBasis(
             [Volume(plane, 2 * grid.spacing, grid.origin, grid.direction) for plane in planes], self.host
         )
+
+    def offer(self, deformation: "Deformation", nodes: NDArray[np.float32]) -> None:
+        """Keeps the latest nodes, since a field that has just been drawn is usually rendered next."""
+        self._surveyed = deformation.blend, nodes
+
+    def take(self, deformations: Sequence["Deformation"], backend: Backend) -> NDArray[np.float32] | None:
+        """The nodes on offer, if they are what `compose` would give."""
+        offered, self._surveyed = self._surveyed, None
+        if offered is None or len(deformations) > 1 or offered[0] is not deformations[0].blend:
+            return None
+        return offered[1] if backend.fingerprint() == self.host.fingerprint() else None
 
     def compose(
         self,
@@ -165,6 +177,7 @@ class Deformation(Volume):
         planes = np.empty((1, self.shape[0], _HIGH.stop), np.float32)
         layout = self.basis.mm_per_node, self._ends_in_air
         backend.run(_native.survey(backend.capsule(nodes), *layout, backend.capsule(planes)))
+        self.basis.offer(self, nodes)
         found = planes[0].astype(np.float64)
         z = found[:, _JACOBIAN].argmin()
         y, x = divmod(found[z, _WORST_NODE], self.shape[2])

@@ -91,9 +91,9 @@ class PreparedGrid:
         grid._least_chord_mm = least_chord_mm
         return grid
 
-    def project(
+    def projection(
         self, method: str, views: Views, bend: "Bend | None", integral: Array, field_only: bool = False
-    ) -> None:
+    ) -> _native.Launch:
         """`field_only` spares most rays outside the field, which then read zero."""
         if bend is not None:
             along, across = _SIDDON_SHARES if method == "siddon" else (1, 1)
@@ -101,7 +101,7 @@ class PreparedGrid:
             bend = replace(bend, chord_mm=chord_mm, cell_mm=bend.cell_mm * across)
         kernel = self.kernels.siddon if method == "siddon" else self.kernels.trilinear
         field = _native.Field(views.center_px, views.field_radius_px if field_only else None)
-        self._backend.run(kernel(*self.rays(views, bend), field, self._backend.capsule(integral)))
+        return kernel(*self.rays(views, bend), field, self._backend.capsule(integral))
 
     def rays(self, views: Views, bend: "Bend | None") -> tuple[object, _native.Fields | None]:
         """The first two arguments of a ray-casting kernel."""

@@ -1,6 +1,7 @@
 """From a patient and views to radiographs and labels."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -91,7 +92,7 @@ class Renderer:
         integral = self.backend.empty((len(views), *views.shape), "float32")
         grid, pixel_mm = self._grid_for(views)
         for run, bend in self._runs(views, displacement, pixel_mm):
-            grid.project(self.method, views[run], bend, integral[run])
+            self.backend.run(grid.projection(self.method, views[run], bend, integral[run]))
         return integral
 
     def render(
@@ -147,13 +148,20 @@ class Renderer:
         shape = (len(self._masks), len(views), *views.shape)
         thicknesses, labels = (self.backend.empty(shape, dtype) for dtype in ("float32", "bool"))
         centroids_mm = np.empty((*shape[:2], 3))
-        for run, bend in self._runs(views, displacement, pixel_mm):
-            some = views[run]
-            if integral is not None:
-                grid.project(self.method, some, bend, integral[run], field_only)
+
+        def cast_masks(run: slice, some: Views, bend: Bend | None) -> None:
             for place, mask in enumerate(self._masks):
                 outputs = thicknesses[place, run], labels[place, run]
                 centroids_mm[place, run] = mask.render(some, bend, pixel_mm, options, *outputs)
+
+        for run, bend in self._runs(views, displacement, pixel_mm):
+            some = views[run]
+            if integral is None:
+                cast_masks(run, some, bend)
+            else:
+                # Much of the masks' work is for one thread, so the others start on the CT.
+                launch = grid.projection(self.method, some, bend, integral[run], field_only)
+                self.backend.run_beside(launch, partial(cast_masks, run, some, bend))
         arrays = {"thicknesses": thicknesses.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
         if self._has_target:
             arrays |= {"thickness": thicknesses[0], "label": labels[0], "target_mm": centroids_mm[0]}

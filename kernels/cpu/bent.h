@@ -2,7 +2,7 @@
 // footprint; the slab is then crossed just as by straight rays.
 #pragma once
 
-#include "guides.h"
+#include "cells.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -15,7 +15,7 @@ struct BentPacket {
 
 struct BentScratch : ProjectScratch {
   BentPacket bent[kTilePackets];
-  GuideScratch guides;
+  CellScratch cells;
 };
 
 template <Rule rule>
@@ -88,13 +88,12 @@ DRRSIM_INLINE void swap(T& a, T& b) {
 // Moves the packets that guides could not serve to the front, and returns their number.
 template <Rule rule>
 int march_guided(const ProjectArguments& arguments, const View& view, const Tile& tile, int count,
-                 uint32 axes, BentScratch& scratch) {
-  Guides<rule> guides(arguments, view, tile, count, scratch, scratch.guides);
-  for_each_axis(axes, [&](int axis) { guides.march(axis); });
+                 BentScratch& scratch) {
+  Cells<rule>(arguments, view, tile, count, scratch, scratch.cells).march();
   int left_over = 0;
   for (int index = 0; index < count; ++index) {
-    if (scratch.guides.is_guided[index]) {
-      scratch.bent[index].total = scratch.guides.totals[index];
+    if (scratch.cells.is_guided[index]) {
+      scratch.bent[index].total = scratch.cells.totals[index];
     } else {
       swap(scratch.bent[index], scratch.bent[left_over]);
       swap(scratch.packets[index], scratch.packets[left_over]);
@@ -112,7 +111,7 @@ void march_tile(const ProjectArguments& arguments, const View& view, const Tile&
     scratch.bent[index].straight = scratch.packets[index].ray;
     scratch.bent[index].total = Sums{};
   }
-  const int traced = view.cell_px ? march_guided<rule>(arguments, view, tile, count, axes, scratch) : count;
+  const int traced = view.cell_px ? march_guided<rule>(arguments, view, tile, count, scratch) : count;
   for_each_axis(traced ? axes : 0,
                 [&](int axis) { march_bent<rule>(arguments, view, axis, traced, scratch); });
   for (int index = 0; index < count; ++index) {

@@ -56,10 +56,11 @@ std::vector<std::string> instruction_sets() {
 }
 
 void launch(Kernel kernel, const void* arguments, const Panel& panel, const std::string& instruction_set,
-            int threads) {
+            int threads, const std::function<void()>& meanwhile) {
   const Entry& entry = kernels_of(instruction_set).entries[int(kernel)];
-  run_tasks(panel.count * entry.tasks_per_image(panel), threads,
-            [&](int task) { entry.run_task(arguments, task, thread_scratch()); });
+  run_tasks(
+      panel.count * entry.tasks_per_image(panel), threads,
+      [&](int task) { entry.run_task(arguments, task, thread_scratch()); }, meanwhile);
 }
 
 }  // namespace drrsim::cpu

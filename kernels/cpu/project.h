@@ -96,21 +96,30 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
 
   const PacketShape shape =
       view.cell_px ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
-  const int down = (tile.rows + shape.rows() - 1) / shape.rows();
-  const int across = (tile.columns + shape.columns() - 1) / shape.columns();
+  // The packets of a cell follow each other.
+  const TileShape block =
+      view.cell_px ? TileShape{view.cell_px, view.cell_px} : TileShape{shape.rows(), shape.columns()};
+  const int down = (tile.rows + block.rows - 1) / block.rows;
+  const int across = (tile.columns + block.columns - 1) / block.columns;
   // Packets that follow each other along z share cache lines.
   const bool runs_down =
       __builtin_fabsf(view.point.per_row[kZ]) >= __builtin_fabsf(view.point.per_column[kZ]);
   int count = 0;
   uint32 axes = 0;
-  for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {
-    const int top = tile.top + (runs_down ? inner : outer) * shape.rows();
-    const int left = tile.left + (runs_down ? outer : inner) * shape.columns();
+  const auto add_packet = [&](int top, int left) {
     if (!is_wanted(panel, view, rule == Rule::target, top, left, shape.rows(), shape.columns())) return;
     const Ray ray = make_ray(grid, panel, view, top + shape.lane_row(), left + shape.lane_column());
     if (!any(ray.axis != kMissed)) return;
     scratch.packets[count++] = Packet{ray, Sums{}, top, left};
     axes |= any(ray.axis == int(kX)) << kX | any(ray.axis == int(kY)) << kY | any(ray.axis == int(kZ)) << kZ;
+  };
+  for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {
+    const int top = (runs_down ? inner : outer) * block.rows,
+              left = (runs_down ? outer : inner) * block.columns;
+    for (int row = top; row < min(top + block.rows, tile.rows); row += shape.rows()) {
+      for (int column = left; column < min(left + block.columns, tile.columns); column += shape.columns())
+        add_packet(tile.top + row, tile.left + column);
+    }
   });
 
   march_tile<rule>(arguments, view, tile, count, axes, scratch);

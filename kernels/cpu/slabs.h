@@ -38,9 +38,7 @@ class SlabMarcher {
                 grid.stride[a_axis(axis)],
                 grid.size[a_axis(axis)],
                 grid.size[b_axis(axis)]},
-        queue_(axis, planes_) {
-    for (int tap = 0; tap < taps; ++tap) taps_[tap] = tent_tap(taps, tap);
-  }
+        queue_(axis, planes_) {}
 
   // Prepares a slab. `for_each_footprint` gives its argument each footprint there, with its window.
   template <class ForEachFootprint>
@@ -54,17 +52,12 @@ class SlabMarcher {
     has_rows_ = box.low_a < box.high_a && stage(grid_, box, start, planes, staged_, planes_);
   }
 
-  // The footprint must lie in the slab.
-  DRRSIM_INLINE void march(Packet& packet, const Footprint& footprint, int window) {
-    const int first = footprint.first_plane, last = footprint.last_plane;
-    for (int tap = 0; tap < tap_count_; ++tap) {
-      if (has_rows_ && window < kWindowCount) {
-        queue_.push(packet, footprint, window, taps_[tap]);
-      } else if (footprint.is_trimmed) {
-        march_by_loads<rule, true>(grid_, packet, axis_, taps_[tap], first, last);
-      } else {
-        march_by_loads<rule, false>(grid_, packet, axis_, taps_[tap], first, last);
-      }
+  // The footprint must hold all of the packets, and lie in the slab.
+  DRRSIM_INLINE void march(Packet* packets, int count, const Footprint& footprint, int window) {
+    if (tap_count_ == 1 && has_rows_ && window < kWindowCount) {
+      queue_.push(packets, count, footprint, window, tent_tap(1, 0));
+    } else {
+      march_each_tap(packets, count, Footprint(footprint), window);
     }
   }
 
@@ -82,7 +75,7 @@ class SlabMarcher {
       for_each_crossing([&](int index, const Footprint& part) { take(part, scratch.windows[index]); });
     });
     for_each_crossing([&](int index, const Footprint& part) DRRSIM_INLINE_LAMBDA {
-      march(scratch.packets[index], part, scratch.windows[index]);
+      march(scratch.packets + index, 1, part, scratch.windows[index]);
     });
   }
 
@@ -92,10 +85,23 @@ class SlabMarcher {
   __attribute__((noinline)) void finish() { finish(ticket()); }
 
  private:
+  __attribute__((noinline)) void march_each_tap(Packet* packets, int count, const Footprint& footprint,
+                                                int window) {
+    const auto by_loads = footprint.is_trimmed ? march_by_loads<rule, true> : march_by_loads<rule, false>;
+    for (int index = 0; index < tap_count_; ++index) {
+      const Tap tap = tent_tap(tap_count_, index);
+      if (has_rows_ && window < kWindowCount) {
+        queue_.push(packets, count, footprint, window, tap);
+        continue;
+      }
+      for (Packet* packet = packets; packet < packets + count; ++packet)
+        by_loads(grid_, *packet, axis_, tap, footprint.first_plane, footprint.last_plane);
+    }
+  }
+
   const Grid& grid_;
   const int axis_, tap_count_;
   uint16* const staged_;
-  Tap taps_[kMaxTaps];
   bool has_rows_ = true;
   Planes planes_;
   WindowQueue<rule> queue_;

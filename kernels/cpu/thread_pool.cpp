@@ -36,7 +36,7 @@ struct Job {
 
 class Pool {
  public:
-  void run(Job& job) {
+  void run(Job& job, const std::function<void()>& meanwhile) {
     std::unique_lock lock(mutex_);
     for (; workers_ < job.vacancies; ++workers_) std::thread([this] { work(); }).detach();
     open_jobs_.push_back(&job);
@@ -44,6 +44,7 @@ class Pool {
     lock.unlock();
     job_opened_.notify_all();
 
+    if (meanwhile) meanwhile();
     job.drain();
 
     lock.lock();
@@ -97,11 +98,13 @@ Pool* pool = [] {
 
 }  // namespace
 
-void run_tasks(int tasks, int threads, const std::function<void(int)>& run) {
-  Job job{run, tasks, std::min(threads, tasks) - 1};
+void run_tasks(int tasks, int threads, const std::function<void(int)>& run,
+               const std::function<void()>& meanwhile) {
+  Job job{run, tasks, std::min(threads, tasks + bool(meanwhile)) - 1};
   if (job.vacancies > 0) {
-    pool->run(job);
+    pool->run(job, meanwhile);
   } else {
+    if (meanwhile) meanwhile();
     job.drain();
   }
 }

@@ -35,42 +35,45 @@ struct Planes {
   const uint16* voxels;
   int origin, plane_stride, row_stride;
   int a_size, b_size;  // Those of the whole grid.
+  float a_limit = float(a_size - kBorderAfter), b_limit = float(b_size - kBorderAfter);
 };
 
-// Where one packet's window lies on each plane of a slab, from `first`.
+// Where the window of a few packets lies on each plane of a slab, from `first`.
 struct Placement {
   alignas(64) int offsets[kSlabPlanes];  // Of the window's corner in memory.
   float places[kSlabPlanes];             // The place that a = b = 0 would have in the window.
   float a_shares[kSlabPlanes];           // For rays that coincide in a.
-  Packet* packet;
+  Packet* packets;
+  int count;
   Tap tap;
   int first, last;
   int window;
   bool touches_border;
 };
 
-DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint, Placement& placement) {
+DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint, Tap tap,
+                                Placement& placement) {
   const WindowShape shape = kWindows[placement.window];
-  Mask outside = splat(0);
+  Float overshoot = splat(0.0f);
   DRRSIM_UNROLL
   for (int step = 0; step < kSlabPlanes; step += kLanes) {
-    const Int plane = min(placement.first + step + lane_index(), splat(placement.last));
+    const Int plane = min(footprint.first_plane + step + lane_index(), splat(footprint.last_plane));
     // Rounds exactly as `march` does.
-    const auto low_edge = [&](const Band& band, int size) {
-      const Float at_zero = fma(splat(placement.tap.offset), splat(band.slope), splat(band.at_zero));
+    const auto low_edge = [&](const Band& band, float limit) {
+      const Float at_zero = fma(splat(tap.offset), splat(band.slope), splat(band.at_zero));
       const Float edge = fma(to_float(plane), splat(band.slope), at_zero);
-      outside |= (edge < 0.0f) | (edge > float(size - band.voxels - 1));
-      return into_grid(edge, size);
+      overshoot = max(max(-edge, edge + to_float(splat(band.voxels)) - (limit + 1)), overshoot);
+      return clamp(edge, splat(0.0f), splat(limit));
     };
-    const Float a = low_edge(footprint.a, planes.a_size);
+    const Float a = low_edge(footprint.a, planes.a_limit);
     const Int row = min(truncate(a), splat(planes.a_size - shape.rows));
-    const Int column = truncate(low_edge(footprint.b, planes.b_size));
+    const Int column = truncate(low_edge(footprint.b, planes.b_limit));
     const Int offset = planes.origin + plane * planes.plane_stride + row * planes.row_stride + column;
     store_lanes(placement.offsets + step, offset, kLanes);
-    store(placement.places + step, kBias - to_float(row * (shape.rows > 2 ? shape.width : 0) + column));
-    store(placement.a_shares + step, fraction(a));
+    if (shape.rows == 2) store(placement.a_shares + step, fraction(a));
+    store(placement.places + step, kBias - to_float(shape.rows == 2 ? column : row * shape.width + column));
   }
-  placement.touches_border = any(outside);
+  placement.touches_border = any(overshoot > 0.0f);
 }
 
 template <int rows, int width, bool touches_border>
@@ -145,9 +148,11 @@ DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& samp
 template <Rule rule, int window, bool touches_border>
 void march_window(int axis, const Planes& planes, const Placement& placement, const Placement& upcoming) {
   using Sampler = WindowSampler<kWindows[window].rows, kWindows[window].width, touches_border>;
-  march_packet<rule, false, (kWindows[window].rows >= kLeastBentRows)>(
-      *placement.packet, axis, Sampler{planes, placement, upcoming}, placement.tap, placement.first,
-      placement.last);
+  Packet* packet = placement.packets;
+  for (const Packet* end = packet + placement.count; packet < end; ++packet) {
+    march_packet<rule, false, (kWindows[window].rows >= kLeastBentRows)>(
+        *packet, axis, Sampler{planes, placement, upcoming}, placement.tap, placement.first, placement.last);
+  }
 }
 
 // Holds packets back for a few turns, so that their windows can be fetched while earlier ones are marched.
@@ -157,11 +162,11 @@ class WindowQueue {
   // Finish all before `planes` changes.
   DRRSIM_INLINE WindowQueue(int axis, const Planes& planes) : axis_(axis), planes_(planes) {}
 
-  DRRSIM_INLINE void push(Packet& packet, const Footprint& footprint, int window, Tap tap) {
+  DRRSIM_INLINE void push(Packet* packets, int count, const Footprint& footprint, int window, Tap tap) {
     Placement& placement = ring_[pushed_++ % kLength];
-    placement.packet = &packet, placement.tap = tap, placement.window = window;
+    placement.packets = packets, placement.count = count, placement.tap = tap, placement.window = window;
     placement.first = footprint.first_plane, placement.last = footprint.last_plane;
-    place_window(planes_, footprint, placement);
+    place_window(planes_, footprint, tap, placement);
     // Narrow windows are quick, so they need more turns to cover the latency of memory.
     while (pushed_ - marched_ > (kWindows[window].rows == 2 ? 16 : 8)) march_oldest();
   }

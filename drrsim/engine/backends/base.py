@@ -71,6 +71,11 @@ class Backend(ABC):
     def run(self, launch: _native.Launch) -> None:
         """Queue a launch on the current stream."""
 
+    def run_beside(self, launch: _native.Launch, work: Callable[[], object]) -> None:
+        """Do `work` while the launch runs. It may run launches too, which must not depend on this one."""
+        self.run(launch)
+        work()
+
     def keep(self, array: NDArray[Any]) -> Resident:
         """Copy an array to the device. It is ready for any stream on return."""
         return Resident(array)

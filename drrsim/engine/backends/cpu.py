@@ -1,6 +1,7 @@
 """NumPy arrays, and the SIMD kernels on a pool of threads."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,10 @@ class CpuBackend(Backend):
         return array.__dlpack__()
 
     def run(self, launch: _native.Launch) -> None:
-        _native.run_on_cpu(launch, self.instruction_set, self.threads)
+        _native.run_on_cpu(launch, self.instruction_set, self.threads, None)
+
+    def run_beside(self, launch: _native.Launch, work: Callable[[], object]) -> None:
+        _native.run_on_cpu(launch, self.instruction_set, self.threads, work)
 
     def to_numpy(self, array: NDArray[Any]) -> NDArray[Any]:
         return array
