@@ -43,7 +43,7 @@ def timed_pass(loader):
 
 
 def pass_and_kernel_seconds(loader):
-    """In a second pass, a CPU's kernels are timed one by one. A GPU's are queued, and run again back to back."""
+    """A second pass times a CPU's kernels one by one. A GPU's are queued, and run again back to back."""
     backend, host_s, queued = loader.backend, [], []
     run_on_host, run_on_device = CpuBackend.run, type(backend).run
 

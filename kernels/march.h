@@ -81,7 +81,7 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
   [[maybe_unused]] constexpr int kUnroll = trimmed || rule == Rule::siddon || !Sampler::kFilters ? 1 : 4;
   DRRSIM_UNROLL_MARCH
   for (int plane = first; plane <= last; ++plane, plane_depth += 1.0f) {
-    Float depth = plane_depth, share = splat(1.0f);
+    Float depth = depth_of(sampler, plane, plane_depth), share = splat(1.0f);
     if constexpr (trimmed && rule == Rule::siddon) {
       const Float from = max(ray.low_end, depth - 0.5f), to = min(ray.high_end, depth + 0.5f);
       share = max(to - from, splat(0.0f));

@@ -36,6 +36,12 @@ DRRSIM_INLINE Float bilinear(const Sampler& sampler, int plane, Float a, Float b
               fma(cell.a_share, cell.rises[1], cell.values[1]), cell.b_share);
 }
 
+// `counted` is the plane's number as well. A sampler that has it at hand overloads this, and saves the count.
+template <class Sampler>
+DRRSIM_INLINE Float depth_of(const Sampler&, int, Float counted) {
+  return counted;
+}
+
 // Moves a coordinate outside the grid onto its border of zeros.
 DRRSIM_INLINE Float into_grid(Float coordinate, int size) {
   return clamp(coordinate, splat(0.0f), splat(float(size - kBorderAfter)));

@@ -10,10 +10,8 @@ namespace drrsim::DRRSIM_TARGET {
 // A packet takes whole columns of the smallest cell. Each place that it can have in a cell is a part.
 constexpr int kPacketColumns = kLanes / kLeastCellPx;
 constexpr int kMaxParts = kMostCellPx * kMostCellPx / kLanes;
-// A block of packets shares one footprint. It is a whole cell where a somewhat larger window costs no more,
-// and otherwise one packet.
-constexpr bool kBlocksAreCells = kDirectVoxels > 0;
-constexpr int kBlockPackets = kBlocksAreCells ? kMaxParts : 1;
+// A block of packets shares one window. It is a whole cell, or else one packet.
+constexpr int kBlockPackets = kSharesWindows ? kMaxParts : 1;
 
 enum Verdict : int { kInAir, kMarch, kGiveUp };
 
@@ -93,7 +91,7 @@ class Cells {
       const int top = marching.packets[index].top - tile.top, left = marching.packets[index].left - tile.left;
       const int cell = top / cell_px * guides_.across + left / cell_px;
       const int part = top % cell_px / kLeastCellPx * parts_across_ + left % cell_px / kPacketColumns;
-      if (!kBlocksAreCells || block_count_ == 0 || scratch.blocks[block_count_ - 1].cell != cell) {
+      if (!kSharesWindows || block_count_ == 0 || scratch.blocks[block_count_ - 1].cell != cell) {
         scratch.blocks[block_count_++] = {index, 0, cell, part / kBlockPackets, scratch.guides.axes[cell]};
       }
       ++scratch.blocks[block_count_ - 1].count;
@@ -237,7 +235,7 @@ class Cells {
           return corner / 2 * (count - across) + corner % 2 * (across - 1);
         };
         const CellWeights& weights =
-            scratch_.weights[kBlocksAreCells ? at_corner(parts_, parts_across_) : place];
+            scratch_.weights[kSharesWindows ? at_corner(parts_, parts_across_) : place];
         ends[end][corner] = weights.of_lane(at_corner(kLanes, kPacketColumns)).mix(guides_.across, at_depth);
       }
       lows[end] = min(min(ends[end][0], ends[end][1]), min(ends[end][2], ends[end][3]));

@@ -70,6 +70,37 @@ inline PacketShape choose_shape(const ProjectArguments& arguments, const View& v
   return best;
 }
 
+// The pixels are put in order in the scratch first, since the rows of a wide image evict each other from the
+// cache.
+template <Rule rule>
+void write_tile(const ProjectArguments& arguments, int image, const Tile& tile, int pitch, PacketShape shape,
+                int count, ProjectScratch& scratch) {
+  for_each_run(tile.rows, pitch, [&](int row, int column) {
+    store(scratch.integrals + row * pitch + column, splat(0.0f));
+    if constexpr (rule == Rule::target) store_lanes(scratch.labels + row * pitch + column, splat(0), kLanes);
+  });
+  for (int index = 0; index < count; ++index) {
+    const Packet& packet = scratch.packets[index];
+    const Int row = packet.top + shape.lane_row(), column = packet.left + shape.lane_column();
+    const Int offset = (row - tile.top) * pitch + column - tile.left;
+    const Float integral = integral_of(arguments.grid, packet.ray, packet.sums);
+    DRRSIM_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) scratch.integrals[offset[lane]] = integral[lane];
+    if constexpr (rule == Rule::target) {
+      const Mask is_target = label_of(arguments, integral, packet.sums.peak, row, column) != 0;
+      for_each_lane(is_target, [&](int lane) { scratch.labels[offset[lane]] = 1; });
+    }
+  }
+  const int top = max(tile.top, 0), left = max(tile.left, 0), columns = tile.left + tile.columns - left;
+  for_each_run(tile.top + tile.rows - top, columns, [&](int row, int column) {
+    const int from = (top + row - tile.top) * pitch + left + column - tile.left, count = columns - column;
+    const int64 to = pixel_offset(arguments.panel, image, top + row, left + column);
+    store(arguments.integral + to, load(scratch.integrals + from), count);
+    if constexpr (rule == Rule::target)
+      store(arguments.label + to, load_lanes<Int>(scratch.labels + from, kLanes), count);
+  });
+}
+
 // The kind of scratch decides whether rays are bent.
 template <Rule rule, class Scratch>
 void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch) {
@@ -83,16 +114,9 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
   if (tile.image > 0) return;
   tile.top -= overhang(panel.center_row), tile.left -= overhang(panel.center_column);
 
-  float* integrals = arguments.integral + pixel_offset(panel, image, 0, 0);
-  uint8* labels = rule == Rule::target ? arguments.label + pixel_offset(panel, image, 0, 0) : nullptr;
-  const int first_row = max(tile.top, 0), first_column = max(tile.left, 0);
-  const int columns = tile.left + tile.columns - first_column;
-  for_each_run(tile.top + tile.rows - first_row, columns, [&](int row, int column) {
-    const int offset = (first_row + row) * panel.columns + first_column + column;
-    store(integrals + offset, splat(0.0f), columns - column);
-    if constexpr (rule == Rule::target) store(labels + offset, splat(0), columns - column);
-  });
-  if (!is_wanted(panel, view, rule == Rule::target, tile.top, tile.left, tile.rows, tile.columns)) return;
+  if (!is_wanted(panel, view, rule == Rule::target, tile.top, tile.left, tile.rows, tile.columns)) {
+    return write_tile<rule>(arguments, image, tile, extent.columns, {}, 0, scratch);
+  }
 
   const PacketShape shape =
       view.cell_px ? PacketShape{__builtin_ctz(kPacketColumns)} : choose_shape(arguments, view, tile);
@@ -124,18 +148,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
 
   march_tile<rule>(arguments, view, tile, count, axes, scratch);
 
-  for (int index = 0; index < count; ++index) {
-    const Packet& packet = scratch.packets[index];
-    const Int row = packet.top + shape.lane_row(), column = packet.left + shape.lane_column();
-    const Float integral = integral_of(grid, packet.ray, packet.sums);
-    const Int offset = row * panel.columns + column;
-    const Mask in_image = (row >= 0) & (column >= 0) & (row < panel.rows) & (column < panel.columns);
-    for_each_lane(in_image & (integral > 0.0f), [&](int lane) { integrals[offset[lane]] = integral[lane]; });
-    if constexpr (rule == Rule::target) {
-      const Mask is_target = label_of(arguments, integral, packet.sums.peak, row, column) != 0;
-      for_each_lane(in_image & is_target, [&](int lane) { labels[offset[lane]] = 1; });
-    }
-  }
+  write_tile<rule>(arguments, image, tile, extent.columns, shape, count, scratch);
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

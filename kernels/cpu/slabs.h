@@ -2,6 +2,7 @@
 // that they share come from memory once.
 #pragma once
 
+#include "queue.h"
 #include "staging.h"
 
 namespace drrsim::DRRSIM_TARGET {
@@ -13,6 +14,8 @@ struct ProjectScratch {
   Packet packets[kTilePackets];
   Footprint footprints[kTilePackets];
   int windows[kTilePackets];
+  float integrals[kTilePixels + kLanes];
+  int labels[kTilePixels + kLanes];
   alignas(64) uint16 staged[kStageVoxels];
 };
 

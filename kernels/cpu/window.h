@@ -9,8 +9,11 @@ namespace drrsim::DRRSIM_TARGET {
 
 constexpr int kWindowCount = sizeof kWindows / sizeof *kWindows;
 
-// Only bent rays need a moment. They keep out of the narrowest windows, which then save its cost.
+// Only bent rays need a moment, or share a window. They keep out of the narrowest, which then save that cost.
 constexpr int kLeastBentRows = 3;
+
+// Several packets are given one window only where a somewhat larger one costs no more.
+constexpr bool kSharesWindows = kDirectVoxels > 0;
 
 // The cheapest window that holds the footprint, or kWindowCount.
 DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
@@ -43,6 +46,7 @@ struct Placement {
   alignas(64) int offsets[kSlabPlanes];  // Of the window's corner in memory.
   float places[kSlabPlanes];             // The place that a = b = 0 would have in the window.
   float a_shares[kSlabPlanes];           // For rays that coincide in a.
+  float depths[kSlabPlanes];
   Packet* packets;
   int count;
   Tap tap;
@@ -70,10 +74,21 @@ DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint
     const Int column = truncate(low_edge(footprint.b, planes.b_limit));
     const Int offset = planes.origin + plane * planes.plane_stride + row * planes.row_stride + column;
     store_lanes(placement.offsets + step, offset, kLanes);
-    if (shape.rows == 2) store(placement.a_shares + step, fraction(a));
+    if (shape.rows == 2)
+      store(placement.a_shares + step, fraction(a)), store(placement.depths + step, to_float(plane));
     store(placement.places + step, kBias - to_float(shape.rows == 2 ? column : row * shape.width + column));
   }
   placement.touches_border = any(overshoot > 0.0f);
+}
+
+template <int rows, int width>
+DRRSIM_INLINE void prefetch_window(const uint16* corner, int64 row_stride) {
+  DRRSIM_UNROLL
+  for (int row = 0; row < rows; ++row, corner += row_stride) {
+    // Even a short row often lies across two cache lines.
+    for (int column = 0; column < width + 31; column += 32)
+      __builtin_prefetch(corner + min(column, width - 1));
+  }
 }
 
 template <int rows, int width, bool touches_border>
@@ -82,6 +97,7 @@ struct WindowSampler {
   const Planes planes;
   const Placement& placement;
   const Placement& upcoming;
+  const bool prefetches;
   const int first = placement.first;
 
   DRRSIM_INLINE Float inside(Float coordinate, int size) const {
@@ -90,13 +106,7 @@ struct WindowSampler {
 
   // Also starts to fetch a later packet's window, since most of the time would go in waiting for memory.
   DRRSIM_INLINE const uint16* corner(int step) const {
-    const uint16* later = planes.voxels + upcoming.offsets[step];
-    DRRSIM_UNROLL
-    for (int row = 0; row < rows; ++row, later += planes.row_stride) {
-      // Even a short row often lies across two cache lines.
-      for (int column = 0; column < width + 31; column += 32)
-        __builtin_prefetch(later + min(column, width - 1));
-    }
+    if (prefetches) prefetch_window<rows, width>(planes.voxels + upcoming.offsets[step], planes.row_stride);
     return planes.voxels + placement.offsets[step];
   }
 
@@ -126,6 +136,12 @@ struct WindowSampler {
   }
 };
 
+// Wider windows have no load to spare.
+template <int width, bool touches_border>
+DRRSIM_INLINE Float depth_of(const WindowSampler<2, width, touches_border>& sampler, int plane, Float) {
+  return splat(sampler.placement.depths[plane - sampler.first]);
+}
+
 // Rays that coincide in a can blend their two rows first, and then pick two values in place of four.
 #if DRRSIM_LANES > 4
 template <int width, bool touches_border, int vectors = width / kLanes, bool (*)[vectors <= 2] = nullptr>
@@ -144,61 +160,5 @@ DRRSIM_INLINE Float bilinear(const WindowSampler<2, width, touches_border>& samp
   return lerp(pick(blended, place), pick(blended, place + 1), fraction(b));
 }
 #endif
-
-template <Rule rule, int window, bool touches_border>
-void march_window(int axis, const Planes& planes, const Placement& placement, const Placement& upcoming) {
-  using Sampler = WindowSampler<kWindows[window].rows, kWindows[window].width, touches_border>;
-  Packet* packet = placement.packets;
-  for (const Packet* end = packet + placement.count; packet < end; ++packet) {
-    march_packet<rule, false, (kWindows[window].rows >= kLeastBentRows)>(
-        *packet, axis, Sampler{planes, placement, upcoming}, placement.tap, placement.first, placement.last);
-  }
-}
-
-// Holds packets back for a few turns, so that their windows can be fetched while earlier ones are marched.
-template <Rule rule>
-class WindowQueue {
- public:
-  // Finish all before `planes` changes.
-  DRRSIM_INLINE WindowQueue(int axis, const Planes& planes) : axis_(axis), planes_(planes) {}
-
-  DRRSIM_INLINE void push(Packet* packets, int count, const Footprint& footprint, int window, Tap tap) {
-    Placement& placement = ring_[pushed_++ % kLength];
-    placement.packets = packets, placement.count = count, placement.tap = tap, placement.window = window;
-    placement.first = footprint.first_plane, placement.last = footprint.last_plane;
-    place_window(planes_, footprint, tap, placement);
-    // Narrow windows are quick, so they need more turns to cover the latency of memory.
-    while (pushed_ - marched_ > (kWindows[window].rows == 2 ? 16 : 8)) march_oldest();
-  }
-
-  // Stands for all that has been pushed so far.
-  DRRSIM_INLINE int64 ticket() const { return pushed_; }
-
-  DRRSIM_INLINE void finish(int64 ticket) {
-    while (marched_ < ticket) march_oldest();
-  }
-
- private:
-  static constexpr uint64 kLength = 32;
-
-  template <int window = 0>
-  DRRSIM_INLINE void march_oldest() {
-    const Placement& oldest = ring_[marched_ % kLength];
-    if (oldest.window == window) {
-      ++marched_;
-      (oldest.touches_border
-           ? march_window<rule, window, true>
-           : march_window<rule, window, false>)(axis_, planes_, oldest,
-                                                ring_[max(pushed_ - 2, marched_ - 1) % kLength]);
-    } else if constexpr (window + 1 < kWindowCount) {
-      march_oldest<window + 1>();
-    }
-  }
-
-  Placement ring_[kLength];
-  int64 pushed_ = 0, marched_ = 0;
-  const int axis_;
-  const Planes& planes_;
-};
 
 }  // namespace drrsim::DRRSIM_TARGET

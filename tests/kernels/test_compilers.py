@@ -117,8 +117,7 @@ def test_instruction_sets_share_no_code(sanitized):
     assert objects
     for path in objects:
         namespace = path.parents[2].stem
-        listing = subprocess.run(
-            ["nm", "-C", "--defined-only", path], capture_output=True, text=True, check=True
-        )
+        # Names stay mangled, since nm cannot demangle the deepest lambdas.
+        listing = subprocess.run(["nm", "--defined-only", path], capture_output=True, text=True, check=True)
         shared = [line for line in listing.stdout.splitlines() if line.split()[1] in "TW"]
-        assert [line for line in shared if f"drrsim::{namespace}::" not in line] == []
+        assert [line for line in shared if f"{len(namespace)}{namespace}" not in line] == []
