@@ -32,6 +32,10 @@ def patient_on(grid):
     return resampled(load_real(), *GRIDS[grid])
 
 
+def verdict(result):
+    return [*result.cells(), result.ratio and f"1 {'met' if result.ratio >= 1 else 'MISSED'}"]
+
+
 @pytest.fixture(scope="module", params=[(grid, cpu) for grid in GRIDS for cpu in PROCESSORS], ids=", ".join)
 def setting(request):
     grid, processor = request.param
@@ -46,5 +50,5 @@ def test_beside_the_peer(setting, shape, pose, work):
     views = Imager.linac(shape=shape, pixel_mm=400 / shape[1]).views(**POSES[pose])
     contest = arena.new_samples(views) if work == "new sample" else arena.projection(work, views)
     result = decide(f"{work}, {pose}, {shape[0]}×{shape[1]}", contest, 2 if np.prod(shape) < 1e5 else 1)
-    rows.append([*result.cells(), result.ratio and f"1 {'met' if result.ratio >= 1 else 'MISSED'}"])
+    rows.append(verdict(result))
     assert result.error < 1e-2

@@ -108,7 +108,8 @@ class FieldBasis:
         offered, self._surveyed = self._surveyed, None
         if offered is None or len(deformations) > 1 or offered[0] is not deformations[0].blend:
             return None
-        return offered[1] if backend.fingerprint() == self.host.fingerprint() else None
+        is_alike = isinstance(backend, CpuBackend) and backend.instruction_set == self.host.instruction_set
+        return offered[1] if is_alike else None
 
     def compose(
         self,

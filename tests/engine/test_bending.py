@@ -136,15 +136,36 @@ def test_how_the_field_and_the_ct_are_stored_does_not_matter(backend):
     assert relative_rms(bent, bent_truth(patient, VIEWS, field)) < BENT_ERROR_BOUND
 
 
+@pytest.mark.parametrize("pixel_mm", [0.9, 0.3])
 @pytest.mark.parametrize("method", METHODS)
-def test_a_pixel_does_not_depend_on_its_batch_or_crop(backend, method):
-    views = Imager.linac(300, 450, (21, 19), 0.9).views(**POSES)
+def test_a_pixel_does_not_depend_on_its_batch_or_crop(backend, method, pixel_mm):
+    """The two sizes give a CPU's two spacings of guides."""
+    views = Imager.linac(300, 450, (21, 19), pixel_mm).views(**POSES)
     fields = [FIELDS[name] for name in ("waves", "waves", "swirl", "squeezed", "swirl")]
     renderer = Renderer(PATIENT, method, backend)
     whole = backend.to_numpy(renderer.project(views, fields))
     for index, field in enumerate(fields):
         part = renderer.project(views[index].crop(3, 5, (13, 9)), field)
         np.testing.assert_array_equal(backend.to_numpy(part)[0], whole[index, 3:16, 5:14])
+
+
+def test_a_field_along_the_beam_weights_a_columns_rays(backend):
+    """These rays stay in one plane, as straight ones do, but their pace changes."""
+    field = field_of(lambda x, y, z: (0, 6 * np.sin(y / 9), 0), step_mm=2)
+    views = Imager.linac(300, 450, (16, 1), 7).views(gantry=0)
+    assert (
+        relative_rms(project(backend, field, views=views), bent_truth(PATIENT, views, field))
+        < BENT_ERROR_BOUND
+    )
+
+
+def test_the_field_surveyed_last_serves_no_other(backend):
+    renderer, (*_, first, second) = Renderer(PATIENT, backend=backend), blends()[0]
+    expected = backend.to_numpy(renderer.project(VIEWS, first))
+    for surveyed in (first, second):
+        vars(surveyed).pop("survey", None)
+        assert surveyed.survey.jacobian > 0
+        np.testing.assert_array_equal(backend.to_numpy(renderer.project(VIEWS, first)), expected)
 
 
 def test_the_target_is_deformed_too(backend):

@@ -150,3 +150,18 @@ heavy = {"torch", "cupy", "scipy", "numba", "SimpleITK", "pydicom", "PIL", "drrs
 print(*heavy & set(sys.modules), end="")
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b""
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("kind", [InputError, KeyboardInterrupt])
+def test_an_error_beside_a_launch_comes_after_the_launch_has_ended(threads, kind):
+    renderer = Renderer(at_origin(lumpy()), threads=threads)
+    integral = np.full((len(VIEWS), *VIEWS.shape), np.nan, np.float32)
+
+    def fail():
+        renderer.project(VIEWS)
+        raise kind("beside")
+
+    with pytest.raises(kind, match="beside"):
+        renderer.backend.run_beside(renderer._grid.projection("trilinear", VIEWS, None, integral), fail)
+    assert_array_equal(integral, renderer.project(VIEWS))
