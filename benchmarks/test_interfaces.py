@@ -42,12 +42,13 @@ def timer(work, images):
 
 @pytest.mark.parametrize(("shape", "motion"), list(product([SMALL, LARGE], ["still", "hybrid"])), ids=str)
 def test_the_loader(grid, shape, motion, report):
-    """A sample has its label and noise. The peer only projects, and warps nothing."""
+    """A sample has its label and noise. The peer only projects, after one warp for a hybrid."""
     patient, pose = patient_on(grid), {"gantry_deg": [0, 360], "couch_deg": [-90, 90]}
     recipe = Recipe(imager="truebeam", size_px=shape, pose=pose, motion=motion, degradation="flat-panel")
     loader = Loader(recipe, patient, batch_size=4, samples=64 if shape == SMALL else 8)
     views = Imager.preset("truebeam").resized(shape).views(gantry=[37, 200], couch=[-60, 20])
-    peer = Arena(patient, CpuBackend()).projection("trilinear", views)
+    arena = Arena(patient, CpuBackend())
+    peer = arena.projection("trilinear", views) if motion == "still" else arena.new_samples(views)
     contest = Contest(timer(lambda: list(loader), 4 * len(loader)), None, peer.peer, peer.theirs)
     report(verdict(decide(f"loader, {motion}, {shape[0]}×{shape[1]}", contest, 2)))
 
