@@ -43,15 +43,18 @@ def image_files_in(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda path: natural_key(path.name.casefold()))
 
 
-def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool) -> Path:
-    """The path of a file to write, which must have one of `suffixes` and not be in use."""
+def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool, switch: str = "--overwrite") -> Path:
+    """The path of a file to write, which must have one of `suffixes` and not be in use.
+
+    `switch` is how the user sets `overwrite`.
+    """
     if not isinstance(path, str | PathLike) or not str(path).endswith(suffixes):
         raise InputError(f"the file's name must end in {' or '.join(suffixes)}, unlike {str(path)!r}")
     found = Path(path).expanduser()
     if found.is_dir():
         raise InputError(f"{found} is a folder")
     if found.exists() and not overwrite:
-        raise InputError(f"{found} exists; give overwrite=True (--overwrite) to replace it")
+        raise InputError(f"{found} exists; pass {switch} to replace it")
     return found
 
 
