@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.anatomy.resampling import resampled
+from drrsim.io.output.axes import AXES
 from drrsim.motion.assessment import PhaseFit
 from drrsim.motion.regions import Regions
 from drrsim.motion.warping import NO_MOTION, empty_grid, nodes_mm, warped
@@ -20,6 +21,7 @@ _DIFFERENCE = {"cmap": "RdBu_r", "vmin": -500, "vmax": 500}
 _WIDTH_IN = 12
 _PHASES_A_ROW = 5
 _LONGEST_NAME = 16
+_GUIDES = 5
 
 
 class MotionPictures:
@@ -42,6 +44,7 @@ class MotionPictures:
             weights = fields[0].with_array((travel**2 + 1e-6) * in_lungs)
             weights.array *= nodes_mm(weights)[..., 0] <= weights.centroid_mm()[0]
             self.through_mm = weights.centroid_mm()
+        self._body = regions.body
         corners = (regions.body.cropped() if regions.body.array.any() else regions.body).corners_mm()
         self._planes = [self._plane(corners.min(axis=0), corners.max(axis=0), axis) for axis in (1, 0)]
         self._ct = patient.ct.with_array(patient.ct.array.astype(np.float32))
@@ -55,7 +58,7 @@ class MotionPictures:
             _show(row[1], scanned, f"Phase {self._names[index]}", **_GREY)
             _show(row[2], still - scanned, "Difference before", **_DIFFERENCE)
             shown = _show(row[3], deformed - scanned, "Difference after", **_DIFFERENCE)
-        figure.colorbar(shown, ax=axes, label="HU", shrink=0.8)
+        figure.colorbar(shown, ax=axes, label="HU", shrink=0.8, panchor=False)
         return figure
 
     def every_phase(self) -> Figure:
@@ -71,19 +74,33 @@ class MotionPictures:
 
     def breath(self) -> Figure:
         figure, axes = self._panels(self._planes, 3)
-        travels = [_flat(resampled(self._travel, plane)) for plane in self._planes]
-        colours = {"cmap": "turbo", "vmin": 0, "vmax": max(1, *(travel.max() for travel in travels))}
+        # A field goes on into the air, where nothing moves.
+        travels = [
+            np.where(
+                _flat(resampled(self._body, plane, outside=0)) > 0.5,
+                _flat(resampled(self._travel, plane)),
+                np.nan,
+            )
+            for plane in self._planes
+        ]
+        colours = {
+            "cmap": "turbo",
+            "vmin": 0,
+            "vmax": max(1, *(np.nan_to_num(travel).max() for travel in travels)),
+        }
         for plane, travel, row in zip(self._planes, travels, axes, strict=True):
             for panel, state, index in ((row[0], "Exhale", self._exhale), (row[1], "Inhale", self._inhale)):
                 hu = _slice(self._ct, self._fields[index], plane)
                 _show(panel, hu, f"{state}, phase {self._names[index]}", **_GREY)
+                for height in np.linspace(0, len(hu), _GUIDES + 2)[1:-1]:
+                    panel.axhline(height, color="gold", linestyle=(0, (6, 6)), linewidth=0.6)
                 if self._patient.target is not None:
                     mask = _slice(self._patient.target, self._fields[index], plane)
                     if (mask > 0.5).any():
                         panel.contour(np.nan_to_num(mask), [0.5], colors="lime", linewidths=0.8)
             _show(row[2], _slice(self._ct, NO_MOTION, plane), "", **_GREY)
             shown = _show(row[2], travel, "Travel between them", alpha=0.55, **colours)
-        figure.colorbar(shown, ax=axes, label="mm", shrink=0.8)
+        figure.colorbar(shown, ax=axes, label="mm", shrink=0.8, panchor=False)
         return figure
 
     def target_path(self) -> Figure:
@@ -91,24 +108,34 @@ class MotionPictures:
         path_mm -= path_mm.mean(axis=0)
         figure = Figure((_WIDTH_IN, 3.8), layout="constrained")
         in_time, from_side = figure.subplots(1, 2, width_ratios=(2, 1))
-        in_time.plot(path_mm, "o-", label=("left (x)", "posterior (y)", "superior (z)"))
+        in_time.plot(path_mm, "o-", label=AXES)
         step = -(-len(path_mm) // 12)
         in_time.set_xticks(range(0, len(path_mm), step), self._names[::step])
         in_time.set(xlabel="Phase", ylabel="mm from the mean position")
         in_time.legend()
         from_side.plot(*np.vstack([path_mm, path_mm[:1]]).T[1:], "o-", color="black")
-        # In a column beside the path, because phases near exhale lie too close to be labelled in place.
-        order = sorted(range(0, len(path_mm), step), key=lambda index: path_mm[index, 2])
-        for rank, index in enumerate(order):
-            from_side.annotate(
-                self._names[index],
-                path_mm[index, 1:],
-                xytext=(1.03, (rank + 0.5) / len(order)),
-                textcoords="axes fraction",
-                va="center",
-                arrowprops={"arrowstyle": "-", "color": "0.7", "linewidth": 0.6, "relpos": (0, 0.5)},
-            )
-        from_side.set(xlabel="posterior, mm", ylabel="superior, mm", aspect="equal", adjustable="datalim")
+        # In a column on each side, because phases near exhale lie too close to be labelled in place.
+        named = sorted(range(0, len(path_mm), step), key=lambda index: path_mm[index, 1])
+        for side, half in zip((0.22, 0.78), np.array_split(named, 2), strict=True):
+            for rank, index in enumerate(sorted(half, key=lambda index: path_mm[index, 2])):
+                from_side.annotate(
+                    self._names[index],
+                    path_mm[index, 1:],
+                    xytext=(side, (rank + 0.5) / len(half)),
+                    textcoords="axes fraction",
+                    ha="center",
+                    va="center",
+                    bbox={"boxstyle": "round", "facecolor": "white", "edgecolor": "0.7"},
+                    arrowprops={"arrowstyle": "-", "color": "0.7", "linewidth": 0.6},
+                )
+        from_side.margins(x=0.7)
+        from_side.set(
+            title="Phases, from the side",
+            xlabel="posterior, mm",
+            ylabel="superior, mm",
+            aspect="equal",
+            adjustable="datalim",
+        )
         return figure
 
     def _comparison(self, index: int, plane: Volume) -> list[NDArray[np.float32]]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from drrsim.anatomy import Patient
+from drrsim.io.output.axes import AXES, along_axes
 from drrsim.motion.assessment import PhaseFit, follows_phases
 
 _NOTABLE_DISTANCE_MM = 3.0
@@ -36,7 +37,7 @@ def fit_table(fits: Sequence[PhaseFit]) -> tuple[list[str], list[tuple[str, ...]
         "Largest move, mm": (".1f", [fit.largest_move_mm for fit in fits]),
         **{
             f"Target {name}, mm": (".1f", [point[axis] for point in targets])
-            for axis, name in enumerate("xyz")
+            for axis, name in enumerate(AXES)
         },
         "From drawn contour, mm": (".2f", [fit.contour_distance_mm for fit in fits]),
     }
@@ -55,7 +56,7 @@ def remarks(patient: Patient, fits: Sequence[PhaseFit], alignment: dict[str, Any
     else:
         travel_mm = np.ptp([fit.target_mm or [] for fit in fits], axis=0)
         volume_ml = patient.target.array.sum(dtype=np.float64) * patient.target.voxel_mm3 / 1000
-        yield f"The target holds {volume_ml:.1f} mL, and travels {_point(travel_mm)} mm along x, y and z."
+        yield f"The target holds {volume_ml:.1f} mL, and travels {along_axes(travel_mm)}."
     worst = max(fits, key=lambda fit: fit.contour_distance_mm or 0)
     if (worst.contour_distance_mm or 0) > _NOTABLE_DISTANCE_MM:
         yield (
@@ -64,8 +65,8 @@ def remarks(patient: Patient, fits: Sequence[PhaseFit], alignment: dict[str, Any
         )
     if alignment is not None:
         yield (
-            f"Aligning shifted the patient by {_point(alignment['shift_mm'])} mm, and turned it by "
-            f"{_point(alignment['rotation_deg'])}° about x, y and z at the isocentre."
+            f"Aligning shifted the patient by {along_axes(alignment['shift_mm'])}, and turned it by "
+            f"{_point(alignment['rotation_deg'])}° about those axes at the isocentre."
         )
 
 
@@ -109,7 +110,8 @@ def _figures(patient: Patient, fits: list[PhaseFit]) -> Iterator[tuple[str, str,
         )
         yield "The phase that differs most", caption, pictures.worst_phase()
         yield "Every phase", "The same differences, in the coronal plane.", pictures.every_phase()
-    yield "The breath", f"The model's CT, deformed to its two extremes. {planes}", pictures.breath()
+    caption = f"The model's CT, deformed to its two extremes. The dashed lines are at fixed heights. {planes}"
+    yield "The breath", caption, pictures.breath()
     if patient.target is not None:
         yield "The target's path", "Its centroid, phase by phase and from the side.", pictures.target_path()
 
