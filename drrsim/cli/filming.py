@@ -77,7 +77,7 @@ def film(
             }
             yield Batch.interleaved([tube.batch(run) for tube in tubes], shared)
 
-    summary.save(batches(), destination)
+    summary.save(batches(), destination, signal.superior_mm)
     return summary
 
 

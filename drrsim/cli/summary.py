@@ -23,7 +23,9 @@ class RenderSummary:
     truncated_views: int = 0
     max_truncated_share: float = 0.0
 
-    def save(self, batches: Iterable["Batch"], destination: "Destination") -> None:
+    def save(
+        self, batches: Iterable["Batch"], destination: "Destination", signal_mm: "Floats | None" = None
+    ) -> None:
         """Takes note of the batches on their way. If all views are blank, nothing is saved."""
 
         def noted() -> Iterator["Batch"]:
@@ -35,7 +37,7 @@ class RenderSummary:
                     f"no ray meets the patient; check --shift and the isocentre, {self._isocenter()}"
                 )
 
-        destination.save(noted(), self.settings)
+        destination.save(noted(), self.settings, signal_mm)
 
     def report(self, destination: "Destination", seconds: float) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name != "settings" and name[0] != "_"}
@@ -55,7 +57,8 @@ class RenderSummary:
             print(printable(f"Structure {listed}."))
         truncation = (
             f"up to {self.max_truncated_share:.0%} of the rays cross the CT's cut ends inside the patient, "
-            "and so look too bright"
+            "and so look too bright. A longer scan, or views more nearly square to the body's axis, would "
+            "have fewer; views.csv and NPZ files give each view's truncated_share"
         )
         for count, remark in (
             (self.blank_views, "no ray meets the patient"),
@@ -63,7 +66,12 @@ class RenderSummary:
             (self.truncated_views, truncation),
         ):
             if count:
-                print(f"In {count} of the views, {remark}.")
+                which = (
+                    "every view"
+                    if count == settings["views"]
+                    else f"{count:,} of {settings['views']:,} views"
+                )
+                print(f"In {which}, {remark}.")
         for line in self._remarks(destination):
             print(printable(line))
 
@@ -111,6 +119,7 @@ class SequenceSummary(RenderSummary):
         return f"{settings['frames'] / settings['fps']:g} s, as {frames} of {rows}×{columns} from {tubes},"
 
     def _remarks(self, destination: "Destination") -> Iterator[str]:
+        from drrsim.io.output.axes import along_axes
         from drrsim.io.output.sequence import ANIMATION_NAME, TRAJECTORY_NAME
         from drrsim.io.output.stack import stack_suffix
 
@@ -120,12 +129,10 @@ class SequenceSummary(RenderSummary):
         if self.travel_mm is None:
             yield (
                 "There is no target, so there are no labels, and the trajectory is only the signal. "
-                f"The most mobile point follows it, over {self.settings['amplitude_mm']:.1f} mm head-foot."
+                f"The most mobile point follows it, over {self.settings['amplitude_mm']:.1f} mm superior."
             )
         else:
-            yield "The target travels {:.1f} mm left-right, {:.1f} front-back and {:.1f} head-foot.".format(
-                *self.travel_mm
-            )
+            yield f"The target travels {along_axes(self.travel_mm)}."
         yield f"The tissue that moves most travels {self.settings['largest_travel_mm']:.1f} mm."
         if destination.is_folder:
             yield f"Open {path / ANIMATION_NAME} in a browser. The truth is in {path / TRAJECTORY_NAME}"

@@ -246,7 +246,7 @@ def test_a_phase_in_the_input_folder_is_never_the_output(run, files):
 
 def test_degradation_keeps_the_imagers_field_and_empty_labels_are_counted(run, files):
     job = ("--imager", "xvi", "--size", 32, "--degrade", "synctrax", "--label-threshold-mm", 500)
-    assert "In 1 of the views, the label is empty" in run("render", *files, *job, "-o", "a.npz")[1]
+    assert "In every view, the label is empty" in run("render", *files, *job, "-o", "a.npz")[1]
     with np.load("a.npz") as saved:
         assert saved["degraded"][0, [0, 0, -1, -1], [0, -1, 0, -1]].all()
         assert json.loads(saved["settings"].item())["imager"] == "xvi"

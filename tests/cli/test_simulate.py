@@ -11,6 +11,7 @@ from PIL import Image, ImageSequence
 import drrsim
 from drrsim.cli.opening import open_patient
 from drrsim.io import read_trace
+from drrsim.io.output.sequence import telling_frames
 from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
 
@@ -54,7 +55,7 @@ def test_a_stereo_sequence_and_its_truth(run, rod, saved):
     status, text, _ = run(
         "simulate", saved, *job, "--signal", "Sine", "--fps", 3, "--duration", 4, "-o", "out"
     )
-    assert status == 0 and "4 s, as 12 frames of 96×96 from 2 tubes" in text and "20.0 head-foot" in text
+    assert status == 0 and "4 s, as 12 frames of 96×96 from 2 tubes" in text and "20.0 superior" in text
     columns, views, found_mm = table("out/trajectory.csv"), table("out/views.csv"), positions_mm("out")
     assert list(columns) == [
         "frame",
@@ -207,6 +208,22 @@ def test_the_animation_is_bounded_and_keeps_its_speed(run, saved, fps, duration_
     else:
         _, ends_s = played("out/animation.webp")
         assert ends_s[-1] == shown_s and len(ends_s) == min(fps, 14) * shown_s
+
+
+def test_the_animation_shows_each_view_clean_beside_noisy(run, saved):
+    run("simulate", saved, *SMALL, "--size", 256, "--degrade", "synctrax", "-o", "out")
+    tiles = np.hsplit(played("out/animation.webp")[0][0, 20:276, :, 1].astype(int), 4)
+    frames = [pngs(f"out/{layer}_tube{tube}/*")[0] for tube in (1, 2) for layer in ("image", "degraded")]
+    assert [np.argmin([np.abs(tile - frame).mean() for frame in frames]) for tile in tiles] == [0, 1, 2, 3]
+
+
+def test_the_contact_sheet_spans_the_breath_even_if_its_steps_keep_time_with_it():
+    signal_mm = np.cos(np.arange(421) * np.pi / 30) * np.linspace(1, 1.1, 421)
+    frames = telling_frames(signal_mm, 8)
+    assert len(frames) == 8 and (frames[390], frames[420]) == ("inhale", "exhale")
+    assert np.diff(np.sort(signal_mm[list(frames)])).max() < 0.8
+    assert telling_frames(np.zeros(2), 8) == {0: "", 1: ""}
+    assert telling_frames(np.arange(2.0), 8) == {0: "inhale", 1: "exhale"}
 
 
 def test_memory_does_not_grow_with_the_frames(run, saved, monkeypatch):

@@ -1,6 +1,7 @@
 """The start of a sequence as a WebP file, which a browser plays at the true speed."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,16 @@ from drrsim.io.output.trace_plot import TracePlot
 MAX_SECONDS = 20
 MAX_FPS = 15
 _MOST_SIDE_PX = 320
+_MOST_ACROSS = 4
 _PLOT_PX = 110
 _LONGEST_PICTURE_MS = 2**24 - 1
 
 
 class Animation:
-    """A faster sequence than `MAX_FPS` shows every second or third frame, and so on."""
+    """A faster sequence than `MAX_FPS` shows every second or third frame, and so on.
+
+    A degraded view has the clean one to its left.
+    """
 
     def __init__(self, views: Views, fps: float) -> None:
         self._tubes = len(tube_numbers(views))
@@ -35,20 +40,24 @@ class Animation:
     def add(self, batch: Batch, first_view: int) -> None:
         for index, view in enumerate(range(first_view, first_view + len(batch))):
             if self.shows(view // self._tubes):
-                self._tiles.append(self._tiler.tile(batch, index, view))
+                tile = partial(self._tiler.tile, batch, index, view)
+                is_noisy = batch.picture_layer == "degraded"
+                self._tiles += [tile("clean", "image"), tile("noisy")] if is_noisy else [tile()]
 
     def save(self, path: Path, time_s: Floats, curves_mm: dict[str, Floats]) -> None:
-        tiler, tubes, count = self._tiler, self._tubes, self._frames.stop
+        tiler, each, count = self._tiler, len(self._tiles) // len(self._frames), self._frames.stop
+        across = min(each, _MOST_ACROSS)
+        plot_top = -(-each // across) * tiler.height
         shown_mm = {name: curve[:count] for name, curve in curves_mm.items()}
-        plot = TracePlot(time_s[:count], shown_mm, tubes * tiler.width, _PLOT_PX)
-        screen = Image.new("RGB", (plot.picture.width, tiler.height + _PLOT_PX))
+        plot = TracePlot(time_s[:count], shown_mm, across * tiler.width, _PLOT_PX)
+        screen = Image.new("RGB", (plot.picture.width, plot_top + _PLOT_PX))
 
         def show(number: int) -> None:
             screen.paste("black", (0, 0, *screen.size))
-            for place, tile in enumerate(self._tiles[number * tubes : (number + 1) * tubes]):
-                tile.paste(screen, place * tiler.width, 0)
-            screen.paste(plot.picture, (0, tiler.height))
-            plot.mark(screen, tiler.height, self._frames[number])
+            for place, tile in enumerate(self._tiles[number * each : (number + 1) * each]):
+                tile.paste(screen, place % across * tiler.width, place // across * tiler.height)
+            screen.paste(plot.picture, (0, plot_top))
+            plot.mark(screen, plot_top, self._frames[number])
 
         # Pillow seeks through an image of several frames, so one buffer can stand in for a list of them all.
         vars(screen).update(n_frames=len(self._frames), seek=show)

@@ -1,6 +1,7 @@
 """One picture of many views, each with its pose and the target's outline."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
@@ -9,18 +10,23 @@ from drrsim.geometry import Views
 from drrsim.io.output.batch import Batch
 from drrsim.io.output.tiles import Tiler, tube_numbers
 
-MAX_TILES = 144
-_SHEET_WIDTH_PX = 3072
+# A screen shows a sheet of this size whole, with captions that can be read.
+MAX_TILES = 36
+_SHEET_WIDTH_PX = 1536
 _MOST_SIDE_PX = 512
 
 
 class ContactSheet:
-    """More views than `most_tiles` are thinned out evenly, keeping the tubes of a pose together."""
+    """`notes` names the poses to show, each with a word for its caption.
 
-    def __init__(self, views: Views, most_tiles: int = MAX_TILES) -> None:
-        tubes = len(tube_numbers(views))
-        poses = -(-len(views) // tubes)
-        self.poses = np.unique(np.linspace(0, poses - 1, max(most_tiles // tubes, 1)).round().astype(int))
+    By default more views than `MAX_TILES` are thinned out evenly, keeping the tubes of a pose together.
+    """
+
+    def __init__(self, views: Views, notes: Mapping[int, str] | None = None) -> None:
+        self._tubes = tubes = len(tube_numbers(views))
+        evenly = np.linspace(0, -(-len(views) // tubes) - 1, max(MAX_TILES // tubes, 1)).round().astype(int)
+        self._notes = notes or dict.fromkeys(evenly.tolist(), "")
+        self.poses = np.array(sorted(self._notes))
         shown = (self.poses[:, None] * tubes + np.arange(tubes)).ravel()
         self._slots = {int(view): slot for slot, view in enumerate(shown[shown < len(views)])}
         self._across = min(len(self._slots), math.ceil(math.sqrt(len(self._slots)) / tubes) * tubes)
@@ -33,4 +39,5 @@ class ContactSheet:
         for index, view in enumerate(range(first_view, first_view + len(batch))):
             if (slot := self._slots.get(view)) is not None:
                 row, column = divmod(slot, self._across)
-                tiler.tile(batch, index, view).paste(self.picture, column * tiler.width, row * tiler.height)
+                tile = tiler.tile(batch, index, view, self._notes[view // self._tubes])
+                tile.paste(self.picture, column * tiler.width, row * tiler.height)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from drrsim.arguments import one_of
+from drrsim.arguments import Floats, one_of
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 from drrsim.io.output.batch import Batch
@@ -73,8 +73,13 @@ class Destination:
         if self._stale and not overwrite:
             raise InputError(f"{self._stale[0]} exists; pass --overwrite to replace the earlier output")
 
-    def save(self, batches: Iterable[Batch], settings: Mapping[str, Any]) -> None:
-        """Write `batches`, which together cover the views. Nothing appears until all is written."""
+    def save(
+        self, batches: Iterable[Batch], settings: Mapping[str, Any], signal_mm: Floats | None = None
+    ) -> None:
+        """Write `batches`, which together cover the views. Nothing appears until all is written.
+
+        A sequence needs `signal_mm`, all its frames' at once, to choose those of its contact sheet.
+        """
         settings_json = json.dumps({**settings, "files": self.files}, indent=2)
         patient = Setup(np.array(settings["isocenter_mm"]), settings["position"])
         with writing(self.path):
@@ -83,7 +88,7 @@ class Destination:
                     files = FORMATS[str(self.files)](
                         Job(self.views, draft, self._layer, patient, self._identity)
                     )
-                    write_folder(batches, files, self.views, draft, settings_json, self._fps)
+                    write_folder(batches, files, self.views, draft, settings_json, self._fps, signal_mm)
                 return
             with staged_file(self.path) as draft:
                 if self.files is None:

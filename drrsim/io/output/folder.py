@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from drrsim.arguments import Floats
 from drrsim.geometry import Views
 from drrsim.io.output import rtk
 from drrsim.io.output.batch import LAYERS, Batch
@@ -58,10 +59,18 @@ def _was_for_rtk(folder: Path) -> bool:
 
 
 def write_folder(
-    batches: Iterable[Batch], files: Png, views: Views, folder: Path, settings_json: str, fps: float | None
+    batches: Iterable[Batch],
+    files: Png,
+    views: Views,
+    folder: Path,
+    settings_json: str,
+    fps: float | None,
+    signal_mm: Floats | None,
 ) -> None:
     (folder / "settings.json").write_text(settings_json)
-    overview = ContactSheet(views) if fps is None else SequenceOverview(views, fps)
+    overview = (
+        ContactSheet(views) if fps is None or signal_mm is None else SequenceOverview(views, fps, signal_mm)
+    )
     first = 0
     with (folder / "views.csv").open("w", newline="") as table, ThreadPoolExecutor(1) as helper:
         for batch in batches:

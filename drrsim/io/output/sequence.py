@@ -19,12 +19,31 @@ _SHEET_TILES = 16
 _PLOT_PX = 200
 
 
+def telling_frames(signal_mm: Floats, count: int) -> dict[int, str]:
+    """One from each of `count` stretches, with the deepest inhale and exhale among them and named.
+
+    Even steps may keep time with the breath, so each stretch gives a higher point of it than the last.
+    """
+    stretches = np.array_split(np.arange(len(signal_mm)), min(count, len(signal_mm)))
+    frames = [
+        int(stretch[signal_mm[stretch].argsort()[round(share * (len(stretch) - 1))]])
+        for stretch, share in zip(stretches, np.linspace(0, 1, len(stretches)), strict=True)
+    ]
+    extremes = (
+        {int(signal_mm.argmin()): "inhale", int(signal_mm.argmax()): "exhale"} if np.ptp(signal_mm) else {}
+    )
+    for extreme in extremes:
+        del frames[np.abs(np.subtract(frames, extreme)).argmin()]
+    return dict.fromkeys(frames, "") | extremes
+
+
 class SequenceOverview:
     """Each batch must hold whole frames."""
 
-    def __init__(self, views: Views, fps: float) -> None:
+    def __init__(self, views: Views, fps: float, signal_mm: Floats) -> None:
         self._tubes = tube_numbers(views)
-        self._sheet, self._animation = ContactSheet(views, _SHEET_TILES), Animation(views, fps)
+        frames = telling_frames(signal_mm, max(_SHEET_TILES // len(self._tubes), 2))
+        self._sheet, self._animation = ContactSheet(views, frames), Animation(views, fps)
         self._parts: list[dict[str, Floats]] = []
 
     def add(self, batch: Batch, first_view: int) -> None:

@@ -76,7 +76,8 @@ class Tiler:
         self._poses = views.poses
         self._angles = [name for name in ANGLES if views.poses[name].any()]
 
-    def tile(self, batch: Batch, index: int, view: int) -> Tile:
+    def tile(self, batch: Batch, index: int, view: int, note: str = "", layer: str | None = None) -> Tile:
+        """By default of the layer that the imager would show."""
         pose, time_s = self._poses[view], batch.facts.get("time_s")
         caption = [f"#{view}" if time_s is None else f"{time_s[index]:.2f} s", f"tube {pose['tube']}"]
         caption += (f"{name.removesuffix('_deg')} {round(pose[name], 2):g}°" for name in self._angles)
@@ -84,8 +85,8 @@ class Tiler:
         label = batch.layers["label"][index] if "label" in batch.layers else None
         size = (self.width, self.height - CAPTION_PX)
         return Tile.of(
-            "   ".join(caption),
-            batch.layers.get("colour", batch.layers[batch.picture_layer])[index],
+            "   ".join([*caption, note]).rstrip(),
+            batch.layers[layer or ("colour" if "colour" in batch.layers else batch.picture_layer)][index],
             label,
             size,
             [labels[index] for labels in batch.structure_labels],

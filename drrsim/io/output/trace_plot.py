@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from drrsim.arguments import Floats
+from drrsim.io.output.axes import AXIS_COLOURS
 from drrsim.io.output.tiles import OUTLINE_COLOUR, write
 
-_COLOURS = {"left": (90, 170, 255), "posterior": (110, 220, 120)}
 _GREY = (150, 150, 150)
 # Left, top, right and bottom.
 _MARGINS_PX = (34, 26, 10, 20)
@@ -34,7 +34,7 @@ class TracePlot:
         self._x = np.interp(time_s, time_s[[0, -1]], (left, right))
         self._y = (top + bottom) / 2 - offsets_mm / reach_mm * (bottom - top) / 2
         self._span_px = (top, bottom)
-        colours = [_COLOURS.get(name, OUTLINE_COLOUR) for name in curves_mm]
+        colours = [AXIS_COLOURS.get(name, OUTLINE_COLOUR) for name in curves_mm]
 
         large = Image.new("RGB", (width * _ZOOM, height * _ZOOM))
         for y, colour in zip(self._y, colours, strict=True):
