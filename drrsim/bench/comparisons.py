@@ -15,7 +15,7 @@ from drrsim.bench.accuracy import ERROR_BOUNDS, relative_rms, supersampled
 from drrsim.bench.peers import Nanodrr, Peer, Plastimatch, Rtk, numpy_degradation
 from drrsim.bench.peers.cameras import is_skewed
 from drrsim.bench.peers.warping import SimpleItkWarp, TorchWarp
-from drrsim.bench.timing import Contest, Timer
+from drrsim.bench.timing import UNLABELLED, Contest, Timer
 from drrsim.engine import Renderer, bent_reference, reference
 from drrsim.engine.backends import Backend, CpuBackend
 from drrsim.errors import InputError
@@ -196,7 +196,7 @@ class Arena:
             self._timer(partial(work, views), len(views)) for work in (renderer.render, renderer.project)
         )
         # The difference is small beside a busy machine's noise, so it takes more rounds to see.
-        return Contest(render, peer="project alone", theirs=project, rounds_factor=8)
+        return Contest(render, peer=UNLABELLED, theirs=project, rounds_factor=8)
 
     def _degradation(self) -> Contest:
         images = self._renderers["trilinear"].render(self._views["synctrax"]).image

@@ -2,13 +2,16 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from drrsim.cli import opening, options
 from drrsim.cli.display import print_json, print_table, printable, with_progress
 from drrsim.errors import InputError
+
+if TYPE_CHECKING:
+    from drrsim.bench.records import Record
 
 
 def check(as_json: options.AsJson = False) -> None:
@@ -64,8 +67,8 @@ def bench(
     Example: drrsim bench ct-folder/ --target GTV -o today.json --compare earlier.json
     """
     from drrsim.bench.comparisons import Arena
-    from drrsim.bench.records import Record
-    from drrsim.bench.timing import Result, decide
+    from drrsim.bench.records import Record, describe_grid, processor_model
+    from drrsim.bench.timing import decide
     from drrsim.engine.backends import select_backend
     from drrsim.io.output.staging import staged_file
     from drrsim.io.paths import new_file
@@ -74,35 +77,57 @@ def bench(
     if output is not None:
         path = new_file(output, (".json",), overwrite)
         files = [path, new_file(path.with_suffix(".png"), (".png",), overwrite)]
+    if earlier and earlier.size != size:
+        raise InputError(f"{compare} used --size {earlier.size}; give that size, or it is other work")
     chosen_backend = select_backend(backend, device, threads)
     subject = opening.open_patient(patient, target, series, label, isocenter, position, still=True)
-    setting = {"backend": chosen_backend.describe(), "ct": repr(subject.ct), "size": size}
-    if earlier and (earlier.ct, earlier.size) != (setting["ct"], size):
-        raise InputError(f"{compare} timed other work, so the times do not compare: {earlier.title}")
+    grid = describe_grid(subject.ct)
+    if earlier and earlier.ct != grid:
+        raise InputError(f"{compare} used a CT of {earlier.ct}, and this one has {grid}, so it is other work")
 
     contests = list(Arena(subject, chosen_backend, size).contests())
     results = [decide(work, set_up(), rounds) for work, set_up in with_progress(contests, "Timing")]
-    record = Record.model_validate({**setting, "results": results})
+    record = Record(
+        processor=processor_model(), backend=chosen_backend.describe(), ct=grid, size=size, results=results
+    )
     speedups = record.speedups_over(earlier) if earlier else {}
     if files:
         from drrsim.bench.chart import speed_chart
 
         with staged_file(files[0]) as text, staged_file(files[1]) as chart:
             text.write_text(record.model_dump_json(indent=2), encoding="utf-8")
-            speed_chart(record, earlier).savefig(chart, dpi=110)
+            speed_chart(record, earlier, printable(compare.name) if compare else "").savefig(chart, dpi=110)
     if as_json:
         print_json(record.model_dump(mode="json") | ({"speedups": speedups} if earlier else {}))
         return
-    headings, rows = [*Result.HEADINGS], [result.cells() for result in results]
+    _print_results(record, speedups)
     if earlier:
-        headings.append("Speed-up")
-        for row, result in zip(rows, results, strict=True):
-            row.append(f"{speedups[result.work]:.2f}" if result.work in speedups else "")
-    print_table(record.title, headings, rows)
-    if earlier:
-        since = f"drrsim {earlier.version} on {earlier.day}, {earlier.backend}"
-        print(f"The speed-up is over {printable(since)}. A busy machine changes it by a third.")
+        since = printable(f"{compare} (drrsim {earlier.version}, {earlier.day}, {earlier.machine})")
+        print(f"Speed-up is the time in {since} over this run's: above 1×, this run is faster.")
+        print("A busy machine changes it by a third.")
     if any(result.peer is None for result in results):
         print("The extra 'bench' installs RTK and Plastimatch; nanodrr is the peer on a GPU.")
     if files:
         print(f"Wrote {printable(files[0])} and {printable(files[1])}")
+
+
+def _print_results(record: "Record", speedups: dict[str, float]) -> None:
+    """In two tables, since one is too wide for a terminal."""
+    from drrsim.bench.records import ERROR_MEANING
+    from drrsim.bench.timing import UNLABELLED, Result, figures
+
+    own_rows, peer_rows, label_costs, split = [], [], [], Result.HEADINGS.index("Peer")
+    for result in record.results:
+        cells = result.cells()
+        speedup = [f"{figures(speedups[result.work])}×"] if result.work in speedups else []
+        own_rows.append([*cells[:split], *speedup])
+        if result.peer == UNLABELLED and result.ratio:
+            label_costs.append(f"{result.title}: {1 / result.ratio:.2f} times as long as without the label.")
+        elif result.peer:
+            peer_rows.append([result.title, *cells[split:]])
+    print(printable(record.workload))
+    print_table(record.machine, [*Result.HEADINGS[:split], *["Speed-up"] * bool(speedups)], own_rows)
+    print_table("The peers, on the same work", ["Work", *Result.HEADINGS[split:]], peer_rows)
+    print("Times are medians of the rounds. Spread is the slowest less the fastest, over the median.")
+    print(ERROR_MEANING)
+    print("Lead is the peer's time over drrsim's: above 1×, drrsim is faster.", *label_costs, sep="\n")
