@@ -1,6 +1,7 @@
 """`drrsim demo`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +13,12 @@ from drrsim.cli.display import print_json, printable
 from drrsim.cli.rendering import render_still
 from drrsim.errors import InputError
 
-_FPS = 10
-_DURATION_S = 8
-_SHAPE = (256, 256)
+_FPS = 7
+_DURATION_S = 3
+# A large tumour, a small panel and oblique views make it plain to an untrained eye.
+_TUMOUR_MM = 45
+_SHAPE, _PIXEL_MM = (256, 256), 1.1
+_GANTRY_DEG = 45
 
 
 def demo(
@@ -46,28 +50,29 @@ def demo(
     from drrsim.geometry import Imager
     from drrsim.io.output import Destination
     from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME
+    from drrsim.io.output.stack import stack_suffix
     from drrsim.motion import Breathing
 
     started, path, chosen_backend = time.perf_counter(), opening.expanded(output), select_backend(backend)
-    drive = open_drive("cos4", _FPS, _DURATION_S)
+    drive = open_drive("cos4", _FPS, _DURATION_S, period_s=_DURATION_S)
     all_sides = Imager.preset("synctrax").views(couch=range(0, 360, 5))
-    stereo = Imager.preset("orthogonal").resized(_SHAPE).views(gantry=[0] * len(drive.shape))
-    stills = Destination(path, all_sides, None, overwrite)
-    # A single file has room for one set of views.
-    sequence = (
-        Destination(path / "breathing", stereo, None, overwrite, fps=_FPS) if stills.is_folder else None
+    stereo = Imager.linac(shape=_SHAPE, pixel_mm=_PIXEL_MM, tube_angles_deg=(0, 90)).views(
+        gantry=[_GANTRY_DEG] * len(drive.shape)
     )
+    # A single file has room for one set of views.
+    sequence = None if stack_suffix(path) else Destination(path, stereo, None, overwrite, fps=_FPS)
+    stills = Destination(path / "all_sides" if sequence else path, all_sides, None, overwrite)
 
-    patient = phantoms.thorax()
+    patient = phantoms.thorax(tumor_diameter_mm=_TUMOUR_MM)
     technique = Technique("synctrax", degrade="synctrax")
     summary = render_still(Exposure(technique, patient, Aim(all_sides), chosen_backend), stills)
     if sequence is None:
         summary.show(stills, time.perf_counter() - started, as_json)
         return
     filming_started = time.perf_counter()
-    exposure = Exposure(Technique("orthogonal"), patient, Aim(stereo), chosen_backend)
+    exposure = Exposure(replace(technique, imager="linac"), patient, Aim(stereo), chosen_backend)
     # Whole numbers of breaths and beats let the animation loop without a jump.
-    changes = Changes(heartbeat_mm=2, heart_rate_bpm=75)
+    changes = Changes(heartbeat_mm=2, heart_rate_bpm=80)
     filmed = film(exposure, Breathing(patient), drive, changes, sequence)
 
     now = time.perf_counter()
@@ -77,8 +82,8 @@ def demo(
         return
     print(f"Wrote the demo in {now - started:.1f} s, on {chosen_backend.describe()}. Look at:")
     for file, what in (
-        (sequence.path / ANIMATION_NAME, f"{_DURATION_S} s of breathing, in stereo. Open it in a browser."),
-        (sequence.path / TRAJECTORY_NAME, "Where the tumour truly is in each of those frames."),
-        (path / SHEET_NAME, "SyncTraX fluoroscopy of the same patient, still, at 72 couch angles."),
+        (path / ANIMATION_NAME, "Start here, in a browser: one breath in stereo, clean and noisy."),
+        (path / TRAJECTORY_NAME, "Where the tumour truly is in each of those frames."),
+        (stills.path / SHEET_NAME, "SyncTraX fluoroscopy of the same patient, still, as the couch turns."),
     ):
         print(f"  {printable(file)}\n      {what}")

@@ -8,7 +8,10 @@ import pytest
 from PIL import Image
 
 from drrsim.bench import accuracy
-from drrsim.cli import app
+from drrsim.bench.chart import speed_chart
+from drrsim.bench.records import Record
+from drrsim.bench.timing import UNLABELLED, Contest, Result, decide
+from drrsim.cli import app, diagnostics
 from drrsim.cli.display import print_table
 from drrsim.io import read_trace
 
@@ -30,10 +33,11 @@ def test_help_does_not_load_the_engine():
 def test_demo(run):
     status, text, _ = run("demo")
     shown = re.findall(r"drrsim-demo/\S+", text)
-    assert status == 0 and "drrsim-demo/contact_sheet.png" in shown and len(shown) == 3
+    assert status == 0 and "drrsim-demo/all_sides/contact_sheet.png" in shown and len(shown) == 3
     assert all(Path(name).is_file() for name in shown)
-    assert read_trace("drrsim-demo/breathing/trajectory.csv").amplitude_mm > 10
-    assert len(list(Path("drrsim-demo").glob("degraded_*.png"))) == 144
+    assert read_trace("drrsim-demo/trajectory.csv").amplitude_mm > 10
+    assert len(list(Path("drrsim-demo/all_sides").glob("degraded_*.png"))) == 144
+    assert [path.name for path in Path("drrsim-demo").glob("*.png")] == ["contact_sheet.png"]
 
 
 def test_inspect(run, shared_data):
@@ -85,6 +89,26 @@ def test_bench_reports_errors_beside_times(run, files):
     now = {result["work"]: result["ms_per_image"] for result in json.loads(report)["results"]}
     assert json.loads(report)["speedups"] == {"degradation": 1e6 / now["degradation"]}
     assert "other work" in run(*again, "a.json")[2] and "damaged" in run(*again, "a.png")[2]
-    assert "exists" in run(*again, "a.json", "-o", "b.json")[2]
+    assert "a.json used --size 16" in run(*again, "a.json")[2] and saved["processor"]
+    Path("other.json").write_text(json.dumps(saved | {"ct": "2×2×2 voxels"}))
+    assert "other.json used a CT of 2×2×2 voxels" in run(*again, "other.json", "--size", 16)[2]
+    assert "exists; pass --overwrite to" in run(*again, "a.json", "-o", "b.json")[2]
     Path("new.json").write_text(json.dumps(saved | {"format_version": 2, "results": 0}))
     assert "format version 2" in run(*again, "new.json")[2]
+
+
+def test_bench_explains_its_table_and_chart(capsys):
+    contest = Contest(iter([9, 0.004, 0.005, 0.006]).__next__, 4e-4, "RTK", lambda: 1.084, 5e-4)
+    timed = decide("trilinear, gantry", contest, 3)
+    assert timed.cells() == ["DRR, gantry views", "5.00", "40%", "4.0e-04", "RTK", "1,080", "5.0e-04", "217×"]
+    labelled = Result("label and image, synctrax", 5, None, UNLABELLED, 4, None, 0.8)
+    record = Record(processor="Chip", backend="cpu", ct="8×8×8 voxels", size=16, results=[timed, labelled])
+    diagnostics._print_results(record, {timed.work: 2})
+    text = capsys.readouterr().out
+    assert "2.00×" in text and "1.25 times as long" in text and "0.8" not in text and "relative RMS" in text
+
+    figure = speed_chart(record, record, r"$\bad$.json")
+    figure.draw_without_rendering()
+    [axes] = figure.axes
+    assert "Chip" in figure.get_suptitle() and axes.get_legend().get_window_extent().y0 >= axes.bbox.y1
+    assert r"drrsim in $\bad$.json" in [words.get_text() for words in axes.get_legend().get_texts()]
