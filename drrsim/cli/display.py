@@ -1,7 +1,9 @@
 """Tables, progress and JSON on the terminal."""
 
 import json
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -21,13 +23,21 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[obj
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = (Column(heading, overflow="fold") for heading in headings)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*("" if cell is None else printable(cell) for cell in row))
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
+    cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip_longest(headings, *cells, fillvalue="")]
+    if sum(widths) + 2 * len(widths) > console.width:
+        # Headings give way before figures do, and only between words.
+        headings = [
+            textwrap.fill(heading, max(map(len, (" ", *heading.split(), *column))))
+            for heading, *column in zip_longest(headings, *cells, fillvalue="")
+        ]
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in cells:
+        table.add_row(*row)
     console.print(printable(title), style="bold")
     console.print(table)
 

@@ -97,7 +97,7 @@ def evaluate(
     of_days = {"trace": trace, "duration": duration, "second_day": second_day}
     replaces_reports = overwrite or output is None
     if reference is not None:
-        from drrsim.evaluation.findings import compare
+        from drrsim.evaluation.findings import compare, compare_forecasts
         from drrsim.io.trajectories import read_positions
 
         refuse_unused(
@@ -105,9 +105,12 @@ def evaluate(
         )
         usual = subject.with_suffix(".forecasts.html" if forecast else ".html")
         page = report_path(opening.expanded(output or usual), replaces_reports)
-        conclude(
-            compare(read_positions(subject, forecast=forecast), read_positions(reference)), page, as_json
-        )
+        tracked, truth = read_positions(subject), read_positions(reference)
+        if forecast:
+            findings = compare_forecasts(read_positions(subject, forecast=True), tracked, truth)
+        else:
+            findings = compare(tracked, truth)
+        conclude(findings, page, as_json)
         return
     from drrsim.tracking.run import Run
 
@@ -217,6 +220,7 @@ def show(figures: dict[str, Any]) -> None:
         print(forecast_report.circumstances(figures))
         for table in (forecast_report.by_horizon, forecast_report.at_last_step, forecast_report.by_recording):
             print_table(*table(figures))
+        print(report.RMS_TERMS)
         print(forecast_report.interval(figures), report.latency(figures))
     elif "test" in figures:
         print(report.circumstances(figures))
@@ -224,9 +228,10 @@ def show(figures: dict[str, Any]) -> None:
             print_table(*table(figures))
         for one in tables.one_tube({"tracker": figures["tracker"]}):
             print_table(*one)
-        print(report.latency(figures))
+        print(report.RMS_TERMS, report.latency(figures), sep="\n")
     else:
-        print(report.compared(figures))
+        print(f"{report.title_of_trajectory(figures)}. {report.compared(figures)}")
         for one in (tables.errors(figures), *tables.beside_reference(figures)):
             print_table(*one)
+        print(report.RMS_TERMS, report.grades(figures), sep="\n")
         print(report.estimated_reference(figures), end="")

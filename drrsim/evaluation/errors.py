@@ -136,6 +136,7 @@ def _sizes(errors_mm: Floats) -> Figures:
     lengths_mm = np.linalg.norm(errors_mm, axis=1)
     return {
         "rms_mm": float(np.sqrt((errors_mm**2).mean())),
+        "euclidean_rms_mm": float(np.sqrt((lengths_mm**2).mean())),
         "euclidean_mean_mm": float(lengths_mm.mean()),
         "euclidean_median_mm": float(np.median(lengths_mm)),
         "euclidean_iqr_mm": float(np.ptp(np.percentile(lengths_mm, (25, 75)))),

@@ -14,6 +14,9 @@ from drrsim.io.trajectories import BEAM_COLUMNS, Positions
 
 FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
 HEADER = {"format": FORMAT, "format_version": FORMAT_VERSION, "drrsim_version": drrsim.__version__}
+# The linear predictor is silent for this long. It is not imported, since a CSV is scored without torch.
+WARM_UP_S = 3.8
+HELD, CONSTANT = "last position held", "constant guess"
 # The reference is interpolated between its rows, but not across a gap of more than this many of its steps.
 _LONGEST_GAP_STEPS = 2.5
 # A target that moves before a still tube turns its ray by less.
@@ -40,15 +43,16 @@ class Trajectory(NamedTuple):
     ) -> "Trajectory":
         """With the best constant guess among its estimates."""
         constant_mm = np.broadcast_to(truth_mm.mean(axis=0), truth_mm.shape)
-        return cls(times_s, truth_mm, estimates_mm | {"constant guess": constant_mm}, beams)
+        return cls(times_s, truth_mm, estimates_mm | {CONSTANT: constant_mm}, beams)
 
     def errors_mm(self) -> dict[str, Floats]:
         return {name: estimate_mm - self.truth_mm for name, estimate_mm in self.estimates_mm.items()}
 
     def figures(self) -> Figures:
+        """A grade is for a method that follows the target, so the two simple baselines get none."""
         return {
             name.replace(" ", "_").replace("-", "_"): position_figures(errors_mm, self.beams)
-            | graded(errors_mm)
+            | ({} if name in (HELD, CONSTANT) else graded(errors_mm))
             for name, errors_mm in self.errors_mm().items()
         }
 
@@ -61,7 +65,27 @@ class Findings:
     examples: list[Example] = field(default_factory=list)
 
 
-def compare(tracked: Positions, reference: Positions) -> Findings:
+def compare_forecasts(forecasts: Positions, tracked: Positions, reference: Positions) -> Findings:
+    """`tracked` has the frames at which the forecasts were made.
+
+    The warm-up lasts until the first forecast, but no longer than the linear predictor's, so that it cannot
+    hide a target that was lost at the start.
+    """
+    is_kept = np.logical_or.accumulate(np.isfinite(forecasts.position_mm[:, 0]))
+    is_kept |= tracked.time_s - tracked.time_s[0] >= WARM_UP_S - 1e-6
+    if not is_kept.any():
+        raise InputError(f"the trajectory ends before its first forecast, which may take {WARM_UP_S:.1f} s")
+    kept = Positions(forecasts.time_s[is_kept], forecasts.position_mm[is_kept])
+    findings = compare(kept, reference, tracked.position_mm[is_kept])
+    findings.figures["forecast"] = {
+        "latency_ms": round(1000 * float(np.median(forecasts.time_s - tracked.time_s)), 1),
+        "warm_up_frames": int((~is_kept).sum()),
+        "warm_up_s": float(kept.time_s[0] - forecasts.time_s[0]),
+    }
+    return findings
+
+
+def compare(tracked: Positions, reference: Positions, held_mm: Floats | None = None) -> Findings:
     """At the tracked times for which the reference has a position."""
     is_known = np.isfinite(reference.position_mm).all(axis=1)
     known_s, times_s = reference.time_s[is_known], tracked.time_s
@@ -87,7 +111,9 @@ def compare(tracked: Positions, reference: Positions) -> Findings:
 
     beams = own(*BEAM_COLUMNS) if tracked.others.keys() >= {*BEAM_COLUMNS} else None
     estimates_mm = {"tracker": tracked.position_mm[is_covered]}
-    trajectory = Trajectory.of(times_s[is_covered], at_frames(reference.position_mm.T), estimates_mm, beams)
+    held = {} if held_mm is None else {HELD: held_mm[is_covered]}
+    truth_mm = at_frames(reference.position_mm.T)
+    trajectory = Trajectory.of(times_s[is_covered], truth_mm, estimates_mm | held, beams)
     by_tube, pixel_mm = {}, _pixel_mm(tracked)
     # A constant offset in the patient is none in the image while the gantry turns.
     is_turning = (

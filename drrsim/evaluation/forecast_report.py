@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from drrsim.evaluation import pages, plots
 from drrsim.evaluation.errors import AXES, Figures
 from drrsim.evaluation.findings import Findings
-from drrsim.evaluation.tables import Table, table_of
+from drrsim.evaluation.report import RMS_TERMS
+from drrsim.evaluation.tables import RMS, Table, counted, table_of
 
 _MOST_PLOTTED, _PLOTTED_S = 8, 60
 
@@ -23,7 +24,9 @@ def circumstances(figures: Figures) -> str:
         "(unless a trace of three axes has its own), and other breathing."
     )
     noise = f"the {day['degradation']} degradation" if day["degradation"] else "no noise"
-    tuned = f", and it is fine-tuned on {figures['shots']} earlier shots" if figures["shots"] else ""
+    tuned = (
+        f", and it is fine-tuned on {counted(figures['shots'], 'earlier shot')}" if figures["shots"] else ""
+    )
     return (
         f"Measured on simulated frames with {noise}, over {count} {day['breathing']} "
         f"recording{'s' * (count > 1)} that training did not see. The {figures['network']} network has "
@@ -47,11 +50,11 @@ def by_horizon(figures: Figures) -> Table:
         for name, method in figures["methods"].items()
     }
     columns = {f"{ahead_ms:g} ms": f"{step}" for step, ahead_ms in enumerate(figures["ahead_ms"])}
-    return table_of("RMS error by horizon, in mm", rows, columns | {"pooled": "pooled.rms_mm"})
+    return table_of("RMS per axis by horizon, in mm", rows, columns | {"pooled": "pooled.rms_mm"})
 
 
 def at_last_step(figures: Figures) -> Table:
-    columns = {"given": "found_share", "RMS": "rms_mm", **{axis: f"rms_by_axis_mm.{axis}" for axis in AXES}}
+    columns = {"given": "found_share", **RMS, **{f"RMS {axis}": f"rms_by_axis_mm.{axis}" for axis in AXES}}
     columns |= {"95th": "euclidean_p95_mm", "beyond 3 mm": "beyond_3_mm_share"}
     rows = {name: method["last_step"] for name, method in figures["methods"].items()}
     return table_of(f"{figures['ahead_ms'][-1]:g} ms ahead, in mm", rows, columns)
@@ -66,7 +69,7 @@ def by_recording(figures: Figures) -> Table:
         for name in figures["methods"]
     }
     return table_of(
-        "RMS error at the last step, by recording, in mm",
+        "RMS per axis at the last step, by recording, in mm",
         rows,
         {key: key for key in next(iter(rows.values()))},
     )
@@ -94,7 +97,7 @@ def of_forecasts(findings: Findings) -> Iterator[str]:
     yield pages.table(by_horizon(figures)) + pages.picture(_horizons(figures), "Error against the horizon")
     yield pages.text(
         "p",
-        "RMS is over the three axes. Pooled is over the steps ahead. The two simple predictors are given the "
+        f"{RMS_TERMS} Pooled is over the steps ahead. The two simple predictors are given the "
         "true positions, and the constant is each recording's true mean. The first quarter of a recording is "
         "not scored, up to 30 s, and nor are frames that fine-tuning may have seen.",
     )
@@ -122,7 +125,7 @@ def _horizons(figures: Figures) -> Figure:
     for name, method in figures["methods"].items():
         errors_mm = [one.get("rms_mm", np.nan) for one in method["by_step"]]
         axes.plot(figures["ahead_ms"], errors_mm, "o-", color=plots.COLOURS[name], label=name)
-    axes.set(xlabel="ms ahead", ylabel="RMS error, mm", ylim=(0, None))
+    axes.set(xlabel="ms ahead", ylabel="RMS per axis, mm", ylim=(0, None))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)
     return figure

@@ -1,6 +1,7 @@
 """One HTML page that needs no other file, and no network."""
 
 import base64
+import re
 from collections.abc import Iterable
 from html import escape
 from io import BytesIO
@@ -10,6 +11,8 @@ from matplotlib.figure import Figure
 from drrsim.evaluation.findings import FORMAT
 from drrsim.evaluation.tables import Table
 
+# The spaces at which a heading must not wrap.
+_UNBROKEN = re.compile(r"(?<=\d) |(?<=per) ")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #212529; background: white;
   max-width: 56rem; margin: 2rem auto; padding: 0 1rem }
@@ -19,7 +22,7 @@ div { overflow-x: auto; margin: 1rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 caption { text-align: left; font-weight: 600; white-space: nowrap }
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #e9ecef }
-thead th { font-weight: normal; color: #495057 }
+thead th { font-weight: normal; color: #495057; vertical-align: bottom }
 tbody th { text-align: left; font-weight: normal; padding-left: 0; white-space: nowrap }
 """
 
@@ -37,7 +40,7 @@ def text(tag: str, text: str) -> str:
 
 
 def table(table: Table) -> str:
-    head = "".join(text("th", heading) for heading in table.headings)
+    head = "".join(text("th", _UNBROKEN.sub("\N{NO-BREAK SPACE}", heading)) for heading in table.headings)
     body = "".join(
         f"<tr>{text('th', name)}{''.join(text('td', cell) for cell in cells)}</tr>"
         for name, *cells in table.rows

@@ -5,17 +5,19 @@ from matplotlib.figure import Figure
 
 from drrsim.arguments import Floats
 from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures, spectrum
-from drrsim.evaluation.findings import Example
+from drrsim.evaluation.findings import CONSTANT, HELD, Example
 from drrsim.io.output.trace_plot import stretches
 
 _WIDTH_IN = 9
+_AXIS_COLOURS = ("C0", "C1", "C2")
 COLOURS = {
     "tracker": "#d9480f",
     "marker": "#1971c2",
     "causal filter": "#9c36b5",
     "zero-phase filter": "#2b8a3e",
     "template matching": "#1971c2",
-    "constant guess": "#868e96",
+    CONSTANT: "#868e96",
+    HELD: "#1971c2",
     "forecast": "#5f3dc4",
     "base model": "#c2255c",
     "base model, less its offset": "#faa2c1",
@@ -29,7 +31,7 @@ COLOURS = {
 def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Floats | None) -> Figure:
     """The axes share one scale, and frames with no position in the first estimate are shaded."""
     figure = Figure((_WIDTH_IN, 4.8), layout="constrained")
-    drawn = {name: curve for name, curve in estimates_mm.items() if name != "constant guess"}
+    drawn = {name: curve for name, curve in estimates_mm.items() if name != CONSTANT}
     own_mm = next(iter(drawn.values()))
     lost = np.isnan(own_mm[:, 0])
     known_mm = np.vstack([own_mm[~lost], *([] if truth_mm is None else [truth_mm])])
@@ -55,7 +57,7 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
         if len(known_mm):
             middle_mm = (known_mm[:, axis].min() + known_mm[:, axis].max()) / 2
             axes.set_ylim(middle_mm + np.array([-0.6, 0.6]) * max(np.ptp(known_mm, axis=0).max(), 2))
-        axes.set_ylabel(f"{AXES[axis]}, mm")
+        axes.set_ylabel(f"{AXES[axis]}, mm", color=_AXIS_COLOURS[axis])
         axes.grid(alpha=0.3)
     axes.set_xlabel("time, s")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
@@ -71,7 +73,9 @@ def spectra(times_s: Floats, curves_mm: dict[str, Floats]) -> Figure:
             axes.plot(
                 frequencies_hz, amplitudes_mm[:, axis].clip(1e-4), color=colour, linewidth=0.8, label=name
             )
-        axes.set(title=AXES[axis], xlabel="frequency, Hz", yscale="log", ylim=(1e-3, 30))
+        axes.set(xlabel="frequency, Hz", yscale="log", ylim=(1e-3, 30))
+        axes.set_title(AXES[axis], color=_AXIS_COLOURS[axis])
+        axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="amplitude, mm")
     axes.legend(frameon=False)
@@ -88,12 +92,21 @@ def error_spread(errors_mm: dict[str, Floats]) -> Figure:
         )
     overall.axvline(SUCCESS_MM, color="black", linewidth=0.6, linestyle="--")
     overall.set(xlim=(0.03, 50), xscale="log", ylim=(0, 101))
-    overall.set(xlabel="Euclidean error, mm", ylabel="% of all frames within it")
+    overall.set(xlabel="3D error, mm", ylabel="% of all frames within it")
     overall.xaxis.set_major_formatter("{x:g}")
     overall.legend(frameon=False, loc="upper left")
-    found_mm = errors_mm["tracker"][np.isfinite(errors_mm["tracker"]).all(axis=1)]
-    by_axis.boxplot(found_mm, whis=(2.5, 97.5), tick_labels=AXES, flierprops={"markersize": 2})
-    by_axis.set(ylabel="tracker's error, mm")
+    own, own_mm = next(iter(errors_mm.items()))
+    parts = by_axis.boxplot(
+        own_mm[np.isfinite(own_mm).all(axis=1)],
+        whis=(2.5, 97.5),
+        tick_labels=AXES,
+        patch_artist=True,
+        flierprops={"markersize": 2},
+        medianprops={"color": "black"},
+    )
+    for box, colour in zip(parts["boxes"], _AXIS_COLOURS, strict=False):
+        box.set_facecolor(colour)
+    by_axis.set(ylabel=f"{own}'s error, mm")
     for axes in figure.axes:
         axes.grid(alpha=0.3)
     return figure
@@ -104,7 +117,7 @@ def error_by_phase_and_noise(phases: list[Figures], conditions: dict[str, Figure
     by_phase, by_noise = figure.subplots(1, 2, width_ratios=(2, 3))
     heights_mm = [phase.get("rms_mm", np.nan) for phase in phases]
     by_phase.bar([np.mean(phase["inhale"]) for phase in phases], heights_mm, 0.16, color=COLOURS["tracker"])
-    by_phase.set(xlim=(0, 1), xlabel="from exhale to inhale", ylabel="RMS error, mm")
+    by_phase.set(xlim=(0, 1), xlabel="from exhale to inhale", ylabel="RMS per axis, mm")
     matched = [one["template_matching"] for one in conditions.values()]
     for name, offset, rows in (
         ("tracker", -0.2, list(conditions.values())),

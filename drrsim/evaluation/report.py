@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator
 
+from drrsim.arguments import Floats
 from drrsim.evaluation import pages, plots, tables
 from drrsim.evaluation.errors import Figures
 from drrsim.evaluation.findings import Findings
 
+RMS_TERMS = (
+    "RMS per axis is the 3D RMS divided by √3; the median and the 95th percentile are of the 3D error."
+)
 _TERMS = (
-    "RMS is over the three axes, which is the Euclidean RMS divided by √3. The median and the 95th "
-    "percentile are Euclidean. Found and within 2 mm are shares of all frames; the other figures are of "
-    "the found frames. Aligned errors have their mean taken off, which hides any constant offset. The "
-    "constant guess is the mean true position."
+    f"{RMS_TERMS} Found and within 2 mm are shares of all frames; the other figures are of the found frames. "
+    "The constant guess is the mean true position."
 )
 _GRADES = (
-    "A grade is Yan et al.'s: the largest aligned RMS error along a row or column of SyncTraX's 256 px "
-    "images. Below 3 px it is excellent, below 8 high, and below 13 moderate. It is low otherwise, or if a "
-    "tenth of the frames are lost."
+    "The grade is Yan et al.'s, from px, the largest aligned RMS error along a row or column of SyncTraX's "
+    "256 px images: excellent below 3, high below 8, moderate below 13, and otherwise low, as it is if over "
+    "a tenth of the frames are lost."
 )
-_MARKER = (
-    "A marker lies beside its tumour, so the absolute figures hold that distance, and the mean-aligned "
-    "ones do not. In each image, the offset is that of Yan et al.'s equation 11, the RMSE along x and y is "
-    "their equation 12, and E is the larger, their equation 13. IQR is the interquartile range."
-)
+_ALIGNED = "Alignment hides any constant offset from the reference. IQR is the interquartile range."
+_IMAGES = "E is the larger of an image's two RMSEs, along x and y, once its mean offset is taken off."
 _MOST_PLOTTED_SEQUENCES = 8
 
 
@@ -66,7 +65,8 @@ def of_run(findings: Findings) -> Iterator[str]:
         f"It was trained for {training['steps']:,} steps in {training['minutes']:.1f} min. "
         f"{latency(figures)}",
     )
-    yield from _positions(findings)
+    yield from _positions(figures, findings.errors_mm)
+    yield pages.table(tables.aligned(figures)) + pages.text("p", _ALIGNED)
     yield from map(
         pages.table, tables.one_tube({name: figures[name] for name in ("tracker", "template_matching")})
     )
@@ -99,6 +99,7 @@ def of_run(findings: Findings) -> Iterator[str]:
         zip(figures["sequences"], findings.trajectories, strict=True), 1
     ):
         yield pages.table(tables.errors(sequence)._replace(title=f"Sequence {number}, in mm"))
+        yield pages.table(tables.aligned(sequence))
         if number <= _MOST_PLOTTED_SEQUENCES:
             yield pages.picture(
                 plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), f"Sequence {number}"
@@ -107,26 +108,50 @@ def of_run(findings: Findings) -> Iterator[str]:
 
 def of_trajectory(findings: Findings) -> Iterator[str]:
     figures, [one] = findings.figures, findings.trajectories
-    yield pages.text("h1", "A trajectory beside its reference")
-    yield pages.text("p", f"{compared(figures)} {_GRADES}")
+    yield pages.text("h1", title_of_trajectory(figures)) + pages.text("p", compared(figures))
+    own = "forecast" if "forecast" in figures else "tracker"
+
+    def named(curves_mm: dict[str, Floats]) -> dict[str, Floats]:
+        return {own if name == "tracker" else name: curve_mm for name, curve_mm in curves_mm.items()}
+
     yield pages.picture(
-        plots.trajectory(one.times_s, one.estimates_mm, one.truth_mm), "The trajectory and its reference"
+        plots.trajectory(one.times_s, named(one.estimates_mm), one.truth_mm),
+        "The trajectory and its reference",
     )
-    yield from _positions(findings)
-    yield pages.text("h2", "Beside a marker") + pages.text("p", f"{_MARKER} {estimated_reference(figures)}")
+    yield from _positions(figures, named(findings.errors_mm))
+    yield pages.text("h2", "Alignment and spectrum")
+    yield pages.text("p", f"{_ALIGNED} {grades(figures)} {estimated_reference(figures)}")
     yield from map(pages.table, tables.beside_reference(figures))
-    curves_mm = {"reference": one.truth_mm, "tracker": one.estimates_mm["tracker"]}
+    curves_mm = named({"reference": one.truth_mm, "tracker": one.estimates_mm["tracker"]})
     yield pages.picture(plots.spectra(one.times_s, curves_mm), "The motion's spectrum")
 
 
+def title_of_trajectory(figures: Figures) -> str:
+    if "forecast" in figures:
+        return f"A forecast {figures['forecast']['latency_ms']:g} ms ahead, beside its reference"
+    return "A trajectory beside its reference"
+
+
+def grades(figures: Figures) -> str:
+    return f"{_GRADES} {_IMAGES * bool(figures['by_tube'])}".rstrip()
+
+
 def compared(figures: Figures) -> str:
-    text = "{frames:,} frames are compared; {frames_without_reference:,} more have no reference.".format(
-        **figures
-    )
+    text = f"{figures['frames']:,} frames are compared."
+    if count := figures["frames_without_reference"]:
+        text += f" The reference does not cover {count:,} more."
+    cause = "a filter delays it"
+    if forecast := figures.get("forecast"):
+        cause = "the forecast trails the motion"
+        if count := forecast["warm_up_frames"]:
+            text += (
+                f" The warm-up is left out: {tables.counted(count, 'frame')} with no forecast yet, in the "
+                f"first {forecast['warm_up_s']:.1f} s."
+            )
     if lag_s := figures["better_lag_s"]:
         text += (
             f" The track fits much better as if it were {abs(lag_s):.2f} s "
-            f"{'late' if lag_s > 0 else 'early'}: a filter delays it, or the two clocks differ."
+            f"{'late' if lag_s > 0 else 'early'}: {cause}, or the two clocks differ."
         )
     return text
 
@@ -136,9 +161,7 @@ def estimated_reference(figures: Figures) -> str:
     return remark * figures["is_reference_depth_estimated"]
 
 
-def _positions(findings: Findings) -> Iterator[str]:
-    yield (
-        pages.text("h2", "Position") + pages.table(tables.errors(findings.figures)) + pages.text("p", _TERMS)
-    )
-    yield pages.picture(plots.error_spread(findings.errors_mm), "The spread of the errors")
-    yield pages.table(tables.by_axis(findings.figures))
+def _positions(figures: Figures, errors_mm: dict[str, Floats]) -> Iterator[str]:
+    yield pages.text("h2", "Position") + pages.table(tables.errors(figures)) + pages.text("p", _TERMS)
+    yield pages.picture(plots.error_spread(errors_mm), "The spread of the errors")
+    yield pages.table(tables.by_axis(figures))

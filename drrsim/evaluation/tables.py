@@ -5,15 +5,16 @@ from typing import NamedTuple
 from drrsim.evaluation.errors import AXES, Figures
 
 _METHODS = {
-    "tracker": "tracker",
     "causal_filter": "with the causal filter",
     "zero_phase_filter": "with the zero-phase filter",
     "template_matching": "template matching",
+    "last_position_held": "last position held",
     "constant_guess": "constant guess",
 }
+RMS = {"RMS per axis": "rms_mm", "3D RMS": "euclidean_rms_mm"}
 _ERRORS = {
     "found": "found_share",
-    "RMS": "rms_mm",
+    **RMS,
     "median": "euclidean_median_mm",
     "95th": "euclidean_p95_mm",
     "within 2 mm": "success_share",
@@ -34,20 +35,21 @@ class Table(NamedTuple):
 
 
 def errors(figures: Figures) -> Table:
-    columns = _ERRORS | {"aligned RMS": "mean_aligned.rms_mm"}
+    return table_of("Errors, in mm", _methods(figures), _ERRORS)
+
+
+def aligned(figures: Figures) -> Table:
+    sizes = RMS | {"median": "euclidean_median_mm", "IQR": "euclidean_iqr_mm", "95th": "euclidean_p95_mm"}
+    columns = {heading: f"mean_aligned.{key}" for heading, key in sizes.items()}
     columns |= {"grade": "grade", "px": "grade_error_px"} if "grade" in figures["tracker"] else {}
-    return table_of("Errors, in mm", _methods(figures), columns)
+    return table_of("Aligned errors, with their mean taken off, in mm", _methods(figures), columns)
 
 
 def beside_reference(figures: Figures) -> list[Table]:
     """Of a trajectory."""
+    own = own_name(figures)
     kinds = {"absolute": figures["tracker"], "mean-aligned": figures["tracker"].get("mean_aligned", {})}
-    sizes = {
-        "median": "euclidean_median_mm",
-        "IQR": "euclidean_iqr_mm",
-        "95th": "euclidean_p95_mm",
-        "RMS": "rms_mm",
-    }
+    spectra = {own if name == "tracker" else name: one for name, one in figures["spectrum"].items()}
     tubes = {name.replace("tube", "tube "): one for name, one in figures["by_tube"].items()}
     by_tube = {"offset x": "offset_px.column", "offset y": "offset_px.row", "RMSE x": "rmse_px.column"}
     by_tube |= {
@@ -62,10 +64,10 @@ def beside_reference(figures: Figures) -> list[Table]:
         "power below 2 Hz": "below_2_hz_share",
     }
     return [
-        table_of("The tracker's distance from the reference, in mm", kinds, sizes),
+        aligned(figures),
         *one_tube(kinds),
         *[table_of("In each image after alignment, in pixels", tubes, by_tube)] * bool(tubes),
-        table_of("The motion's spectrum", figures["spectrum"], peaks),
+        table_of("The motion's spectrum", spectra, peaks),
     ]
 
 
@@ -96,13 +98,15 @@ def masks(figures: Figures) -> Table:
 
 
 def by_condition(figures: Figures) -> Table:
-    columns = _ERRORS | {"Dice": "dice", "template RMS": "template_matching.rms_mm"}
+    columns = _ERRORS | {"Dice": "dice", "template RMS per axis": "template_matching.rms_mm"}
     return table_of("By noise, in mm", figures["by_condition"], columns)
 
 
 def by_phase(figures: Figures) -> Table:
     rows = {"{:g} to {:g}".format(*phase["inhale"]): phase for phase in figures["by_phase"]}
-    return table_of("From exhale, 0, to inhale, 1, in mm", rows, {"pairs": "frames"} | _ERRORS)
+    return table_of(
+        "By breathing phase (0 is exhale, 1 is inhale), in mm", rows, {"pairs": "frames"} | _ERRORS
+    )
 
 
 def traps(figures: Figures) -> Table:
@@ -110,8 +114,18 @@ def traps(figures: Figures) -> Table:
     return table_of("Frames that must give no position", rows, {"pairs": "frames", "wrongly found": "found"})
 
 
+def own_name(figures: Figures) -> str:
+    """What the figures under `tracker` are of."""
+    return f"forecast, {figures['forecast']['latency_ms']:g} ms" if "forecast" in figures else "tracker"
+
+
 def _methods(figures: Figures) -> dict[str, Figures]:
-    return {name: figures[key] for key, name in _METHODS.items() if key in figures}
+    names = {"tracker": own_name(figures)} | _METHODS
+    return {name: figures[key] for key, name in names.items() if key in figures}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def table_of(title: str, rows: dict[str, Figures], columns: dict[str, str]) -> Table:

@@ -176,7 +176,8 @@ def test_your_own_labelled_frames_take_out_the_days_offset(run, work, labelled):
     assert read_adapter(Path("tuned"))[0].scale == Run.read(work / "base").left_out.scale
     scoring = ("--forecast", "--reference", work / "sequence/trajectory.csv", "--json")
     figures = json.loads(run("evaluate", "tuned.csv", *scoring)[1])
-    assert (figures["frames_without_reference"], figures["tracker"]["found_share"]) == (2, 191 / 198)
+    assert (figures["frames_without_reference"], figures["tracker"]["found_share"]) == (2, 1)
+    assert (figures["forecast"]["warm_up_frames"], figures["tracker"]["frames"]) == (7, 191)
 
 
 def test_no_later_frame_reaches_a_forecast(work):

@@ -3,8 +3,9 @@ import pytest
 from scipy import ndimage
 
 from drrsim import Imager, InputError, Renderer
+from drrsim.evaluation import report, tables
 from drrsim.evaluation.errors import by_phase, graded, position_figures
-from drrsim.evaluation.findings import compare
+from drrsim.evaluation.findings import compare, compare_forecasts
 from drrsim.evaluation.overlap import dice_and_iou, hd95_px
 from drrsim.evaluation.template import TemplateMatcher
 from drrsim.io.trajectories import Positions, pixel_columns
@@ -20,6 +21,7 @@ def test_errors_worked_by_hand():
         0.25,
     )
     assert figures["rms_mm"] == pytest.approx((100 / 12) ** 0.5)
+    assert figures["euclidean_rms_mm"] == 5
     assert (figures["euclidean_mean_mm"], figures["euclidean_median_mm"], figures["euclidean_max_mm"]) == (
         4,
         3,
@@ -85,6 +87,33 @@ def test_a_reference_is_interpolated_but_not_across_its_gaps():
     assert figures["tracker"]["rms_mm"] == pytest.approx(1, abs=1e-3)
     with pytest.raises(InputError, match="one clock"):
         compare(Positions(times_s + 100, np.zeros((8, 3))), reference)
+
+
+@pytest.mark.parametrize(
+    ("silent", "warm_up", "grade"), [(0, 0, "excellent"), (38, 38, "excellent"), (70, 38, "low")]
+)
+def test_a_forecast_is_scored_after_its_warm_up_and_beside_holding(silent, warm_up, grade):
+    times_s = np.arange(104) / 10
+    truth = Positions(times_s, np.outer(times_s, (0, 0, 5)))
+    tracked = Positions(times_s[:100], truth.position_mm[:100])
+    forecasts = Positions(times_s[4:], truth.position_mm[4:].copy())
+    forecasts.position_mm[:silent] = np.nan
+    figures = compare_forecasts(forecasts, tracked, truth).figures
+    assert figures["tracker"]["found_share"] == (100 - silent) / (100 - warm_up)
+    assert (f"left out: {warm_up} frames" in report.compared(figures)) == bool(warm_up)
+    _, headings, rows = tables.errors(figures)
+    assert headings[2:4] == ["RMS per axis", "3D RMS"]
+    assert [[row[0], *row[2:4]] for row in rows[:2]] == [
+        ["forecast, 400 ms", "0.00", "0.00"],
+        ["last position held", "1.15", "2.00"],
+    ]
+    assert [row[-2] for row in tables.aligned(figures).rows] == [grade, "–", "–"]
+
+
+def test_a_track_that_ends_within_the_warm_up_is_refused():
+    tracked = Positions(np.arange(3.0), np.zeros((3, 3)))
+    with pytest.raises(InputError, match="before its first forecast"):
+        compare_forecasts(Positions(tracked.time_s + 0.4, np.array([LOST] * 3)), tracked, tracked)
 
 
 def test_a_trajectory_beside_a_marker():

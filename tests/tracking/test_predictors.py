@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from drrsim.evaluation.findings import WARM_UP_S
 from drrsim.evaluation.forecasts import predicted
 from drrsim.io import read_trace
 from drrsim.tracking.predictors import Predictor
@@ -61,3 +62,8 @@ def test_the_papers_normalisation():
     assert scale.normalised(points_mm) == pytest.approx(
         2 * (points_mm - lowest_mm) / (highest_mm - lowest_mm) - 1
     )
+
+
+def test_an_evaluation_leaves_out_just_the_warm_up():
+    predictor = Predictor("linear", 400)
+    assert next(step / 100 for step in range(500) if predictor(np.zeros(3), step / 100)) == WARM_UP_S
