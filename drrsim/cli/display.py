@@ -1,6 +1,7 @@
 """Tables, progress and JSON on the terminal."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -49,3 +50,20 @@ def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
 
     console = Console(stderr=True)
     yield from track(items, description, console=console, transient=True, disable=not console.is_terminal)
+
+
+def say(line: str) -> None:
+    """On standard error, where it does not mix with JSON."""
+    print(line, file=sys.stderr, flush=True)
+
+
+def with_bar_or_lines(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """With no terminal for the bar, it gives a line at the start and after each fifth of the work."""
+    from rich.console import Console
+
+    has_bar, said = Console(stderr=True).is_terminal, -1
+    for done, item in enumerate(with_progress(items, description)):
+        if not has_bar and (fifths := 5 * done // len(items)) > said:
+            say(f"{description}: {done / len(items):.0%}")
+            said = fifths
+        yield item

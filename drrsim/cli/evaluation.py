@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from drrsim.cli import cohorts, opening, options
-from drrsim.cli.display import print_json, print_table, printable, with_progress
+from drrsim.cli.display import print_json, print_table, printable, with_bar_or_lines
 from drrsim.cli.parsing import refuse_unused
 from drrsim.errors import InputError
 
@@ -129,9 +129,10 @@ def evaluate(
         refuse_unused("is for a tracker's pairs, not for forecasts", **of_pairs)
         limit_torch(threads)
         adapter, runs_on = read_adapter(subject), torch_device(device)
+        source = cohorts.test_source(run, adapter[0].patient if adapter else None, named)
         findings = evaluate_forecasts(
             subject,
-            cohorts.test_source(run, adapter[0].patient if adapter else None, named)(),
+            source(),
             backend_beside(runs_on, backend, threads),
             runs_on,
             before=opening.first_network(before),
@@ -141,8 +142,11 @@ def evaluate(
             duration_s=(300 if trace else 60) if duration is None else duration,
             seed=seed,
             degrade=degrade,
-            progress=with_progress,
+            phantom=source.path if opening.named_phantom(source.path) else None,
+            progress=with_bar_or_lines,
         )
+        if not as_json:
+            print(f"Tested on {printable(source.path)}.")
     else:
         from drrsim.evaluation.trial import evaluate_run
 
@@ -159,7 +163,7 @@ def evaluate(
             noise_scale=1 if noise_scale is None else noise_scale,
             backend=backend,
             threads=threads,
-            progress=with_progress,
+            progress=with_bar_or_lines,
         )
     conclude(findings, page, as_json)
 
@@ -214,8 +218,10 @@ def show(figures: dict[str, Any]) -> None:
 
     if "studies" in figures:
         print(forecast_report.method_of_studies(figures))
-        for study in forecast_report.studies(figures):
-            print_table(*study)
+        for study in figures["studies"]:
+            print_table(*forecast_report.study_table(figures, study))
+            if study in figures["remarks"]:
+                print(figures["remarks"][study], end="\n\n")
     elif "methods" in figures:
         print(forecast_report.circumstances(figures))
         for table in (forecast_report.by_horizon, forecast_report.at_last_step, forecast_report.by_recording):

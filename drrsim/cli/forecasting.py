@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from drrsim.cli import cohorts, evaluation, opening, options
-from drrsim.cli.display import print_json, printable, with_progress
+from drrsim.cli.display import print_json, printable, say, with_progress
 from drrsim.cli.parsing import refuse_unused
 from drrsim.cli.sessions import Stated
 from drrsim.errors import InputError
@@ -74,6 +74,7 @@ def finetune(
         refuse_unused("is for --frames", fps=fps)
     if not trace:
         refuse_unused("is for a --trace", columns=columns, max_gap_s=max_gap_s)
+    from drrsim.evaluation.tables import counted
     from drrsim.io import read_trace
     from drrsim.io.output.staging import nearest_folder
     from drrsim.io.paths import existing
@@ -123,11 +124,17 @@ def finetune(
         )
         return
     print(
-        f"Fine-tuned on {adapter.shots} shots in {seconds:.1f} s. Wrote {printable(output)}, whose adapter "
-        f"has {size_bytes / 1000:,.0f} kB."
+        f"Fine-tuned on {counted(adapter.shots, 'shot')} in {seconds:.1f} s. Wrote {printable(output)}, "
+        f"whose adapter has {size_bytes / 1000:,.0f} kB."
     )
     if adapter.interval_mm is None:
         print("Too few labels were left over to calibrate an interval, so forecasts come without one.")
+    adapted = printable(output)
+    if frames:
+        print(f"Use it with: drrsim track {adapted} FRAMES -o track.csv")
+    else:
+        day = f" --second-day {printable(second_day)}" if second_day else ""
+        print(f"Test it with: drrsim evaluate {adapted}{day}")
 
 
 def compare(
@@ -138,7 +145,10 @@ def compare(
     ],
     study: Annotated[
         list[str] | None,
-        typer.Option(help="architectures, strategies, data, shots, upper-bound, image, patch or sequence."),
+        typer.Option(
+            help="architectures, strategies, data, shots, upper-bound, image, patch or sequence. Give any "
+            "number. By default all eight, which need up to 16 trainings for each patient and seed."
+        ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=100)] = 5,
     steps: Annotated[int | None, typer.Option(help="For each training, in place of the recipe's.")] = None,
@@ -185,7 +195,7 @@ def compare(
     later = Cohort(cohorts.sources_of(second_day, None)) if second_day else None
     traces = [read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()]
     figures = Comparison(
-        found, Cohort(sources), folder, renderer, trains_on, with_progress, later, traces
+        found, Cohort(sources), folder, renderer, trains_on, with_progress, say, later, traces
     ).figures(studies, seeds, tested)
     evaluation.conclude(Findings(figures, {}, []), page, as_json)
 
@@ -209,7 +219,7 @@ def _recorded(
     (label_s, label_mm, _), stated, film = read_positions(labels), Stated(fps=fps), None
     if is_simulated(frames):
         stated.refuse("is for recorded frames; a simulated sequence states its own times")
-        film = read_film(frames, run.imager.tubes)
+        film = read_film(frames, run.imager.tubes, run.recipe.imager.preset)
         times_s, first_view = film.time_s, film.views[:1]
     else:
         # The patient's place does not change the pixels.

@@ -102,7 +102,7 @@ def track(
 
     comparison, compared = None, table.with_suffix(".first.png")
     if is_sequence:
-        feed = Feed.of_film(read_film(source, tracker.imager.tubes))
+        feed = Feed.of_film(read_film(source, tracker.imager.tubes, tracker.run.recipe.imager.preset))
         refuse_inputs(files, earlier_files(source, feed.views, None, False))
     else:
         session = stated.session(frames, tracker.imager, tracker.setup, tracker.run)

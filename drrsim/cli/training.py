@@ -1,6 +1,5 @@
 """`drrsim train`."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from drrsim.cli import cohorts, opening, options, parsing
-from drrsim.cli.display import print_json, printable, with_progress
+from drrsim.cli.display import print_json, printable, say, with_progress
 from drrsim.errors import InputError
 
 if TYPE_CHECKING:
@@ -161,7 +160,7 @@ def watching() -> Iterator["Watcher"]:
             if share >= 1:
                 bar.stop()
         elif point and point is not last:
-            print(f"{network} {share:4.0%}, step {point['step']:,}: {scores}", file=sys.stderr, flush=True)
+            say(f"{network} {share:4.0%}, step {point['step']:,}: {scores}")
         last = point
 
     try:

@@ -12,6 +12,9 @@ from drrsim.evaluation.report import RMS_TERMS
 from drrsim.evaluation.tables import RMS, Table, counted, table_of
 
 _MOST_PLOTTED, _PLOTTED_S = 8, 60
+# With fewer, Wilcoxon's p cannot reach 0.05.
+_FEWEST_PAIRS = 6
+_HOLD = "hold, true positions"
 
 
 def circumstances(figures: Figures) -> str:
@@ -29,9 +32,19 @@ def circumstances(figures: Figures) -> str:
     )
     return (
         f"Measured on simulated frames with {noise}, over {count} {day['breathing']} "
-        f"recording{'s' * (count > 1)} that training did not see. The {figures['network']} network has "
+        f"recording{'s' * (count > 1)} that training did not see. The test patient is {_patient(figures)}. "
+        f"The {figures['network']} network has "
         f"{'' if day['is_trained_patient'] else 'not '}been trained on this patient{tuned}. {which}"
     )
+
+
+def _patient(figures: Figures) -> str:
+    """Never by a path, which may hold a name: a report may be shared with its run."""
+    patient = figures["patient"]
+    name = patient["phantom"] or f"the scan whose voxels' SHA-256 begins {patient['voxels_sha256'][:8]}"
+    if patient["number"] is None:
+        return str(name)
+    return f"{name}, number {patient['number']} of those given to drrsim train, counting from 0"
 
 
 def interval(figures: Figures) -> str:
@@ -75,19 +88,26 @@ def by_recording(figures: Figures) -> Table:
     )
 
 
-def studies(figures: Figures) -> Iterator[Table]:
-    columns = {"RMS, mm": "rms_mm", "SD": "sd_mm", "from the first": "difference_mm", "p": "p"}
-    return (table_of(study.capitalize(), rows, columns) for study, rows in figures["studies"].items())
+def study_table(figures: Figures, study: str) -> Table:
+    columns = {"RMS per axis": "rms_mm", "SD": "sd_mm", "change from first row": "difference_mm"}
+    rows = figures["studies"][study] | {_HOLD: {"rms_mm": figures["hold_rms_mm"][study]}}
+    return table_of(f"{study.capitalize()}, in mm", rows, columns | {"p": "p", "pairs": "pairs"})
 
 
 def method_of_studies(figures: Figures) -> str:
     day = "a second scan" if figures["has_second_scans"] else "a day with another baseline and amplitude"
+    tested, pairs = figures["tested_patients"], figures["tested_patients"] * figures["seeds"]
+    who = "one is left out as the test" if tested == 1 else f"{tested} are left out in turn as the test"
     return (
-        f"Measured on simulated frames. {figures['tested_patients']} of {figures['patients']} patients are "
-        f"left out in turn, with {figures['seeds']} seeds and {figures['steps']:,} steps each. Errors are "
-        f"RMS over axes, pooled over the steps ahead, on {figures['breathing']} breathing of {day}. p is "
-        "Wilcoxon's over the pairs of a patient and a seed, with no correction for the number of "
-        "comparisons."
+        f"Measured on simulated frames. Of {figures['patients']} patients, {who}, with "
+        f"{counted(figures['seeds'], 'seed')} and {counted(figures['steps'], 'step')} for each training. "
+        f"Errors are RMS per axis (the 3D RMS divided by √3), pooled over the steps ahead, on "
+        f"{figures['breathing']} breathing of {day}. p is Wilcoxon's against the first row, over pairs of a "
+        "patient and a seed, with no correction for the number of comparisons."
+    ) + (
+        f" With {counted(pairs, 'pair')}, p cannot fall below {2 / 2**pairs:g}."
+        if pairs < _FEWEST_PAIRS
+        else ""
     )
 
 
@@ -113,10 +133,25 @@ def of_forecasts(findings: Findings) -> Iterator[str]:
 
 
 def of_studies(findings: Findings) -> Iterator[str]:
-    yield pages.text("h1", "Comparisons of forecasters") + pages.text(
-        "p", method_of_studies(findings.figures)
-    )
-    yield from map(pages.table, studies(findings.figures))
+    figures = findings.figures
+    yield pages.text("h1", "Comparisons of forecasters") + pages.text("p", method_of_studies(figures))
+    for study, arms in figures["studies"].items():
+        yield pages.table(study_table(figures, study))
+        if study in figures["remarks"]:
+            yield pages.text("p", figures["remarks"][study])
+        yield pages.picture(_arms(arms, figures["hold_rms_mm"][study]), f"The errors of the study {study}")
+
+
+def _arms(arms: Figures, hold_mm: float) -> Figure:
+    figure = Figure((9, 1 + 0.3 * len(arms)), layout="constrained")
+    axes, each_mm = figure.subplots(), np.array([arm["each_mm"] for arm in arms.values()])
+    rows = np.arange(len(arms))
+    axes.barh(rows, each_mm.mean(axis=1), 0.6, color=plots.COLOURS["forecast"], alpha=0.4, label="mean")
+    axes.plot(each_mm.ravel(), rows.repeat(each_mm.shape[1]), "k.", label="one patient and seed")
+    axes.axvline(hold_mm, color=plots.COLOURS[_HOLD], linestyle="--", label=_HOLD)
+    axes.set(xlabel="RMS per axis, mm", yticks=rows, yticklabels=[*arms], ylim=(len(arms) - 0.5, -0.5))
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
 
 
 def _horizons(figures: Figures) -> Figure:
@@ -124,7 +159,9 @@ def _horizons(figures: Figures) -> Figure:
     axes = figure.subplots()
     for name, method in figures["methods"].items():
         errors_mm = [one.get("rms_mm", np.nan) for one in method["by_step"]]
-        axes.plot(figures["ahead_ms"], errors_mm, "o-", color=plots.COLOURS[name], label=name)
+        # The two constants can be all but equal.
+        style = "x:" if name == "constant mean" else "o-"
+        axes.plot(figures["ahead_ms"], errors_mm, style, color=plots.COLOURS[name], label=name)
     axes.set(xlabel="ms ahead", ylabel="RMS per axis, mm", ylim=(0, None))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False)

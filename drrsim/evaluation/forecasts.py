@@ -12,6 +12,7 @@ from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, positive
 from drrsim.data.days import Day, Recording, Treatment
 from drrsim.data.recipes.profile import Profile
+from drrsim.data.stored.manifest import describe_patient
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures, position_figures
@@ -53,6 +54,7 @@ def evaluate_forecasts(
     skipped_s: float = 0,
     seed: int | None = None,
     degrade: str | None = None,
+    phantom: str | None = None,
     progress: Progress = unreported,
 ) -> Findings:
     """With no `traces` there are `recordings` synthetic ones. `seed` defaults to that of an adapter's day."""
@@ -93,11 +95,14 @@ def evaluate_forecasts(
     latency = {"calls": len(seconds), "device": str(tracker.device), "threads": torch.get_num_threads()}
     if seconds:
         latency["median_ms"], latency["p99_ms"] = (1000 * np.percentile(seconds, [50, 99])).tolist()
+    voxels = describe_patient(0, patient)["voxels_sha256"]
+    known = (one.patient for one in (run.left_out, *run.patients) if one and one.voxels_sha256 == voxels)
     figures = {
         **HEADER,
         "frames_are": "simulated",
         "network": run.training.network,
         "shots": adapter and adapter.shots,
+        "patient": {"number": next(known, None), "phantom": phantom, "voxels_sha256": voxels},
         "day": {
             **day.model_dump(include={"baseline_mm", "amplitude_scale"}),
             "is_second_scan": second_scan is not None,

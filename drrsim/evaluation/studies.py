@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -21,7 +22,8 @@ from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures
 from drrsim.evaluation.findings import HEADER
-from drrsim.evaluation.forecasts import OWN, evaluate_forecasts
+from drrsim.evaluation.forecasts import HOLD, OWN, evaluate_forecasts
+from drrsim.evaluation.tables import counted
 from drrsim.io.output.staging import staged_file
 from drrsim.motion import Signal
 from drrsim.progress import Progress
@@ -44,6 +46,7 @@ class Arm:
     learns_from: str = "others"
     """Or `planning`, or `treatment`: the test patient on that day."""
     shots: int = 0
+    remark: str = ""
 
 
 def arms_of(study: str, recipe: Recipe) -> list[Arm]:
@@ -71,7 +74,12 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
         reached = -(-settings["steps"] * settings["batch_size"] // recipe.windows_per_scene)
         scenes = min(-(-frames // recipe.frames_per_scene), reached)
         changes = {"reuse": 1, "order": {"distinct_scenes": scenes}}
-        return Arm(f"patient-specific, {scenes * recipe.frames_per_scene:,} frames", changes, "planning")
+        seen = scenes * recipe.frames_per_scene
+        remark = (
+            f"Training for {counted(settings['steps'], 'step')} reaches only {seen:,} frames. Arms that "
+            f"should have more, up to {frames:,}, are capped there and shown as one; give more --steps."
+        )
+        return Arm(f"patient-specific, {seen:,} frames", changes, "planning", remark=remark * (seen < frames))
 
     arms = {
         "architectures": [
@@ -79,7 +87,10 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
         ],
         "strategies": [many, Arm("patient-specific", {}, "planning"), tuned],
         "data": [many, *{arm.name: arm for arm in map(few, (1000, 5000, 25_000))}.values()],
-        "shots": [many, *(Arm(f"fine-tuned, {count} shots", shots=count) for count in (1, 5, 10, 20))],
+        "shots": [
+            many,
+            *(Arm(f"fine-tuned, {counted(count, 'shot')}", shots=count) for count in (1, 5, 10, 20)),
+        ],
         "upper-bound": [tuned, Arm("trained on the treatment day", {}, "treatment")],
         "image": [
             Arm(f"{side} px", sized(side, patch_px * side / side_px))
@@ -95,6 +106,21 @@ def arms_of(study: str, recipe: Recipe) -> list[Arm]:
 
 
 @dataclass(frozen=True)
+class _Job:
+    """One test of an arm. Several may share a training, and so a folder."""
+
+    study: str
+    arm: Arm
+    day: Day
+    recipe: Recipe
+    folder: Path
+
+    @property
+    def is_trained(self) -> bool:
+        return (self.folder / WEIGHTS).exists() and Run.read(self.folder).outcome is not None
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Every run and error is kept in `folder`, so a second call does only what is missing."""
 
@@ -104,6 +130,7 @@ class Comparison:
     backend: Backend
     device: torch.device
     progress: Progress
+    say: Callable[[str], None]
     second_scans: Cohort | None = None
     """One for each patient."""
     traces: Sequence[Signal] = ()
@@ -117,17 +144,31 @@ class Comparison:
             check_network(self.recipe.changed(**arm.changes))
         folds = list(self.cohort.leave_one_out())[:tested]
         everyone = [describe_patient(place, self.cohort.open(place)) for place in range(len(self.cohort))]
-        errors_mm: dict[tuple[str, str], list[float]] = {}
+        jobs = [
+            self._jobs(arms, seeds, fold.test.open(0), place, everyone) for place, fold in enumerate(folds)
+        ]
+        trainings = {job.folder: job.is_trained for job in chain(*jobs)}
+        done, scored, tests = sum(trainings.values()), 0, sum(map(len, jobs))
+        self.say(
+            f"Comparing {', '.join(studies)}: {counted(len(trainings), 'training')} of "
+            f"{counted(self.recipe.training.steps, 'step')} ({done:,} done), and {counted(tests, 'test')}."
+        )
+        errors_mm: dict[str, dict[str, list[float]]] = {study: defaultdict(list) for study in arms}
+        held_mm: dict[str, list[float]] = defaultdict(list)
         for place, fold in enumerate(folds):
-            patient, later = fold.test.open(0), self.second_scans.open(place) if self.second_scans else None
-            jobs = [(study, arm, seed) for study in arms for arm in arms[study] for seed in range(seeds)]
-            for study, arm, seed in self.progress(jobs, f"Patient {place}"):
-                day = Day.of(patient, later, seed)
-                learns_from = {"others": fold.training, "planning": patient, "treatment": later or patient}
-                run = self._trained(arm, learns_from[arm.learns_from], day, [everyone, place])
-                errors_mm.setdefault((study, arm.name), []).append(
-                    self._error_mm(run, arm.shots, patient, later, day)
-                )
+            patient, later = fold.test.open(0), self._later(place)
+            learns_from = {"others": fold.training, "planning": patient, "treatment": later or patient}
+            for job in self.progress(jobs[place], f"Patient {place}"):
+                name = f"patient {place}, seed {job.day.seed}, {job.study}: {job.arm.name}"
+                if not job.is_trained:
+                    done += 1
+                    self.say(f"Training {done:,} of {len(trainings):,}, for {name}")
+                    self._train(job, learns_from[job.arm.learns_from])
+                own_mm, hold_mm = self._errors_mm(job.folder, job.arm.shots, patient, later, job.day)
+                scored += 1
+                self.say(f"Test {scored:,} of {tests:,}, {name}: {own_mm:.2f} mm RMS per axis")
+                errors_mm[job.study][job.arm.name].append(own_mm)
+                held_mm[job.study].append(hold_mm)
         return {
             **HEADER,
             "frames_are": "simulated",
@@ -137,13 +178,27 @@ class Comparison:
             "breathing": "measured" if self.traces else "synthetic",
             "seeds": seeds,
             "steps": self.recipe.training.steps,
-            "studies": {
-                study: paired({arm.name: errors_mm[study, arm.name] for arm in own})
-                for study, own in arms.items()
-            },
+            "studies": {study: paired(own_mm) for study, own_mm in errors_mm.items()},
+            "hold_rms_mm": {study: float(np.mean(own_mm)) for study, own_mm in held_mm.items()},
+            "remarks": {study: arm.remark for study, own in arms.items() for arm in own if arm.remark},
         }
 
-    def _trained(self, arm: Arm, patients: Any, day: Day, identity: object) -> Path:
+    def _later(self, place: int) -> Patient | None:
+        return self.second_scans.open(place) if self.second_scans else None
+
+    def _jobs(
+        self, arms: dict[str, list[Arm]], seeds: int, patient: Patient, place: int, everyone: object
+    ) -> list[_Job]:
+        later = self._later(place)
+        days = [Day.of(patient, later, seed) for seed in range(seeds)]
+        return [
+            self._job(study, arm, day, [everyone, place])
+            for study in arms
+            for arm in arms[study]
+            for day in days
+        ]
+
+    def _job(self, study: str, arm: Arm, day: Day, identity: object) -> _Job:
         recipe = self.recipe.changed(**arm.changes)
         assert recipe.training is not None
         rate = recipe.training.learning_rate * (1 if arm.learns_from == "others" else _SPECIFIC_RATE_SHARE)
@@ -152,16 +207,22 @@ class Comparison:
             motion = {"baseline_mm": day.baseline_mm, "amplitude_scale": day.amplitude_scale}
             recipe = recipe.changed(motion=motion | {"max_baseline_mm": 0}, pose={"max_shift_mm": 0})
         folder = self.folder / "runs" / _key(recipe.to_dict(), arm.learns_from, day, identity)
-        if not (folder / WEIGHTS).exists() or Run.read(folder).outcome is None:
-            hardware: dict[str, Any] = {"backend": self.backend, "device": self.device}
-            train(recipe, patients, folder, seed=day.seed, threads=torch.get_num_threads(), **hardware)
-        return folder
+        return _Job(study, arm, day, recipe, folder)
 
-    def _error_mm(self, run: Path, shots: int, patient: Patient, later: Patient | None, day: Day) -> float:
+    def _train(self, job: _Job, patients: Any) -> None:
+        hardware: dict[str, Any] = {"backend": self.backend, "device": self.device}
+        train(
+            job.recipe, patients, job.folder, seed=job.day.seed, threads=torch.get_num_threads(), **hardware
+        )
+
+    def _errors_mm(
+        self, run: Path, shots: int, patient: Patient, later: Patient | None, day: Day
+    ) -> list[float]:
+        """The forecast's, and that of holding the true position."""
         breaths = [(trace.time_s.tolist(), trace.position_mm.tolist()) for trace in self.traces]
-        kept = run / f"error-{_key(shots, breaths)}.json"
+        kept = run / f"errors-{_key(shots, breaths)}.json"
         if kept.exists():
-            return float(json.loads(kept.read_bytes()))
+            return list(json.loads(kept.read_bytes()))
         days: dict[str, Any] = {"second_scan": later, "seed": day.seed}
         with TemporaryDirectory(dir=run) as scratch:
             if shots:
@@ -175,10 +236,10 @@ class Comparison:
             findings = evaluate_forecasts(
                 Path(scratch) if shots else run, patient, self.backend, self.device, **days, **test
             )
-        error_mm = float(findings.figures["methods"][OWN]["pooled"]["rms_mm"])
+        errors_mm = [findings.figures["methods"][name]["pooled"]["rms_mm"] for name in (OWN, HOLD)]
         with staged_file(kept) as draft:
-            draft.write_text(json.dumps(error_mm))
-        return error_mm
+            draft.write_text(json.dumps(errors_mm))
+        return errors_mm
 
 
 def _key(*parts: object) -> str:
@@ -191,5 +252,6 @@ def paired(errors_mm: dict[str, list[float]]) -> Figures:
     for name, own_mm in errors_mm.items():
         rows[name] = {"rms_mm": float(np.mean(own_mm)), "sd_mm": float(np.std(own_mm)), "each_mm": own_mm}
         if (gaps_mm := own_mm - first_mm).any():
-            rows[name] |= {"difference_mm": float(gaps_mm.mean()), "p": float(stats.wilcoxon(gaps_mm).pvalue)}
+            p = float(stats.wilcoxon(gaps_mm).pvalue)
+            rows[name] |= {"difference_mm": float(gaps_mm.mean()), "p": p, "pairs": len(gaps_mm)}
     return rows

@@ -40,11 +40,16 @@ def is_simulated(path: Path) -> bool:
     return path.suffix.lower() == ".npz" or (path / "settings.json").is_file()
 
 
-def read_film(path: Path, tubes: Sequence[int]) -> Film:
-    """A folder or an NPZ file, through the given tubes."""
+def read_film(path: Path, tubes: Sequence[int], imager: str | None) -> Film:
+    """A folder or an NPZ file, through a run's tubes. `imager` is the run's preset, if it has one."""
     with reading(path):
         settings, facts = _folder_contents(path) if path.is_dir() else _archive_contents(path)
         if lacking := [tube for tube in tubes if tube not in settings["tubes"]]:
+            if imager and (filmed := settings.get("imager")) and str(filmed).casefold() != imager.casefold():
+                raise InputError(
+                    f"{path} was filmed with {filmed}, and the run was trained for {imager}; simulate it "
+                    f"with --imager {imager}"
+                )
             raise InputError(
                 f"{path} has the tubes {settings['tubes']}, and the run needs tube {lacking[0]} too"
             )

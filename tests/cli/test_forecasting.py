@@ -77,7 +77,8 @@ def frames_of(folder, count):
 
 def test_fine_tuning_beats_the_labels_mean_and_leaves_the_base_alone(run, work):
     before = {file.name: file.read_bytes() for file in (work / "base").iterdir()}
-    assert run("finetune", work / "base", "--steps", 50, "-o", "tuned", *ONE_THREAD)[0] == 0
+    status, output, _ = run("finetune", work / "base", "--steps", 50, "-o", "tuned", *ONE_THREAD)
+    assert status == 0 and output.endswith("drrsim evaluate tuned\n")
     assert {file.name: file.read_bytes() for file in (work / "base").iterdir()} == before
     assert Path("tuned/adapter.safetensors").stat().st_size < len(before["weights.safetensors"]) / 10
 
@@ -93,6 +94,8 @@ def test_fine_tuning_beats_the_labels_mean_and_leaves_the_base_alone(run, work):
     assert figures["interval"]["covered_share"] > 0.6
     assert not figures["day"]["is_trained_patient"]
     assert "no second scan" in Path("tuned/report.html").read_text()
+    assert "number 0 of those given" in Path("tuned/report.html").read_text()
+    assert "0.drrsim" not in Path("tuned/report.html").read_text()
     assert "fine-tuned already" in run("finetune", "tuned", "-o", "again")[2]
     assert "another folder" in run("finetune", work / "base", "-o", work / "base", "--overwrite")[2]
 
@@ -253,9 +256,16 @@ def test_comparisons_run_once_and_are_paired(run, work):
         RECIPE.changed(order={"scenes_at_once": 1}, training={"validations": 1}).to_yaml()
     )
     options = ("--steps", 2, "--seeds", 1, "--tested", 1, "-o", "study", "--json", *ONE_THREAD)
-    rows = json.loads(run("compare", "tiny.yaml", *patients, *studies, *options)[1])["studies"]["upper-bound"]
+    (_, output, said), (_, again, resumed) = (
+        run("compare", "tiny.yaml", *patients, *studies, *options) for _ in range(2)
+    )
+    assert "2 trainings of 2 steps (0 done)" in said and "Training 2 of 2" in said
+    assert "(2 done)" in resumed and "Training" not in resumed and again == output
+    assert json.loads(output)["hold_rms_mm"]["upper-bound"] > 0
+    rows = json.loads(output)["studies"]["upper-bound"]
     first, second = rows.values()
     assert second["difference_mm"] == pytest.approx(second["rms_mm"] - first["rms_mm"])
+    assert second["pairs"] == 1 and Path("study/report.html").read_text().count("<img") == 1
     assert len(list(Path("study/runs").iterdir())) == 2
     assert "trained on the treatment day" in Path("study/report.html").read_text()
     assert paired({"a": [1, 2, 3, 4, 5, 6], "b": [1.1, 2.2, 3.3, 4.4, 5.5, 6.6]})["b"]["p"] == 2 / 2**6
@@ -269,6 +279,12 @@ def test_every_arm_of_every_study_can_be_built(base):
             network = drrsim.models.build(recipe.training.network, **options_of(recipe, None))
             images = torch.zeros(1, recipe.window.past_frames, *recipe.build_imager().shape)
             assert network.eval()(images).shape == (1, 6, 3)
+
+
+def test_too_few_steps_for_the_data_study_are_remarked_on():
+    short, long = (arms_of("data", Recipe("trajvivit", training={"steps": steps})) for steps in (2, 100_000))
+    assert len(short) == 2 and "give more --steps" in short[1].remark
+    assert [arm.remark for arm in long] == [""] * 4
 
 
 def test_a_limited_training_repeats_its_scenes(small_thorax):

@@ -11,6 +11,7 @@ from PIL import Image
 
 import drrsim
 from drrsim.cli import main, opening
+from drrsim.io.films import read_film
 from drrsim.io.trajectories import read_positions
 from drrsim.tracking.run import Run
 from tests.training.recipes import small_tracker
@@ -139,12 +140,24 @@ def test_a_patient_is_left_out_by_one_whole_number(run, number):
     assert "--leave-out takes" in errors
 
 
+def test_a_sequence_of_another_imager_is_refused_by_name(run, patient):
+    assert (
+        run("simulate", patient, "--imager", "synctrax", "--duration", 0.2, "--size", 16, "-o", "s")[0] == 0
+    )
+    for imager, cause in (
+        ("orthogonal", "filmed with synctrax, and the run was trained for orthogonal"),
+        ("synctrax", "needs tube 2"),
+    ):
+        with pytest.raises(drrsim.InputError, match=cause):
+            read_film(Path("s"), (1, 2), imager)
+
+
 def test_a_run_is_tested_beside_both_baselines(run, tracker_run, patient, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert "name the PATIENT" in run("evaluate", tracker_run, "-o", "r.html", *ONE_THREAD)[2]
     options = ("--samples", 24, "--sequences", 1, "-o", "r.html", *ONE_THREAD)
-    status, output, _ = run("evaluate", tracker_run, patient, *options)
-    assert status == 0
+    status, output, said = run("evaluate", tracker_run, patient, *options)
+    assert status == 0 and "Tracking test pairs: 33%" in said
     assert "24 simulated pairs" in output
     figures = json.loads(Path("r.json").read_text())
     own, matched, constant = (figures[name] for name in ("tracker", "template_matching", "constant_guess"))
