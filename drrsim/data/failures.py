@@ -17,7 +17,8 @@ from drrsim.geometry import Views
 # The dome's top points this far from the head at most.
 _MOST_LEAN_DEG = 25
 
-_DECOYS, _DECOY_CHANCE, _DECOY_REACH_MM = 8, 0.6, 15
+# Far more than a patient has, since only those near the target's edge teach much.
+_DECOYS, _DECOY_CHANCE, _DECOY_REACH_MM = 20, 0.6, 15
 _DECOY_RADII_MM, _DECOY_PEAKS = (0.6, 2.5), (0.2, 3)
 
 
