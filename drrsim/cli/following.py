@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.evaluation import plots
-from drrsim.evaluation.errors import AXES
 from drrsim.geometry import Setup, Views
 from drrsim.io.films import Film
 from drrsim.io.output import Batch

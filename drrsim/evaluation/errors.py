@@ -6,10 +6,10 @@ import numpy as np
 
 from drrsim.arguments import Floats
 from drrsim.geometry import Imager, Setup
+from drrsim.io.output.axes import AXES
 
 Figures = dict[str, Any]
 
-AXES = ("left", "posterior", "superior")
 SUCCESS_MM, GROSS_MM, IN_PLANE_MM = 2.0, 3.0, 1.0
 _LEAST_SPECTRUM_FRAMES = 8
 # Yan et al.'s grades end at these errors, in pixels of their 256 px SyncTraX frames.

@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from drrsim.evaluation import pages, plots
-from drrsim.evaluation.errors import AXES, Figures
+from drrsim.evaluation.errors import Figures
 from drrsim.evaluation.findings import Findings
 from drrsim.evaluation.report import RMS_TERMS
 from drrsim.evaluation.tables import RMS, Table, counted, table_of
+from drrsim.io.output.axes import AXES
 
 _MOST_PLOTTED, _PLOTTED_S = 8, 60
 # With fewer, Wilcoxon's p cannot reach 0.05.

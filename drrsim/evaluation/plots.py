@@ -4,12 +4,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from drrsim.arguments import Floats
-from drrsim.evaluation.errors import AXES, SUCCESS_MM, Figures, spectrum
+from drrsim.evaluation.errors import SUCCESS_MM, Figures, spectrum
 from drrsim.evaluation.findings import CONSTANT, HELD, Example
+from drrsim.io.output.axes import AXES, AXIS_COLOURS
 from drrsim.io.output.trace_plot import stretches
 
 _WIDTH_IN = 9
-_AXIS_COLOURS = ("C0", "C1", "C2")
 COLOURS = {
     "tracker": "#d9480f",
     "marker": "#1971c2",
@@ -57,7 +57,7 @@ def trajectory(times_s: Floats, estimates_mm: dict[str, Floats], truth_mm: Float
         if len(known_mm):
             middle_mm = (known_mm[:, axis].min() + known_mm[:, axis].max()) / 2
             axes.set_ylim(middle_mm + np.array([-0.6, 0.6]) * max(np.ptp(known_mm, axis=0).max(), 2))
-        axes.set_ylabel(f"{AXES[axis]}, mm", color=_AXIS_COLOURS[axis])
+        axes.set_ylabel(f"{AXES[axis]}, mm", color=AXIS_COLOURS[AXES[axis]])
         axes.grid(alpha=0.3)
     axes.set_xlabel("time, s")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
@@ -74,7 +74,7 @@ def spectra(times_s: Floats, curves_mm: dict[str, Floats]) -> Figure:
                 frequencies_hz, amplitudes_mm[:, axis].clip(1e-4), color=colour, linewidth=0.8, label=name
             )
         axes.set(xlabel="frequency, Hz", yscale="log", ylim=(1e-3, 30))
-        axes.set_title(AXES[axis], color=_AXIS_COLOURS[axis])
+        axes.set_title(AXES[axis], color=AXIS_COLOURS[AXES[axis]])
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
     figure.axes[0].set(ylabel="amplitude, mm")
@@ -104,7 +104,7 @@ def error_spread(errors_mm: dict[str, Floats]) -> Figure:
         flierprops={"markersize": 2},
         medianprops={"color": "black"},
     )
-    for box, colour in zip(parts["boxes"], _AXIS_COLOURS, strict=False):
+    for box, colour in zip(parts["boxes"], AXIS_COLOURS.values(), strict=False):
         box.set_facecolor(colour)
     by_axis.set(ylabel=f"{own}'s error, mm")
     for axes in figure.axes:

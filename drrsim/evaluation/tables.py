@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from drrsim.evaluation.errors import AXES, Figures
+from drrsim.evaluation.errors import Figures
+from drrsim.io.output.axes import AXES
 
 _METHODS = {
     "causal_filter": "with the causal filter",
