@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace drrsim::cpu {
@@ -25,7 +26,7 @@ void spin_briefly_until(Condition is_met) {
 struct Job {
   const std::function<void(int)>& run;
   const int tasks;
-  int vacancies;
+  int& vacancies;  // Shared with any job that this one is started beside.
   std::atomic<long long> next_task{0};
   std::atomic<int> helpers{0};
 
@@ -34,17 +35,24 @@ struct Job {
   }
 };
 
+// Those of the job beside which this thread is working.
+thread_local int* shared_vacancies = nullptr;
+
 class Pool {
  public:
-  void run(Job& job, const std::function<void()>& meanwhile) {
+  void run(Job& job, int workers, const std::function<void()>& meanwhile) {
     std::unique_lock lock(mutex_);
-    for (; workers_ < job.vacancies; ++workers_) std::thread([this] { work(); }).detach();
+    for (; workers_ < workers; ++workers_) std::thread([this] { work(); }).detach();
     open_jobs_.push_back(&job);
-    has_open_job_ = true;
+    has_open_job_ = next_job();
     lock.unlock();
     job_opened_.notify_all();
 
-    if (meanwhile) meanwhile();
+    if (meanwhile) {
+      int* const outer = std::exchange(shared_vacancies, &job.vacancies);
+      meanwhile();
+      shared_vacancies = outer;
+    }
     job.drain();
 
     lock.lock();
@@ -59,7 +67,13 @@ class Pool {
  private:
   void close(Job& job) {
     open_jobs_.erase(std::remove(open_jobs_.begin(), open_jobs_.end(), &job), open_jobs_.end());
-    has_open_job_ = !open_jobs_.empty();
+    has_open_job_ = next_job();
+  }
+
+  Job* next_job() const {
+    const auto found =
+        std::find_if(open_jobs_.begin(), open_jobs_.end(), [](const Job* job) { return job->vacancies > 0; });
+    return found == open_jobs_.end() ? nullptr : *found;
   }
 
   [[noreturn]] void work() {
@@ -67,15 +81,18 @@ class Pool {
     for (;;) {
       spin_briefly_until(has_work);
       std::unique_lock lock(mutex_);
-      job_opened_.wait(lock, has_work);
-      Job& job = *open_jobs_.front();
+      Job* found = nullptr;
+      job_opened_.wait(lock, [&] { return (found = next_job()) != nullptr; });
+      Job& job = *found;
       ++job.helpers;
-      if (--job.vacancies == 0) close(job);
+      --job.vacancies;
+      has_open_job_ = next_job();
       lock.unlock();
 
       job.drain();
 
       lock.lock();
+      ++job.vacancies;
       close(job);
       --job.helpers;
       helper_left_.notify_all();
@@ -100,9 +117,11 @@ Pool* pool = [] {
 
 void run_tasks(int tasks, int threads, const std::function<void(int)>& run,
                const std::function<void()>& meanwhile) {
-  Job job{run, tasks, std::min(threads, tasks + bool(meanwhile)) - 1};
-  if (job.vacancies > 0) {
-    pool->run(job, meanwhile);
+  const int workers = std::min(threads, tasks + bool(meanwhile)) - 1;
+  int vacancies = meanwhile ? threads - 1 : workers;
+  Job job{run, tasks, shared_vacancies ? *shared_vacancies : vacancies};
+  if (workers > 0) {
+    pool->run(job, workers, meanwhile);
   } else {
     if (meanwhile) meanwhile();
     job.drain();
