@@ -12,8 +12,8 @@ namespace py = pybind11;
 namespace drrsim {
 namespace {
 
-// Field, chord and cell in mm, and the least and the greatest displacement in indices.
-constexpr int kBendColumns = 9;
+// Field, chord and both cells in mm, and the least and the greatest displacement in indices.
+constexpr int kBendColumns = 10;
 
 class BoundGrid {
  public:
@@ -53,7 +53,7 @@ class BoundGrid {
     }
     if (bends &&
         (bends->ndim() != 2 || bends->shape(0) != vectors.shape(0) || bends->shape(1) != kBendColumns)) {
-      throw py::value_error("bends must be [N, 9]");
+      throw py::value_error("bends must be [N, 10]");
     }
     const double* matrix = index_from_table.data();
     const Vector origin{matrix[3], matrix[7], matrix[11]};
@@ -70,7 +70,7 @@ class BoundGrid {
       std::optional<Bend> bend;
       if (bends) {
         const double* row = bends->data(index);
-        bend = Bend{int(row[0]), row[1], row[2], {row[3], row[4], row[5]}, {row[6], row[7], row[8]}};
+        bend = Bend{int(row[0]), row[1], row[2], row[3], {row[4], row[5], row[6]}, {row[7], row[8], row[9]}};
       }
       const View view = reduce_view(grid_, beam, bend, center_px, roughness_, least_taps);
       std::memcpy(reduced.mutable_data(index), &view, sizeof view);

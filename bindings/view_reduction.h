@@ -30,7 +30,7 @@ struct Beam {
 // How a view's rays are bent. The displacements are in the grid's indices.
 struct Bend {
   int field;
-  double chord_mm, cell_mm;
+  double chord_mm, small_cell_mm, large_cell_mm;
   std::array<double, 3> least, greatest;
 };
 
@@ -129,11 +129,9 @@ inline View reduce_view(const Grid& grid, const Beam& beam, const std::optional<
     // Near a source, cells are much wider on the grid's far side than in its middle.
     const double far_share =
         beam.parallel ? 1 : std::fmin(share + length_mm(grid, middle) / length_mm(grid, direction), 1);
-    // Larger cells add to the error before they save much time.
-    constexpr double kFineCellMm = 4.5;
     const double ray_gap_mm = pixel_mm * std::fmax(point_spread, 0.7 * far_share);
-    if (kLeastCellPx * ray_gap_mm <= bend->cell_mm) view.cell_px = kLeastCellPx;
-    if (kMostCellPx * ray_gap_mm <= std::fmin(bend->cell_mm, kFineCellMm)) view.cell_px = kMostCellPx;
+    if (kLeastCellPx * ray_gap_mm <= bend->small_cell_mm) view.cell_px = kLeastCellPx;
+    if (kMostCellPx * ray_gap_mm <= bend->large_cell_mm) view.cell_px = kMostCellPx;
     view.field = bend->field;
     view.slab_planes = int(std::fmax(std::fmin(bend->chord_mm * planes_per_mm + 0.3, kMaxSide), 1));
   }

@@ -18,6 +18,7 @@ from drrsim.geometry import Setup, Views
 from drrsim.io.films import Film
 from drrsim.io.output import Batch
 from drrsim.io.output.animation import Animation
+from drrsim.io.output.axes import AXES
 from drrsim.io.trajectories import Positions, depth_columns, pixel_columns, write_track
 from drrsim.progress import Progress
 from drrsim.recorded import Session, painted_out

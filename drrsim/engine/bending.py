@@ -25,7 +25,8 @@ _NODES_PER_THREAD, _MOST_NODES = 700_000, 32_000_000
 # They and the power were fitted against the reference, on splines, registrations and sliding lungs.
 _CURVATURES_PER_MM, _CHORD_POWER = np.array([0.008, 0.35]), 2 / 3
 # An error across the beam is the same all along a ray, so it does not average out.
-_CELL_SHARE = 0.75
+# A CPU's larger cells are for pixels that are fine beside the field, and so must stay well within that.
+_CELL_SHARES, _WIDEST_CELLS_MM = np.array([0.75, 0.375]), np.array([np.inf, 4.5])
 _LONGEST_CHORD_MM = 14.0
 # Finer than its nodes, or than this if they are far apart, a field has no detail that counts.
 _FINE_ENOUGH_MM = 6.0
@@ -49,7 +50,7 @@ class Bend:
     chord_mm: Floats
     """`[fields]`: how far a ray may run straight."""
     cell_mm: Floats
-    """`[fields]`: across the beam, how far the field may be taken as linear."""
+    """`[fields, 2]`: across the beam, how far small and large cells may take the field as linear."""
 
 
 class Composer:
@@ -90,7 +91,9 @@ class Composer:
                     nodes,
                     reach_mm[part],
                     chord_mm[part],
-                    _CELL_SHARE * chord_mm[part],
+                    np.minimum(
+                        _CELL_SHARES * chord_mm[part, None] / deformations[0].caution, _WIDEST_CELLS_MM
+                    ),
                 )
 
     def _on_device(self, basis: FieldBasis, is_used_once: bool) -> Array:

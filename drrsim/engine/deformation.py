@@ -149,6 +149,7 @@ class Deformation(Volume):
         self.places: dict[bytes, Floats] = {}
         """What a `Locator` has found already, by its key."""
         self._has_spline = spline is not None
+        self._survey: Survey | None = None
         points, affine, shrinking = _NO_POINTS, _NO_AFFINE, _NO_SHRINKAGE
         if spline is not None:
             points = np.stack([spline.points_mm - grid.origin, spline.weights], axis=1)
@@ -172,8 +173,13 @@ class Deformation(Volume):
         values.flags.writeable = False
         return values
 
-    @cached_property
+    @property
     def survey(self) -> Survey:
+        # Python 3.11's cached_property holds a lock for the whole class, on which a forked child would hang.
+        self._survey = self._survey or self._surveyed()
+        return self._survey
+
+    def _surveyed(self) -> Survey:
         nodes, backend = self._on_host(), self.basis.host
         planes = np.empty((1, self.shape[0], _HIGH.stop), np.float32)
         layout = self.basis.mm_per_node, self._ends_in_air

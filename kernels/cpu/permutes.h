@@ -82,9 +82,9 @@ template <int rows, int width, int index = 0>
 DRRSIM_INLINE void load_window(const uint16* corner, int64 row_stride, Wide* table) {
   constexpr int first_row = 32 * index / width;
   if constexpr (first_row < rows) {
-    table[index] = load_rows < width, rows - first_row<4 ? rows - first_row : 4>([&](int row) {
-                                        return corner + (first_row + row) * row_stride + 32 * index % width;
-                                      });
+    constexpr int count = (rows - first_row < 4) ? rows - first_row : 4;
+    table[index] = load_rows<width, count>(
+        [&](int row) { return corner + (first_row + row) * row_stride + 32 * index % width; });
     load_window<rows, width, index + 1>(corner, row_stride, table);
   }
 }

@@ -22,7 +22,7 @@ DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
   for (int window = kWindowCount - 1; window >= 0; --window) {
     const WindowShape shape = kWindows[window];
     if (shape.rows <= a_size)
-      found = (a_voxels <= shape.rows) & (b_voxels <= shape.width) ? splat(window) : found;
+      found = ((a_voxels <= shape.rows) & (b_voxels <= shape.width)) ? splat(window) : found;
   }
   return found;
 }

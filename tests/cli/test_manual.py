@@ -24,7 +24,7 @@ def test_the_tutorial(run, files, small_thorax):
         "GTV": files[2],
         "--minutes 30": "--steps 2 --threads 1 --size 128x128",
         "--samples 1000": "--samples 4 --sequences 0 --no-sweep --threads 1",
-        "--duration 30": "--duration 1 --size 128x128",
+        "--duration 30": "--duration 5 --size 128x128",
     }
     commands = blocks("docs/tutorial.md", "sh")
     for long, short in shortened.items():

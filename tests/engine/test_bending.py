@@ -125,6 +125,19 @@ def fine_truth(method):
     return bent_truth(PATIENT, views, FIELDS["waves"], method)
 
 
+@pytest.mark.parametrize("pixel_mm", [0.4, 0.8, 1.6])
+def test_guides_lie_close_enough_for_a_users_own_field(pixel_mm):
+    """Dense specks show an error across the beam most."""
+    specks = np.where(np.random.default_rng(0).random((24, 40, 50)) < 0.003, 3000.0, -900.0)
+    patient = at_origin(gaussian_filter(specks, 1), (0.7, 1, 0.7))
+    field = field_of(lambda x, y, z: (4 * np.sin(z / 18 + 1), 0, 4 * np.sin((x + y) / 18 + 1)), step_mm=6)
+    views = Imager.linac(1000, 1500, (round(32 / pixel_mm),) * 2, pixel_mm).views(gantry=45)
+    assert (
+        relative_rms(Renderer(patient).project(views, field), bent_truth(patient, views, field))
+        < BENT_ERROR_BOUND
+    )
+
+
 def test_how_the_field_and_the_ct_are_stored_does_not_matter(backend):
     direction = Rotation.from_euler("xyz", (20, -35, 100), degrees=True).as_matrix() * (1, -1, 1)
     grid = Volume(np.zeros((31, 41, 51)), (3, 4, 5), direction @ (-75, -80, -75), direction)
@@ -163,7 +176,7 @@ def test_the_field_surveyed_last_serves_no_other(backend):
     renderer, (*_, first, second) = Renderer(PATIENT, backend=backend), blends()[0]
     expected = backend.to_numpy(renderer.project(VIEWS, first))
     for surveyed in (first, second):
-        vars(surveyed).pop("survey", None)
+        surveyed._survey = None
         assert surveyed.survey.jacobian > 0
         np.testing.assert_array_equal(backend.to_numpy(renderer.project(VIEWS, first)), expected)
 
