@@ -70,7 +70,8 @@ DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float*
   const Float depth = on_axis(point[kX], point[kY], point[kZ]);
   const Float speed = on_axis(direction[kX], direction[kY], direction[kZ]);
 
-  Ray ray{};
+  Ray ray;
+  ray.low_is_joint = ray.high_is_joint = Mask{};
   ray.a_slope = (along_x ? direction[kY] : direction[kX]) / speed;
   ray.b_slope = (along_z ? direction[kY] : direction[kZ]) / speed;
   ray.a_at_zero = fma(-depth, ray.a_slope, along_x ? point[kY] : point[kX]);

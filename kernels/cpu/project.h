@@ -134,7 +134,9 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
     if (!is_wanted(panel, view, rule == Rule::target, top, left, shape.rows(), shape.columns())) return;
     const Ray ray = make_ray(grid, panel, view, top + shape.lane_row(), left + shape.lane_column());
     if (!any(ray.axis != kMissed)) return;
-    scratch.packets[count++] = Packet{ray, Sums{}, top, left};
+    Packet& packet = scratch.packets[count++];
+    packet.ray = ray, packet.top = top, packet.left = left;
+    packet.sums.integral = packet.sums.peak = packet.sums.moment = splat(0.0f);
     axes |= any(ray.axis == int(kX)) << kX | any(ray.axis == int(kY)) << kY | any(ray.axis == int(kZ)) << kZ;
   };
   for_each_run<1>(runs_down ? across : down, runs_down ? down : across, [&](int outer, int inner) {

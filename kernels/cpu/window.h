@@ -18,11 +18,10 @@ constexpr bool kSharesWindows = kDirectVoxels > 0;
 // The cheapest window that holds the footprint, or kWindowCount.
 DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
   Int found = splat(kWindowCount);
-  DRRSIM_UNROLL
-  for (int window = kWindowCount - 1; window >= 0; --window) {
+  for (int window = 0; window < kWindowCount && any(found == kWindowCount); ++window) {
     const WindowShape shape = kWindows[window];
-    if (shape.rows <= a_size)
-      found = ((a_voxels <= shape.rows) & (b_voxels <= shape.width)) ? splat(window) : found;
+    const Mask fits = (a_voxels <= shape.rows) & (b_voxels <= shape.width) & (found == kWindowCount);
+    if (shape.rows <= a_size) found = fits ? splat(window) : found;
   }
   return found;
 }
