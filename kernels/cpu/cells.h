@@ -34,7 +34,6 @@ struct CellWeights {
 
 struct CellFootprints {
   Bands a, b;
-  Int windows;
 };
 
 // A cell has the number of the guide at its top left.
@@ -145,6 +144,7 @@ class Cells {
     const Bender bender(guides_.arguments, guides_.view, axis);
     SlabMarcher<rule> marcher(grid_, axis, tap_count<rule>(guides_.view), staged_);
     CellScratch& scratch = scratch_;
+    const int a_size = grid_.size[a_axis(axis)];
     for (AimedBlock& slot : scratch.aimed) {
       slot.count = 0, slot.ticket = 0;
       for (Packet& packet : slot.packets) packet.ray.axis = splat(axis);
@@ -165,7 +165,7 @@ class Cells {
     for (int slab = start(bender); guides_.cross<rule>(bender, slab); ++slab) {
       const int start = slab * bender.slab_planes, first = max(start, kBorderBefore);
       const int last = min(start + bender.slab_planes - 1, grid_.size[axis] - 1 - kBorderAfter);
-      if (!judge(axis, first, last)) continue;
+      if (!judge(first, last)) continue;
       const auto for_each_crossing = [&](auto body) DRRSIM_INLINE_LAMBDA {
         for_each_block([&](Block& block) DRRSIM_INLINE_LAMBDA {
           if (block.axis != axis) return;
@@ -181,13 +181,14 @@ class Cells {
       };
       marcher.enter(start, bender.slab_planes, [&](auto take) {
         for_each_crossing([&](const Block&, const CellFootprints& found, int lane) {
-          take(footprint(found, lane), found.windows[lane]);
+          take(footprint(found, lane), window_for(footprint(found, lane), a_size));
         });
       });
       for_each_crossing([&](const Block& block, const CellFootprints& found, int lane) DRRSIM_INLINE_LAMBDA {
         AimedBlock& slot = next_slot();
         aim(block, slot);
-        marcher.march(slot.packets, slot.count, footprint(found, lane), found.windows[lane]);
+        marcher.march(slot.packets, slot.count, footprint(found, lane),
+                      window_for(footprint(found, lane), a_size));
         slot.ticket = marcher.ticket();
       });
     }
@@ -195,7 +196,7 @@ class Cells {
   }
 
   // Finds each cell's verdict and footprints, and returns whether any is not in air.
-  __attribute__((noinline)) bool judge(int axis, int first, int last) {
+  __attribute__((noinline)) bool judge(int first, int last) {
     const int across = guides_.across;
     bool meets_matter = false;
     for (int cell = 0; cell < guides_.vectors * kLanes - across; cell += kLanes) {
@@ -211,8 +212,7 @@ class Cells {
       if (!any(verdict == int(kMarch))) continue;
       for (int place = 0; place * kBlockPackets < parts_; ++place) {
         const Bands a = bands(cell, place, 0, first, last), b = bands(cell, place, 1, first, last);
-        scratch_.footprints[place][cell / kLanes] = {
-            a, b, windows_for(a.voxels, b.voxels, grid_.size[a_axis(axis)])};
+        scratch_.footprints[place][cell / kLanes] = {a, b};
       }
     }
     return meets_matter;

@@ -15,20 +15,27 @@ constexpr int kLeastBentRows = 3;
 // Several packets are given one window only where a somewhat larger one costs no more.
 constexpr bool kSharesWindows = kDirectVoxels > 0;
 
-// The cheapest window that holds the footprint, or kWindowCount.
-DRRSIM_INLINE Int windows_for(Int a_voxels, Int b_voxels, int a_size) {
-  Int found = splat(kWindowCount);
-  for (int window = 0; window < kWindowCount && any(found == kWindowCount); ++window) {
-    const WindowShape shape = kWindows[window];
-    const Mask fits = (a_voxels <= shape.rows) & (b_voxels <= shape.width) & (found == kWindowCount);
-    if (shape.rows <= a_size) found = fits ? splat(window) : found;
+// By the voxels that are read in a and in b: the cheapest window that holds them, or kWindowCount.
+constexpr struct CheapestWindows {
+  static constexpr int kRows = 18, kWidths = 66;  // The last of each is too large for any.
+  uint8 windows[kRows][kWidths]{};
+
+  constexpr CheapestWindows() {
+    for (int rows = 0; rows < kRows; ++rows) {
+      for (int width = 0; width < kWidths; ++width) {
+        uint8& window = windows[rows][width];
+        while (window < kWindowCount && (kWindows[window].rows < rows || kWindows[window].width < width))
+          ++window;
+      }
+    }
   }
-  return found;
-}
+} kCheapest;
 
 DRRSIM_INLINE int window_for(const Footprint& footprint, int a_size) {
-  return footprint.is_trimmed ? kWindowCount
-                              : windows_for(splat(footprint.a.voxels), splat(footprint.b.voxels), a_size)[0];
+  const int window = kCheapest.windows[clamp(footprint.a.voxels, 0, kCheapest.kRows - 1)]
+                                      [clamp(footprint.b.voxels, 0, kCheapest.kWidths - 1)];
+  return footprint.is_trimmed || window == kWindowCount || kWindows[window].rows > a_size ? kWindowCount
+                                                                                          : window;
 }
 
 // Voxel planes with b contiguous: voxel (plane, a, b) is voxels[origin + plane · plane_stride + a ·
