@@ -75,12 +75,14 @@ class Composer:
             extent = extents(deformations)
             reach_mm, chord_mm = extent.reach_mm, _chords_mm(extent.curvature_per_mm, deformations[0])
             step = min(max(1, self._node_budget // math.prod(basis.shape)), len(fields))
-            memory = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
+            memory = ready = basis.take(deformations, self._backend)
+            if memory is None:
+                memory = self._backend.empty((step, *basis.shape, _native.NODE_FLOATS), "float32")
             for first in range(0, len(fields), step):
                 part = slice(first, first + step)
                 field_of_view = [index for index, count in enumerate(counts[part]) for _ in range(count)]
-                if (nodes := basis.take(deformations, self._backend)) is None:
-                    nodes = memory[: len(counts[part])]
+                nodes = memory[: len(counts[part])]
+                if ready is None:
                     basis.compose(deformations[part], self._backend, floats, nodes)
                 views = slice(start, start := start + len(field_of_view))
                 yield Bend(

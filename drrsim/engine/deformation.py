@@ -103,6 +103,10 @@ class FieldBasis:
         """Keeps the latest nodes, since a field that has just been drawn is usually rendered next."""
         self._surveyed = deformation.blend, nodes
 
+    def withdraw(self) -> None:
+        """Frees the nodes on offer."""
+        self._surveyed = None
+
     def take(self, deformations: Sequence["Deformation"], backend: Backend) -> NDArray[np.float32] | None:
         """The nodes on offer, if they are what `compose` would give."""
         offered, self._surveyed = self._surveyed, None
@@ -180,6 +184,7 @@ class Deformation(Volume):
         return self._survey
 
     def _surveyed(self) -> Survey:
+        self.basis.withdraw()
         nodes, backend = self._on_host(), self.basis.host
         planes = np.empty((1, self.shape[0], _HIGH.stop), np.float32)
         layout = self.basis.mm_per_node, self._ends_in_air
