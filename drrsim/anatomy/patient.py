@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from drrsim.anatomy.hounsfield import check_hounsfield
+from drrsim.anatomy.structure_names import storable_names
 from drrsim.anatomy.volume import Volume
 from drrsim.arguments import Floats, finite, one_of, whole
 from drrsim.errors import InputError
@@ -26,7 +28,7 @@ _MASK_ROUNDING = 1e-3
 
 
 class Patient:
-    """`ct` is in HU. `target` is a mask in 0 … 1, on any grid.
+    """`ct` is in HU, and is refused if it looks normalised or offset. `target` is a 0 … 1 mask on any grid.
 
     `isocenter` is in LPS, and defaults to the target's centroid, or else the CT's centre.
     `phases` are the volumes of a 4D-CT in breathing order, and `phase_targets` their masks, or None where a
@@ -108,6 +110,11 @@ class Patient:
         if not self.structures:
             raise InputError(f"the patient has no structure {name!r}; load it with structures= (--structure)")
         return self.structures.get(name) or self.structures[one_of("structure", name, self.structures)]
+
+    @property
+    def storable_structures(self) -> dict[str, Volume]:
+        """`structures` as saved files name them: "structure1" and so on where a mask file gave the name."""
+        return dict(zip(storable_names(self.structures), self.structures.values(), strict=True))
 
     def replace(self, **changes: Any) -> "Patient":
         """A new patient with these of the constructor's arguments changed, and the rest as they are.
@@ -210,8 +217,7 @@ def _check_scalar_volume(name: str, volume: object) -> None:
 
 def _check_ct(name: str, ct: Volume) -> None:
     _check_scalar_volume(name, ct)
-    if ct.array.dtype.kind == "f" and not ct.array.max() < np.inf:
-        raise InputError(f"{name} holds NaN or infinity")
+    check_hounsfield(ct.array, name)
 
 
 def _check_mask(name: str, mask: Volume) -> None:

@@ -42,7 +42,7 @@ def open_patient(
 
     isocenter_mm = None if isocenter is None else parse_point("--isocenter", isocenter)
     if not (named := named_phantom(path)):
-        return drrsim.load(
+        patient = drrsim.load(
             path,
             target,
             structures=structures or None,
@@ -54,6 +54,9 @@ def open_patient(
             phase=phase,
             still=still,
         )
+        # Whatever a command knows of a patient may end up in its output.
+        stored = patient.storable_structures
+        return patient if [*stored] == [*patient.structures] else patient.replace(structures=stored)
     if (target, series, label, phase) != (None,) * 4 or structures:
         raise InputError(
             "the phantom has its own target, and takes no --target, --structure, --series, --label or --phase"
@@ -75,10 +78,11 @@ def one_target(targets: list[str] | None) -> str | None:
 
 
 def inputs(*names: str | None) -> list[Path]:
-    """What output must not replace. A structure's name may end in its label."""
+    """What output must not replace. A structure's file may follow its name, and end in its label."""
     from drrsim.io.image_scans import files_of_phases
 
-    paths = [expanded(re.sub(r":\d+$", "", name)) for name in names if name]
+    files = [re.sub(r":\d+$", "", name) for name in names if name]
+    paths = [expanded(one) for file in files for one in {file, file.partition("=")[2] or file}]
     return paths + [file for path in paths if path.is_dir() for file in files_of_phases(path)]
 
 

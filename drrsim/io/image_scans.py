@@ -4,14 +4,17 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from drrsim.anatomy import Volume
+from drrsim.anatomy.hounsfield import check_hounsfield, compact
 from drrsim.errors import InputError
-from drrsim.io.hounsfield import as_ct
 from drrsim.io.image_files import ImageFile, read_header
 from drrsim.io.inventory import Inventory, SeriesInfo
 from drrsim.io.paths import IMAGE_SUFFIXES, image_files_in, reading
 from drrsim.io.phase_names import COMPOSITE, Naming, grouped, name_phases, pattern
 from drrsim.io.scans import Phase, Scan, chosen_set, set_name
+from drrsim.io.slice_steps import LEAST_SLICES, check_step
 
 MASK_NAME = re.compile(r"mask|label|seg|contour|roi|tumou?r|[gcip]tv", re.I)
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})$", re.I)
@@ -86,16 +89,24 @@ def list_images(path: Path) -> Inventory:
 
 
 def _file_scan(file: ImageFile) -> Scan:
-    def read(index: int) -> Volume:
-        return as_ct(file.volume(index), file.path if file.count == 1 else f"phase {index} of {file.path}")
-
-    return Scan([Phase(str(index), lambda: file.grid, partial(read, index)) for index in range(file.count)])
+    readers = (partial(_read_ct, file, index) for index in range(file.count))
+    return Scan([Phase(str(index), lambda: file.grid, read) for index, read in enumerate(readers)])
 
 
 def _folder_scan(files: list[Path], naming: Naming) -> Scan:
     def phase(name: str, path: Path) -> Phase:
-        return Phase(
-            name, lambda: ImageFile.single(path).grid, lambda: as_ct(ImageFile.single(path).volume(), path)
-        )
+        return Phase(name, lambda: ImageFile.single(path).grid, lambda: _read_ct(ImageFile.single(path), 0))
 
     return Scan(list(map(phase, naming.names, files)), naming.gap)
+
+
+def _read_ct(file: ImageFile, index: int) -> Volume:
+    stored = file.volume(index)
+    # The slices may lie along any axis of the array, and may be tilted.
+    if (count := min(stored.shape)) < LEAST_SLICES:
+        raise InputError(f"{file.path} has only {count} slice{'s' * (count > 1)}; give the whole scan")
+    steps_mm = 1 / np.linalg.norm(np.linalg.inv(stored.affine[:3, :3]), axis=1)
+    check_step(f"the slices of {file.path}", steps_mm.max(), steps_mm.min())
+    hounsfield = compact(stored.array)
+    check_hounsfield(hounsfield, file.path if file.count == 1 else f"phase {index} of {file.path}")
+    return stored.with_array(hounsfield)

@@ -42,7 +42,8 @@ def load(
     belongs to. `still` reads `ct` and its masks alone.
 
     `structures` are further names or mask files, where "labels.nii.gz:2" is one value of a file. A dict
-    renames them. `setup` is what `read_plan` or `read_frames` returns, and gives the isocentre and position.
+    renames them, as does "heart=a.nii.gz"; a name taken from a file's is not saved.
+    `setup` is what `read_plan` or `read_frames` returns, and gives the isocentre and position.
     """
     source = existing(path)
     if not isinstance(target, str | PathLike | None):

@@ -34,7 +34,9 @@ def save(patient: Patient, path: PathName, *, overwrite: bool = False) -> None:
             "position": patient.position,
             "ct": writer.add(patient.ct),
             "target": writer.add(patient.target, is_mask=True),
-            "structures": {name: writer.add(mask, is_mask=True) for name, mask in patient.structures.items()},
+            "structures": {
+                name: writer.add(mask, is_mask=True) for name, mask in patient.storable_structures.items()
+            },
             "phases": [writer.add(phase) for phase in patient.phases],
             "phase_targets": [writer.add(mask, is_mask=True) for mask in patient.phase_targets],
             "carried_targets": [writer.add(mask, is_mask=True) for mask in patient.carried_targets],

@@ -1,5 +1,6 @@
 """The structures that are loaded beside the target: by name, or from mask files."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.patient import MAX_STRUCTURES
+from drrsim.anatomy.structure_names import NameFromFile
 from drrsim.arguments import one_of, whole
 from drrsim.errors import InputError
 from drrsim.io.image_files import ImageFile
@@ -19,6 +21,7 @@ from drrsim.io.scans import Phase, Scan
 Structures = PathName | Iterable[PathName] | Mapping[str, PathName]
 
 _WITH_LABEL = re.compile(r"(.+):(\d{1,10})")
+_WITH_NAME = re.compile(r"([^=/\\]+)=(.+)")
 
 
 class Request(NamedTuple):
@@ -73,9 +76,14 @@ def _request(name: str | None, given: object) -> Request:
     if not isinstance(given, str | PathLike):
         raise InputError(f"a structure is a name or a mask file, not {type(given).__name__}")
     text = str(given)
-    if (labelled := _WITH_LABEL.fullmatch(text)) and names_image_file(labelled[1]):
-        path = existing(labelled[1])
-        return Request(name, f"{stem_of(path.name)}:{labelled[2]}", path, int(labelled[2]))
-    if names_image_file(text):
-        return Request(name, stem_of(Path(text).name), existing(text))
-    return Request(name, text.strip())
+    labelled = _WITH_LABEL.fullmatch(text)
+    file, label = (labelled[1], int(labelled[2])) if labelled else (text, None)
+    if not names_image_file(file):
+        return Request(name, text.strip())
+    # A path may hold an equals sign too.
+    if name is None and (named := _WITH_NAME.fullmatch(file)) and not os.path.exists(file):  # noqa: PTH110
+        name, file = named[1], named[2]
+    path = existing(file)
+    return Request(
+        name, NameFromFile(stem_of(path.name) + (f":{labelled[2]}" if labelled else "")), path, label
+    )

@@ -44,12 +44,29 @@ def test_options(tmp_path):
         (anatomy() / 500, "normalised"),
         (anatomy() + 1000, "offset by 1000"),
         (anatomy() + 990, "offset by 1000"),
-        (((anatomy() + 1000) // 6).astype(np.uint8), "no negative values"),
+        (((anatomy() + 1000) // 6).astype(np.uint8), "0 … 255"),
         (anatomy().clip(-160, 240), "display window"),
     ],
 )
 def test_a_volume_that_is_not_in_hu_is_refused(tmp_path, values, message):
     refused(f"not in HU.*{message}", write_image(tmp_path / "ct.mha", values))
+
+
+@pytest.mark.parametrize(
+    ("values", "spacing", "message"),
+    [
+        (anatomy(2), (1, 2, 3), "only 2 slices"),
+        (anatomy()[:, 5:6], (1, 2, 3), "only 1 slice;"),
+        (anatomy(), (1, 2, 60), "60 mm apart"),
+        (anatomy(), (60, 2, 1), "60 mm apart"),
+    ],
+)
+def test_sparse_slices_are_not_interpolated(tmp_path, values, spacing, message):
+    refused(message, write_image(tmp_path / "ct.mha", values, spacing))
+
+
+def test_a_grid_may_be_coarse_on_all_axes(tmp_path):
+    assert load(write_image(tmp_path / "ct.mha", anatomy(), (16, 16, 16))).ct.spacing[2] == 16
 
 
 @pytest.mark.parametrize("suffix", ["nii", "nii.gz", "mha", "nrrd"])

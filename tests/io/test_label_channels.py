@@ -1,3 +1,6 @@
+import json
+import pickle
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -57,6 +60,25 @@ def test_structures_by_name_and_from_files(tmp_path):
     labels = Renderer(patient).render(Imager.preset("orthogonal", 1).views()).labels[0]
     for name, expected in zip(("label", "structure1", "structure2", "structure3"), labels, strict=True):
         assert np.array_equal(np.asarray(Image.open(tmp_path / "out" / f"{name}_0000.png")) > 0, expected)
+
+
+def test_a_files_name_is_not_stored(tmp_path):
+    slices = ct_slices()
+    save(tmp_path / "ct", slices)
+    (contours,) = save(tmp_path / "ct", [structure_set(CONTOURS, slices)], "Doe")
+    path = write_image(tmp_path / "Doe_Jane.nii.gz", (anatomy() > 0).astype(np.uint8))
+    structures = [str(path), "Cord", f"{path}:1", f"structure1={path}", f"{contours.name}:Heart"]
+    patient = drrsim.load(tmp_path / "ct", path, structures=structures)
+    assert list(patient.structures) == ["Doe_Jane", "Cord", "Doe_Jane:1", "structure1", "Doe0.dcm:Heart"]
+    stored = ["structure2", "Cord", "structure3", "structure1", "structure5"]
+
+    drrsim.save(pickle.loads(pickle.dumps(patient.replace(position="FFS"))), tmp_path / "saved.drrsim")
+    assert list(drrsim.load(tmp_path / "saved.drrsim").structures) == stored
+    line = ["render", str(tmp_path / "ct"), "--size=32", *(f"--structure={one}" for one in structures)]
+    assert main([*line, "-o", str(tmp_path / "out")]) == 0
+    assert json.loads((tmp_path / "out/settings.json").read_text())["structures"] == stored
+    assert main([*line, "--overwrite", "-o", str(path)]) != 0
+    assert main([*line[:3], f"--structure=heart={path}", "--overwrite", "-o", str(path)]) != 0
 
 
 def test_a_structure_stays_on_its_phase(tmp_path):

@@ -75,8 +75,8 @@ def test_phases_are_in_order_without_the_average_and_mip(tmp_path, shared):
 )
 def test_folder_2_comes_before_folder_10(tmp_path, tags):
     for n in range(10):
-        save(tmp_path / str(n + 1), ct_slices(anatomy(2, n), **tags(n)))
-    assert_phases(load(tmp_path), range(10), depth=2)
+        save(tmp_path / str(n + 1), ct_slices(anatomy(3, n), **tags(n)))
+    assert_phases(load(tmp_path), range(10), depth=3)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_folder_2_comes_before_folder_10(tmp_path, tags):
     [["B30f", "B40f", "B50f"], ["Chest 1", "Chest 2", "Chest 3"], ["Venous phase 1.0", "Venous phase 2.0"]],
 )
 def test_other_numbered_series_are_no_phases(tmp_path, descriptions):
-    save_phases(tmp_path, descriptions, depth=2)
+    save_phases(tmp_path, descriptions, depth=3)
     refused(r"there are \d CT series", tmp_path)
     assert inspect(tmp_path).phase_sets == ()
 
@@ -94,10 +94,10 @@ def test_other_numbered_series_are_no_phases(tmp_path, descriptions):
     [({"StudyInstanceUID": "7"}, "S1"), ({"FrameOfReferenceUID": "7"}, "S1"), ({}, "S2"), ({}, "S1")],
 )
 def test_two_4d_cts_are_listed_and_chosen(tmp_path, tags, prefix):
-    save_phases(tmp_path / "one", [f"S1 {name}" for name in QUARTERS], depth=2)
-    save_phases(tmp_path / "two", [f"{prefix} {name}" for name in QUARTERS], 4, depth=2, **tags)
+    save_phases(tmp_path / "one", [f"S1 {name}" for name in QUARTERS], depth=3)
+    save_phases(tmp_path / "two", [f"{prefix} {name}" for name in QUARTERS], 4, depth=3, **tags)
     refused(r"8 CT series.*whole 4D-CT: 4D:1 \(4 phases, from .*one.*4D:2 .*two", tmp_path)
-    assert_phases(load(tmp_path, series="4d:2"), range(4, 8), depth=2)
+    assert_phases(load(tmp_path, series="4d:2"), range(4, 8), depth=3)
     refused("no 4D:3.*finds 2", tmp_path, series="4D:3")
 
 

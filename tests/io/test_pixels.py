@@ -85,7 +85,7 @@ def test_files_without_preamble_or_transfer_syntax(tmp_path, implicit_vr):
 
 @pytest.mark.parametrize("syntax", [uid.DeflatedExplicitVRLittleEndian, uid.ExplicitVRBigEndian])
 def test_rare_uncompressed_syntaxes(tmp_path, syntax):
-    hounsfield = np.tile(anatomy(2), (1, 5, 5))
+    hounsfield = np.tile(anatomy(3), (1, 5, 5))
     slices = ct_slices(hounsfield)
     for dataset, plane in zip(slices, hounsfield, strict=True):
         dataset.file_meta.TransferSyntaxUID = syntax
@@ -104,7 +104,7 @@ def take_pixels(dataset, source):
     ("codec", "syntax"), [("JPEG", uid.JPEGLosslessSV1), ("JPEG2000", uid.JPEG2000Lossless)]
 )
 def test_lossless_jpeg(tmp_path, codec, syntax):
-    hounsfield = np.tile(anatomy(2), (1, 5, 5))
+    hounsfield = np.tile(anatomy(3), (1, 5, 5))
     slices = ct_slices(hounsfield, RescaleIntercept=0)
     for dataset, plane in zip(slices, hounsfield, strict=True):
         sitk.WriteImage(sitk.GetImageFromArray(plane), str(tmp_path / "coded.dcm"), True, compressor=codec)
@@ -121,11 +121,11 @@ def test_jpeg_ls(tmp_path):
         pydicom.dcmread(get_testdata_file(name, download=False))
         for name in ("MR_small_jpeg_ls_lossless.dcm", "MR_small.dcm")
     )
-    slices = ct_slices(z_mm=[0, 3])
+    slices = ct_slices(z_mm=[0, 3, 6])
     for dataset in slices:
         take_pixels(dataset, coded)
     save(tmp_path, slices)
-    assert_loads(tmp_path, [plain.pixel_array - 1024] * 2)
+    assert_loads(tmp_path, [plain.pixel_array - 1024] * 3)
 
 
 def test_a_stream_that_cannot_be_decoded_is_named(tmp_path):

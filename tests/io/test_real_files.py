@@ -74,11 +74,12 @@ def test_an_enhanced_file(shared_data):
 def test_jpeg_2000_equals_its_uncompressed_twin(shared_data, tmp_path):
     slices = [
         pydicom.dcmread(shared_data / "dicom-cases" / f"slice-{name}.dcm")
-        for name in ("jpeg2000", "uncompressed")
+        for name in ("jpeg2000", "uncompressed", "uncompressed")
     ]
-    slices[1].ImagePositionPatient[2] += 5
+    for place, dataset in enumerate(slices):
+        dataset.ImagePositionPatient[2] += 5 * place
     save(tmp_path, slices)
-    compressed, plain = load(tmp_path).ct.array
+    compressed, plain, _ = load(tmp_path).ct.array
     np.testing.assert_array_equal(compressed, plain)
     assert plain[0, 0] == -1000
 

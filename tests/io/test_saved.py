@@ -29,7 +29,7 @@ def patient(request):
     random = np.random.default_rng(0)
     *fields, beat = (Volume(random.random((3, 4, 5, 3), np.float32), (6, 6, 6)) for _ in range(4))
     mobility = Volume(random.random((3, 4, 5), np.float32), (6, 6, 6))
-    own = (phases[1], masks[1]) if request.param == "exhale" else (Volume(anatomy() / 3, *GRID), mask(4))
+    own = (phases[1], masks[1]) if request.param == "exhale" else (Volume(anatomy() + 1 / 3, *GRID), mask(4))
     motion = MotionModel(fields, request.param, mobility=mobility, heartbeat=beat)
     names = ["0%", "33%", "67%"]
     return Patient(

@@ -100,6 +100,28 @@ def test_missing_slices_are_named(tmp_path, removed):
     assert "missing slice" in inspect(tmp_path).series[0].problem
 
 
+@pytest.mark.parametrize(
+    ("z_mm", "message"),
+    [
+        ([0, 3], "only two slices"),
+        ([0, 276], "only two slices"),
+        ([0, 60, 120], "60 mm apart"),
+        ([0, 3, 6, 9, 69, 129, 189, 192, 195, 198], r"ct3\.dcm and .*ct4\.dcm are 60 mm apart"),
+    ],
+)
+def test_sparse_slices_are_not_interpolated(tmp_path, z_mm, message):
+    slices = ct_slices(z_mm=z_mm)
+    for number, dataset in enumerate(slices, 1):
+        dataset.InstanceNumber = number
+    save(tmp_path, slices)
+    refused(message, tmp_path)
+
+
+def test_slices_of_10_mm_load(tmp_path):
+    save(tmp_path, ct_slices(z_mm=[0, 10, 20]))
+    assert load(tmp_path).ct.spacing[2] == 10
+
+
 def test_a_duplicated_slice_is_named(tmp_path):
     paths = save(tmp_path, ct_slices())
     shutil.copy(paths[3], tmp_path / "copy.dcm")
@@ -218,9 +240,9 @@ def test_a_number_that_is_another_series_folder_is_refused(tmp_path):
 
 def test_a_phase_is_chosen_by_its_value(tmp_path):
     for index in range(11):
-        save(tmp_path, ct_slices(anatomy(2, index), SeriesDescription=f"4D {index * 10}.0%"), f"{index}-")
+        save(tmp_path, ct_slices(anatomy(3, index), SeriesDescription=f"4D {index * 10}.0%"), f"{index}-")
     for index in (0, 1):
-        np.testing.assert_array_equal(load(tmp_path, series=f"{index * 10}%").ct.array, anatomy(2, index))
+        np.testing.assert_array_equal(load(tmp_path, series=f"{index * 10}%").ct.array, anatomy(3, index))
     refused("may mean 10: '4D 90.0%'.*phase of 2: '4D 10.0%'", tmp_path, series="10")
 
 

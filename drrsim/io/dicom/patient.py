@@ -5,6 +5,8 @@ from pathlib import Path
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.contours import fill_contours
+from drrsim.anatomy.hounsfield import check_hounsfield
+from drrsim.anatomy.structure_names import NameFromFile
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.geometry import PATIENT_POSITIONS
@@ -23,7 +25,6 @@ from drrsim.io.dicom.plans import distinct
 from drrsim.io.dicom.series import Series, group_series
 from drrsim.io.dicom.stack import Stack, place_slices
 from drrsim.io.dicom.structures import Structure, find_structures, unknown_structure
-from drrsim.io.hounsfield import check_hounsfield
 from drrsim.io.scans import Phase, Scan
 from drrsim.io.setups import GIVE_ISOCENTER, StatedSetup, supported
 
@@ -93,7 +94,11 @@ def open_dicom(
                 own = opened.phases[members.index(drawn_on[0])]
                 cause = f"{item.name!r} was drawn on phase {own.name}, and the CT is phase {one.name}"
             raise InputError(f"{cause}; {advice}")
-        return item.name if name.casefold() == item.name.casefold() else name, _fill(item, one.grid(), series)
+        if name.casefold() == item.name.casefold():
+            name = item.name
+        elif name.casefold() == item.full_name.casefold():
+            name = NameFromFile(name)
+        return name, _fill(item, one.grid(), series)
 
     opened.structure, opened.frame_of_reference = structure, members[0].frame_of_reference
     for one, series in zip(opened.phases, members, strict=True):

@@ -10,11 +10,11 @@ from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.pixels.utils import pixel_array
 
+from drrsim.anatomy.hounsfield import compact
 from drrsim.anatomy.patient import AIR_HU
 from drrsim.arguments import finite
 from drrsim.errors import InputError
 from drrsim.io.dicom.slices import Slice
-from drrsim.io.hounsfield import compact
 from drrsim.io.paths import reading
 from drrsim.io.phase_names import grouped
 from drrsim.io.quiet import silenced_stderr

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from drrsim.anatomy.hounsfield import compact
 from drrsim.anatomy.volume import Volume, check_size
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.io.dicom.slices import Slice, heights_mm
-from drrsim.io.hounsfield import compact
+from drrsim.io.slice_steps import LEAST_SLICES, check_step
 
 SAME_POSITION_MM = 0.01
 # Some scanners round positions to 0.1 mm.
@@ -67,6 +68,12 @@ def place_slices(slices: list[Slice]) -> Stack:
             f"duplicated slice: {slices[index]} and {slices[index + 1]} lie at the same position"
         )
 
+    # A multi-frame file states how many slices it has. Two files have no third to check their step by.
+    if len(slices) < LEAST_SLICES and slices[1].path != first.path:
+        raise InputError(
+            f"{first} and {slices[1]} are the only two slices; give the folder that holds the whole series"
+        )
+
     fractions = along_mm / along_mm[-1]
     sideways_mm = np.linalg.norm(offsets_mm - np.outer(fractions, offsets_mm[-1]), axis=1)
     if sideways_mm.max() > _SIDEWAYS_MM:
@@ -78,6 +85,8 @@ def place_slices(slices: list[Slice]) -> Stack:
     if np.abs(along_mm - indices * steps_mm.mean()).max() > tolerance_mm:
         finest_mm = _finest_step_mm(slices, steps_mm, tolerance_mm)
         indices = fractions * np.ceil(along_mm[-1] / finest_mm - 0.01)
+    widest = int(steps_mm.argmax())
+    check_step(f"{slices[widest]} and {slices[widest + 1]}", steps_mm[widest], first.pixel_mm.min())
     shape = (int(indices[-1]) + 1, *first.shape)
     check_size(shape)
     # On a tilted gantry the slices advance along the table, not along their normal.
