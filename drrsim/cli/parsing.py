@@ -11,7 +11,7 @@ MAX_ANGLES = 1_000_000
 def parse_angles(option: str, text: str) -> list[float]:
     """A list of angles, or of START:STOP:STEP ranges, which leave STOP out."""
     angles: list[float] = []
-    for item in _items(text):
+    for item in _items(option, text):
         match [_number(option, part) for part in item.split(":")]:
             # A lone number beside a range is more likely the rest of a decimal, as in 0:90:22,5.
             case [angle] if ":" not in text:
@@ -30,7 +30,7 @@ def parse_angles(option: str, text: str) -> list[float]:
 
 
 def parse_numbers(option: str, text: str, count: int, example: str) -> list[float]:
-    numbers = [_number(option, item) for item in _items(text)]
+    numbers = [_number(option, item) for item in _items(option, text)]
     if len(numbers) != count:
         wanted = "one number" if count == 1 else f"{count} numbers"
         raise InputError(f"{option} takes {wanted}, such as {example}, not {text!r}")
@@ -52,7 +52,9 @@ def parse_window(text: str | None) -> list[float] | None:
 
 def parse_counts(option: str, text: str) -> list[int]:
     """Whole numbers, as in 1,3 or 768x1024."""
-    items = _items(re.sub("[xX×]", ",", text))
+    if re.search(r"\b\d,0\d\d\b", text):
+        raise InputError(f"{option} takes whole numbers without thousands separators, not {text!r}")
+    items = _items(option, re.sub("[xX×]", " , ", text))
     if not all(item.isdecimal() and len(item) < 10 for item in items):
         raise InputError(f"{option} takes whole numbers, not {text!r}")
     return [int(item) for item in items]
@@ -72,8 +74,12 @@ def parse_size(text: str) -> tuple[int, int]:
     return sides[0], sides[-1]
 
 
-def _items(text: str) -> list[str]:
+def _items(option: str, text: str) -> list[str]:
     bare = re.sub(r"\s*:\s*", ":", text.strip().strip("()[]").strip())
+    if re.search(r"\d,\d", bare) and re.search(r"[^,\s]\s+[^,\s]", bare):
+        raise InputError(
+            f"{option} {text} has both commas and spaces between numbers; write decimals as 22.5"
+        )
     return re.split(r"\s*,\s*|\s+", bare)
 
 

@@ -1,10 +1,10 @@
 """Columns of numbers in a text file, as instruments and spreadsheets write them."""
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ MAX_LINES = 1_000_000
 _MAX_PREAMBLE_LINES = 1000
 _MAX_LINE_CHARACTERS = 10_000
 _SAMPLE_LINES = 100
+_FOOTER_LINES = 20
 # Space is last: it alone cannot show an empty cell.
 _DELIMITERS = "\t;,| "
 # Not a spreadsheet's #N/A or #DIV/0!.
@@ -28,7 +29,8 @@ _NUMBER = re.compile(
     r"[-+]?(\d+(\.\d*|,\d+)?|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)(e[-+]?\d+)?",
     re.I | re.A,
 )
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
+_DECIMAL_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_OTHER_MARK = {".": ",", ",": "."}
 
 
 class Table:
@@ -44,12 +46,23 @@ class Table:
         rows = [row for row in (_cells(line, self._delimiter) for line in sample) if any(map(is_number, row))]
         numbers = Counter(index for row in rows for index, cell in enumerate(row) if is_number(cell))
         self.numeric = sorted(index for index, count in numbers.items() if 2 * count >= len(rows))
+        self._marks = _decimal_marks(_ungrouped(cell) for row in rows for cell in row)
         self.width = self.numeric[-1] + 1 if self.numeric else 0
         self.preamble = self._find_preamble()
         self.widest = max([self.width, *map(len, self.preamble)])
 
-    def read(self, columns: Sequence[int]) -> tuple[Floats, list[int]]:
-        """`[rows, columns]`, with NaN for a cell that holds no number, and each row's line in the file."""
+    @cached_property
+    def notes(self) -> list[str]:
+        """The lines above the numbers, the comments among them, and the text below them."""
+        above, rest = self._lines[: len(self.preamble)], self._lines[len(self.preamble) :]
+        last = [line for line in rest[-_FOOTER_LINES:] if not self._starts_numbers(self._headings(line))]
+        return [*above, *filter(_COMMENT.match, rest), *last]
+
+    def read(self, columns: Sequence[int], *, strict: bool = False) -> tuple[Floats, list[int]]:
+        """`[rows, columns]`, with NaN for a cell that holds no number, and each row's line in the file.
+
+        `strict` refuses a cell that has digits and yet is no number, such as "1.5 mm".
+        """
         cells: list[str] = []
         line_numbers = []
         for line_number, row in self._rows():
@@ -61,7 +74,13 @@ class Table:
                 )
             cells += [row[column].strip() if column < len(row) else "" for column in columns]
             line_numbers.append(line_number)
-        return _parse(cells).reshape(-1, len(columns)), line_numbers
+        numbers = [*map(_ungrouped, cells)]
+        for at, cell in enumerate(cells if strict else ()):
+            if numbers[at] == "nan" and re.search(r"\d", cell):
+                line = self.quote(line_numbers[at // len(columns)])
+                raise InputError(f"{line} has {cell[:30]!r}, which is not a number")
+        parsed = [self._parse(numbers[at :: len(columns)], line_numbers) for at in range(len(columns))]
+        return np.column_stack(parsed), line_numbers
 
     def headings_with(self, wanted: Collection[str]) -> list[str]:
         """The first row of headings that has one of these, spelt as time_s is; or none."""
@@ -73,6 +92,27 @@ class Table:
 
     def starts_with_word(self, line_number: int) -> bool:
         return not re.match(r"\W*\d", self._lines[line_number - 1])
+
+    def _parse(self, cells: list[str], line_numbers: list[int]) -> Floats:
+        """One column. Whether 1,234 is a decimal is settled by its other cells, or else by the table's."""
+        marks = _decimal_marks(cells) or self._marks
+        # A spreadsheet that groups thousands with points separates its cells with semicolons or tabs.
+        has_decimal_points = not marks and (self._delimiter in ", " or self.width == 1)
+        plain = []
+        for cell, line_number in zip(cells, line_numbers, strict=True):
+            if not _DECIMAL_OR_THOUSANDS.fullmatch(cell):
+                mark = _decimal_mark(cell) or "."
+            elif len(marks) == 1 or (has_decimal_points and "." in cell):
+                mark = min(marks, default=".")
+            else:
+                whole, decimal = re.sub("[.,]", "", cell), cell.replace(",", ".")
+                raise InputError(
+                    f"{self.quote(line_number)} has {cell}, which may be {whole} or {decimal}; save the "
+                    "numbers without thousands separators, or with another number of decimals than three"
+                )
+            plain.append(cell.replace(_OTHER_MARK[mark], "").replace(",", "."))
+        values = np.array(plain, dtype=np.float64)
+        return np.where(np.isfinite(values), values, np.nan)
 
     def _find_preamble(self) -> list[list[str]]:
         rows: list[list[str]] = []
@@ -119,9 +159,14 @@ def _read_lines(path: Path) -> list[str]:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    advice = 'save it as UTF-8 text, which in a spreadsheet is "CSV UTF-8"'
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line_number} of {path} is not UTF-8; {advice}") from None
     if "\0" in text:
-        raise InputError(f"{path} is not a text file; save a spreadsheet as CSV")
+        raise InputError(f"{path} is not a text file in UTF-8; {advice}")
     if max(text.count("\n"), text.count("\r")) > MAX_LINES:
         raise InputError(f"{path} has more than the limit of {MAX_LINES:,} lines")
     lines = (
@@ -159,21 +204,18 @@ def _fit(lines: list[str], delimiter: str) -> int:
 
 
 def _ungrouped(cell: str) -> str:
+    if _NUMBER.fullmatch(cell):
+        return cell
     return _SPACED_THOUSANDS.sub("", cell) if is_number(cell) else "nan"
 
 
-def _parse(cells: list[str]) -> Floats:
-    """1,234 is a decimal, unless other cells show that the decimal mark is the point; and so is 1.234."""
-    cells = [cell if _NUMBER.fullmatch(cell) else _ungrouped(cell) for cell in cells]
-    text = "\n".join(cells)
-    if "," in text:
-        marks = {
-            "," if cell.rfind(",") > cell.rfind(".") else "."
-            for cell in cells
-            if ("," in cell or "." in cell) and not _MAYBE_THOUSANDS.fullmatch(cell)
-        }
-        if len(marks) == 1:
-            text = text.replace("." if marks == {","} else ",", "")
-        cells = [cell if cell.count(".") < 2 else "nan" for cell in text.replace(",", ".").split("\n")]
-    values = np.array(cells, dtype=np.float64)
-    return np.where(np.isfinite(values), values, np.nan)
+def _decimal_mark(number: str) -> str | None:
+    """The one that a number shows beyond doubt: a comma for 1,5 and 1.234.567, and none for 1,234."""
+    last = "," if number.rfind(",") > number.rfind(".") else "."
+    if last not in number or _DECIMAL_OR_THOUSANDS.fullmatch(number):
+        return None
+    return last if number.count(last) == 1 else _OTHER_MARK[last]
+
+
+def _decimal_marks(numbers: Iterable[str]) -> set[str]:
+    return {*filter(None, map(_decimal_mark, numbers))}

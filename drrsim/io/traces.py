@@ -7,17 +7,22 @@ import numpy as np
 
 from drrsim.arguments import Floats, positive
 from drrsim.errors import InputError
+from drrsim.io.lost_markers import LOST_MARKER, is_lost
 from drrsim.io.paths import PathName, existing, reading
 from drrsim.io.tables import Table
-from drrsim.io.trace_columns import AXES, find_columns, is_for_robot_phantom
+from drrsim.io.trace_columns import (
+    AXES,
+    check_steps_are_seconds,
+    find_columns,
+    is_for_robot_phantom,
+    unknown_time_unit,
+)
 from drrsim.motion import Signal
 
 # A step is a gap beyond 3.5 usual steps, kept within these bounds; but never at 1.5 usual steps or fewer.
 _GAP_BOUNDS_S = (0.25, 0.5)
-_USUAL_STEPS_MS = (5, 1000)
 _BREATH_PERIODS_S = (0.5, 60)
 _MOST_RETIMED_SHARE = 0.01
-_FAR_FROM_ZERO_MM = 100
 _SHORTEST_LOOP_S = 30
 
 
@@ -35,7 +40,7 @@ def read_trace(
     `columns` names the file's columns in order, where its header does not: "time,left,superior,anterior", or
     "-,time_ms,inhale". `rate_hz` times a file that has no time column. `max_gap_s` bridges missing rows and
     cells up to that long. `one_loop` ends the trace where it starts to repeat itself exactly, which is the
-    default for Calypso traces.
+    default for Calypso traces. Times and positions with no stated unit are seconds and mm.
     """
     path = existing(path)
     if not isinstance(columns, str | None):
@@ -58,17 +63,17 @@ def read_trace(
 
     axes = sorted(found.keys() & AXES.keys(), key=AXES.__getitem__)
     position_mm = np.column_stack([by_role[role] * AXES[role][1] * (found[role].unit or 1) for role in axes])
-    _blank_dropouts(position_mm)
+    lost = is_lost(position_mm)
+    position_mm[lost] = np.nan
     clock = by_role.get("time", by_role.get("frame", np.arange(count, dtype=np.float64)))
     if "time" in found and "frame" in found:
         clock = _retimed(clock, by_role["frame"])
 
     is_whole = np.isfinite(clock) & np.isfinite(position_mm).all(axis=1)
     if not is_whole.all() and (max_gap_s is None or not is_whole.any()):
-        raise InputError(
-            f"{table.quote(lines[np.argmin(is_whole)])} is a gap: a time or position is missing or is "
-            "not a number. Mend it, or bridge it with max_gap_s"
-        )
+        row = np.argmin(is_whole)
+        cause = LOST_MARKER if lost[row] else "a time or position is missing or is not a number"
+        raise InputError(f"{table.quote(lines[row])} is a gap: {cause}. Mend it, or bridge it with max_gap_s")
     clock, position_mm = clock[is_whole] - clock[is_whole][0], position_mm[is_whole]
     lines = np.compress(is_whole, lines).tolist()
     for row in np.flatnonzero(np.diff(clock) <= 0)[:1]:
@@ -77,7 +82,9 @@ def read_trace(
         )
 
     unit_s = found["time"].unit if rate_hz is None else 1 / float(positive("rate_hz", rate_hz, ()))
-    time_s = clock * (unit_s or _time_unit_s(path, clock))
+    if unit_s is None:
+        check_steps_are_seconds(path, clock)
+    time_s = clock * (unit_s or 1)
     _refuse_gaps(path, time_s, lines, max_gap_s)
     if one_loop is None:
         one_loop = is_for_robot_phantom(table)
@@ -102,13 +109,6 @@ def _rows_before_footer(table: Table, values: Floats, lines: list[int]) -> int:
     return 1
 
 
-def _blank_dropouts(position_mm: Floats) -> None:
-    """A camera writes zeros when it loses a marker."""
-    distance_mm = np.nan_to_num(np.abs(position_mm).max(axis=1))
-    if distance_mm.any() and distance_mm[distance_mm > 0].min() > _FAR_FROM_ZERO_MM:
-        position_mm[distance_mm == 0] = np.nan
-
-
 def _retimed(times: Floats, frames: Floats) -> Floats:
     """Mends the odd time that falls back, where the frame numbers and the times around it agree."""
     is_stray = np.r_[False, times[1:] <= np.maximum.accumulate(times)[:-1]]
@@ -119,15 +119,6 @@ def _retimed(times: Floats, frames: Floats) -> Floats:
     return mended if np.allclose(pace[is_stray[1:]], np.median(pace), rtol=0.1) else times
 
 
-def _time_unit_s(path: Path, clock: Floats) -> float:
-    step = float(np.median(np.diff(clock))) if len(clock) > 1 else 0
-    if step < 0.99:
-        return 1
-    if _USUAL_STEPS_MS[0] <= step <= _USUAL_STEPS_MS[1]:
-        return 1e-3
-    raise _unknown_time_unit(path, f"its times rise in steps of {step:g}")
-
-
 def _check_pace(path: Path, signal: Signal) -> None:
     """Breaths are found on a neutral clock: on a wrong one they could pass for noise."""
     neutral_s = np.arange(len(signal)) / 5
@@ -135,14 +126,7 @@ def _check_pace(path: Path, signal: Signal) -> None:
     if len(turns_s) > 4:
         period_s = 2 * np.median(np.diff(turns_s))
         if not _BREATH_PERIODS_S[0] <= period_s <= _BREATH_PERIODS_S[1]:
-            raise _unknown_time_unit(path, f"the likeliest would make a breath last {period_s:.2g} s")
-
-
-def _unknown_time_unit(path: Path, evidence: str) -> InputError:
-    return InputError(
-        f"{path} gives no unit of time, and {evidence}; name that column time_s, time_ms, "
-        "time_us or time_min in columns, or name it frame and give rate_hz"
-    )
+            raise unknown_time_unit(path, f"as seconds its times would make a breath last {period_s:.2g} s")
 
 
 def _refuse_gaps(path: Path, time_s: Floats, lines: list[int], max_gap_s: float | None) -> None:

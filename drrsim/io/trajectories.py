@@ -11,9 +11,10 @@ import numpy as np
 
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
+from drrsim.io.lost_markers import LOST_MARKER, is_lost
 from drrsim.io.paths import PathName, existing, reading
 from drrsim.io.tables import Table
-from drrsim.io.trace_columns import AXES, find_columns
+from drrsim.io.trace_columns import AXES, UnnamedColumnsError, check_steps_are_seconds, find_columns
 
 BEAM_COLUMNS = ("beam_l", "beam_p", "beam_s")
 _OTHER_COLUMNS = re.compile(r"tube\d+_(column|row)|pixel_mm|beam_[lps]")
@@ -35,16 +36,19 @@ def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
     path = existing(path)
     with reading(path):
         table = Table(path)
-        found = {
-            column.role: column
-            for column in find_columns(table, _forecast_names(table) if forecast else None)
-        }
+        unnamed = InputError(f"{path} needs the columns time_s, left_mm, posterior_mm and superior_mm")
+        try:
+            columns = find_columns(table, _forecast_names(table) if forecast else None)
+        except UnnamedColumnsError:
+            raise unnamed from None
+        found = {column.role: column for column in columns}
         axes = sorted(found.keys() & AXES.keys(), key=AXES.__getitem__)
         if "time" not in found or len(axes) != 3:
-            raise InputError(f"{path} needs the columns time_s, left_mm, posterior_mm and superior_mm")
+            raise unnamed
         headings = table.headings_with(("time_s",)) * (not forecast)
         others = {name: place for place, name in enumerate(headings) if _OTHER_COLUMNS.fullmatch(name)}
-        cells, lines = table.read([*(found[role].place for role in ("time", *axes)), *others.values()])
+        places = [*(found[role].place for role in ("time", *axes)), *others.values()]
+        cells, lines = table.read(places, strict=True)
     values = cells[:, :4]
     values *= [found["time"].unit or 1, *(AXES[role][1] * (found[role].unit or 1) for role in axes)]
     time_s, position_mm = values[:, 0], values[:, 1:]
@@ -52,6 +56,10 @@ def read_positions(path: PathName, *, forecast: bool = False) -> Positions:
         raise InputError(f"{table.quote(lines[row])} has no time, or none later than the line before")
     for row in np.flatnonzero(np.isnan(position_mm).any(axis=1) & ~np.isnan(position_mm).all(axis=1))[:1]:
         raise InputError(f"{table.quote(lines[row])} has only a part of a position")
+    for row in np.flatnonzero(is_lost(position_mm))[:1]:
+        raise InputError(f"{table.quote(lines[row])} is no position: {LOST_MARKER}. Leave those cells empty")
+    if found["time"].unit is None:
+        check_steps_are_seconds(path, time_s)
     return Positions(time_s, position_mm, dict(zip(others, cells[:, 4:].T, strict=True)))
 
 

@@ -18,6 +18,8 @@ def rows_of(path: PathName, recording: Recording, tube: int) -> Table:
     if "tube" in table:
         is_own = table["tube"] == tube
         table = {name: values[is_own] for name, values in table.items()}
+    if "frame" in table:
+        table = _picked(table, np.argsort(table["frame"]).tolist())
     count, frames = len(next(iter(table.values()))), table.get("frame")
     if frames is not None:
         row_of = {number: row for row, number in enumerate(frames.tolist())}
@@ -31,17 +33,13 @@ def rows_of(path: PathName, recording: Recording, tube: int) -> Table:
             f"{path} has {count:,} rows for the {len(recording):,} frames of {recording.file}; give a row "
             "for each, or a column 'frame' with the numbers in the files' names"
         )
-    if frames is None:
-        return table
-    if (counted := counts_of(recording)) is not None:
+    if frames is not None and (counted := counts_of(recording)) is not None:
         # The two may start from different numbers, but must have the same gaps.
         leads = frames - counted
         for frame in np.flatnonzero(leads != leads[0])[:1]:
             raise InputError(
                 f"the column 'frame' of {path} and the files' numbers part at {recording.name(frame)}"
             )
-    elif row_of.keys() == {*range(count)}:
-        return _picked(table, [row_of[place] for place in range(count)])
     return table
 
 

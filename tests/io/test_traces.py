@@ -36,11 +36,14 @@ CLEAN = "time_s,superior_mm\n" + BODY
 GROUPED = rows(TIME_S * 1000, SUPERIOR_MM + 1200, delimiter=";", number="{:,g}")
 SAME_TRACE = {
     "clean": CLEAN,
-    "no header": BODY,
-    "no header, ms": rows(TIME_S * 1000, SUPERIOR_MM),
+    "no units": "time,superior\n" + BODY,
+    "inches": "time,superior (in)\n" + rows(TIME_S, SUPERIOR_MM / 25.4, number="{:.12f}"),
+    "units in words": "Time in milliseconds,Superior in metres\n" + rows(TIME_S * 1000, SUPERIOR_MM / 1000),
+    "units after a slash": "t/s,superior/µm\n" + rows(TIME_S, SUPERIOR_MM * 1000),
+    "the usual units in a title": "Sex: M, 40 ms a sample\nUnits: s, mm, deg\ntime,superior\n" + BODY,
     "semicolons, decimal commas": european(CLEAN.replace(",", ";")),
-    "tabs, decimal commas": european(BODY.replace(",", "\t")),
-    "spaces, decimal commas": european(BODY.replace(",", " ")),
+    "tabs, decimal commas": european(CLEAN.replace(",", "\t")),
+    "spaces, decimal commas": european(CLEAN.replace(",", " ")),
     "aligned": "# time (s)   superior (cm)\n"
     + rows(TIME_S, SUPERIOR_MM / 10, delimiter=" ", number="{:9.3f}"),
     "comma and space": CLEAN.replace(",", ", "),
@@ -48,16 +51,16 @@ SAME_TRACE = {
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "title and notes": "sep=,\nPatient 7, day 2\nRate,10\n,\n" + CLEAN + ",\nMean,0.1\nEnd of export\n",
-    "title, no header": "Lung trace\n" + BODY,
-    "row of units": "Time,Position\nms,cm\n" + rows(TIME_S * 1000, SUPERIOR_MM / 10),
+    "row of units": "Time,Superior position\nms,cm\n" + rows(TIME_S * 1000, SUPERIOR_MM / 10),
     "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
     "row of zeros": CLEAN + "0,0\n",
     "minus sign": CLEAN.replace("-", "\N{MINUS SIGN}"),
-    "exponents": rows(TIME_S, SUPERIOR_MM, number="{:.18e}"),
-    "thousands": "time;superior\n" + GROUPED,
-    "thousands, European": "time;superior\n" + european(GROUPED),
-    "thousands, spaced": "time;superior\n" + european(GROUPED.replace(",", "\xa0")),
-    "epoch": "Timestamp,Target position [mm]\n" + rows(TIME_S * 1000 + 1.7e12, SUPERIOR_MM, number="{:.2f}"),
+    "exponents": "time,superior\n" + rows(TIME_S, SUPERIOR_MM, number="{:.18e}"),
+    "thousands": "time_ms;superior\n" + GROUPED,
+    "thousands, European": "time_ms;superior\n" + european(GROUPED),
+    "thousands, spaced": "time_ms;superior\n" + european(GROUPED.replace(",", "\xa0")),
+    "epoch": "Timestamp_ms,Target SI position [mm]\n"
+    + rows(TIME_S * 1000 + 1.7e12, SUPERIOR_MM, number="{:.2f}"),
     "time last, inferior": "inferior_m,t\n" + rows(-SUPERIOR_MM / 1000, TIME_S),
     "surrogate": "time,inhale\n" + rows(TIME_S, 30_000 - SUPERIOR_MM, number="{:.2f}"),
 }
@@ -69,8 +72,26 @@ def test_one_trace_however_it_is_saved(read, name):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_excel_encodings(read, encoding):
-    assert_is(read("Größe\n" + CLEAN.replace(",", "\t"), encoding), SUPERIOR_MM)
+def test_other_encodings_than_utf_8_are_refused(read, encoding):
+    with pytest.raises(InputError, match=r"line 1 .* not UTF-8"):
+        read("Größe\n" + CLEAN, encoding)
+
+
+@pytest.mark.parametrize(("heading", "size_mm"), [("z (in)", 25.4), ("cm_z", 10), ("Z [m]", 1000), ("S", 1)])
+def test_named_columns_keep_the_unit_of_their_heading(read, heading, size_mm):
+    body = rows(TIME_S * 1000, SUPERIOR_MM / size_mm, number="{:.12f}")
+    assert_is(read(f"clock (ms),{heading}\n{body}", columns="time,superior"), SUPERIOR_MM)
+
+
+@pytest.mark.parametrize("header", ["a,z (px)", "a,z_px", "a,z (mm/s)", "a (h),z", "a,z\ns,px"])
+def test_a_unit_that_is_not_understood_must_be_replaced(read, header):
+    with pytest.raises(InputError, match="cannot be used; give its unit"):
+        read(f"{header}\n{BODY}", columns="time,superior")
+    assert_is(read(f"{header}\n{BODY}", columns="time_s,superior_mm"), SUPERIOR_MM)
+
+
+def test_a_surrogate_may_have_a_unit_of_its_own(read):
+    assert_is(read("time,Belt (V)\n" + BODY, columns="time,inhale"), -SUPERIOR_MM)
 
 
 def test_three_axes_in_any_order_and_direction(read):
@@ -95,16 +116,35 @@ def test_rate_times_rows_or_frames(read):
 
 def test_uneven_steps_are_kept(read):
     time_s = np.r_[0, np.cumsum(np.random.default_rng(0).uniform(0.03, 0.3, 199))].round(3)
-    np.testing.assert_array_equal(read(rows(time_s, np.cos(time_s))).time_s, time_s)
+    np.testing.assert_array_equal(read("t,si\n" + rows(time_s, np.cos(time_s))).time_s, time_s)
+
+
+PHASE = TIME_S % 4 * 25
 
 
 def test_the_suggested_columns_work(read):
-    text = "Frame,Timestamp,x,y,z\n" + rows(
-        np.arange(200), TIME_S * 1000, LPS_MM[:, 0], TIME_S * 0, -SUPERIOR_MM
-    )
-    with pytest.raises(InputError, match='"frame,time,-,-,inhale" for a marker'):
+    text = "Frame,Time,phase,belt\n" + rows(np.arange(200), TIME_S, PHASE, -SUPERIOR_MM)
+    with pytest.raises(InputError, match='"frame,time,-,inhale" for a marker'):
         read(text)
-    assert_is(read(text, columns="frame,time,-,-,inhale"), SUPERIOR_MM)
+    assert_is(read(text, columns="frame,time,-,inhale"), SUPERIOR_MM)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        rows(SUPERIOR_MM, PHASE, TIME_S * 1000),
+        rows(np.arange(200), TIME_S, SUPERIOR_MM),
+        "time,a,b\n" + rows(TIME_S, PHASE, SUPERIOR_MM),
+        "time,a\n" + rows(TIME_S, PHASE),
+        "time,a\n" + rows(TIME_S, np.arange(200)),
+        "time,x,y,z\n" + rows(TIME_S, LPS_MM),
+    ],
+    ids=["phase", "counter", "headed phase", "only a phase", "only a counter", "three axes"],
+)
+def test_no_columns_are_suggested_on_a_guess(read, text):
+    with pytest.raises(InputError, match="Name the columns in order") as caught:
+        read(text)
+    assert 'columns="' not in str(caught.value)
 
 
 def with_lines(first, last, *replacement, text=CLEAN):
@@ -114,6 +154,7 @@ def with_lines(first, last, *replacement, text=CLEAN):
 
 
 MARKER = "time,left,posterior,superior\n" + rows(TIME_S, LPS_MM - 400)
+NEAR_MARKER = "time,left,posterior,superior\n" + rows(TIME_S, LPS_MM + 20)
 REFUSED = [
     (with_lines(52, 61), r"gap of 1\.1 s between lines 51 and 52, 4\.9 s from"),
     (with_lines(52, 54), r"gap of 0\.4 s"),
@@ -127,6 +168,7 @@ REFUSED = [
     (with_lines(201, 201, "19.9"), "line 201 .* is a gap"),
     (with_lines(200, 201, "19.8 s,1", "19.9 s,1"), "line 200 .* is a gap"),
     (with_lines(52, 52, "5,0,0,0", text=MARKER), "line 52 .* is a gap"),
+    (with_lines(52, 52, "5,0,0,0", text=NEAR_MARKER), "line 52 .* a marker is lost"),
     (with_lines(52, 52, "4.9,0"), "does not advance: line 52"),
     (CLEAN + BODY, "does not advance: line 202"),
     (with_lines(52, 52, "5,1,25"), "line 52 .* has 3 cells"),
@@ -141,8 +183,21 @@ REFUSED = [
     ("time,left,posterior,superior (cm)\n" + rows(TIME_S, LPS_MM), "left_cm or left_mm"),
     ("Positions in cm\ntime,superior\n" + BODY, "superior_cm"),
     ("Time and inferior position\n" + BODY, "columns="),
-    (rows(np.arange(200), SUPERIOR_MM), "no unit of time.*steps of 1;"),
-    (rows(np.arange(200) * 6, SUPERIOR_MM), r"no unit of time.*0\.24 s"),
+    ("t,si\n" + rows(np.arange(200), SUPERIOR_MM), "no unit of time.*steps of 1;"),
+    ("t,si\n" + rows(TIME_S * 1000, SUPERIOR_MM), "no unit of time.*steps of 100;"),
+    ("t,si\n" + rows(TIME_S / 60, SUPERIOR_MM), r"no unit of time.*0\.067 s"),
+    (BODY, "2 columns .*columns="),
+    ("time,position\n" + BODY, '"time,superior" for a target'),
+    *(
+        (f"{title}\ntime,superior\n" + BODY, "mentions .* superior_cm")
+        for title in ["Units: m", "Units,in", "# in centimetres", "Unit of length = 0.1 mm", "Trace [m]"]
+    ),
+    ("time,superior\n" + BODY + "All positions in inches\n", "mentions 'inches'"),
+    ("Time in min\ntime,superior\n" + BODY, "mentions 'min'.* time_ms"),
+    ("Units: pixels\ntime_s,superior\n" + BODY, "mentions 'pixels'"),
+    ("time,superior (0.1 mm)\n" + BODY, "unit of 'superior .0.1 mm.'"),
+    ("time,superior_10mm\n" + BODY, "unit of 'superior_10mm'"),
+    ("time_ms,superior\n" + rows(TIME_S * 1000, SUPERIOR_MM.round(), number='"{:,g}"'), "1000 or 1.000"),
     ("superior\n" + rows(SUPERIOR_MM), "no time column"),
     ("time,superior\n12:00:00,1\n12:00:01,2\n", "line 2 .* not a number"),
     ("time\n0\n0.1\n", "no column of positions"),
@@ -201,9 +256,9 @@ def test_frame_numbers_mend_a_stray_time_but_not_a_swapped_row(read):
 
 def test_only_a_repeated_recording_is_a_loop(read):
     time_s = np.arange(1000) / 5
-    looped = rows(time_s, np.resize(np.cos(time_s[:400]), 1000))
+    looped = "t,si\n" + rows(time_s, np.resize(np.cos(time_s[:400]), 1000))
     assert (len(read(looped)), len(read(looped, one_loop=True))) == (1000, 400)
-    assert len(read(rows(time_s, np.resize(SUPERIOR_MM[:40], 1000)), one_loop=True)) == 1000
+    assert len(read("t,si\n" + rows(time_s, np.resize(SUPERIOR_MM[:40], 1000)), one_loop=True)) == 1000
 
 
 @pytest.mark.parametrize(("name", "loop_s"), [("lung-1", 436.2), ("lung-2", 436.2), ("lung-3", 601.6)])

@@ -23,6 +23,10 @@ from drrsim.errors import InputError
 _MOST_ERRORS = 4
 
 
+class MaybeThousands(float):
+    """A number written as 10.000 is, which as a count is more likely ten thousand than ten."""
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -48,6 +52,8 @@ class Section(BaseModel):
             )
             if has_bool and cls.model_fields[key].annotation is not bool:
                 raise InputError(f"{key} takes neither true nor false, but a number or a name")
+            if isinstance(value, MaybeThousands) and cls.model_fields[key].annotation in (int, int | None):
+                raise InputError(f"{key} is a whole number; for {value:.3f} write {value:g} or {value:g}000")
         return {key: _plain(value) for key, value in settings.items()}
 
 

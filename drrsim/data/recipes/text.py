@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
 from drrsim.data.recipes.angles import Steps
+from drrsim.data.recipes.fields import MaybeThousands
 from drrsim.errors import InputError
 
 MAX_BYTES = 100_000
@@ -26,10 +28,22 @@ _SPARSE = ("imager", "degradation")
 class _Constructor(SafeConstructor):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """A key with nothing after it, as when its lines are commented out, changes nothing."""
-        blank = [key.value for key, value in node.value if (value.tag, value.value) == (_NULL, "")]
+        blank = [key for key, value in node.value if (value.tag, value.value) == (_NULL, "")]
+        # Between braces, YAML reads {a:5} as the key "a:5", and {a: 2,5} as the keys a and 5.
+        for key in blank if node.flow_style else ():
+            cause = f"{key.value!r} has no value; write {{key: value}}, with a space after the colon"
+            raise ConstructorError(problem=f"{cause} and no comma in a number", problem_mark=key.start_mark)
+        names = [key.value for key in blank]
         return {
-            key: value for key, value in super().construct_mapping(node, deep).items() if key not in blank
+            key: value for key, value in super().construct_mapping(node, deep).items() if key not in names
         }
+
+    def construct_yaml_float(self, node: Any) -> Any:
+        number = super().construct_yaml_float(node)
+        return MaybeThousands(number) if re.fullmatch(r"[1-9]\d{0,2}\.000", node.value) else number
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_yaml_float)
 
 
 class _Representer(RoundTripRepresenter):
