@@ -23,7 +23,7 @@ _HEADINGS = (
 )
 # What has no bearing on when a frame was taken, or from where.
 _SKIPPED = re.compile(
-    r"(notes?|comments?|collimator)(_.*)?|file(_?name)?|date|(tube_)?(kvp?|mas?|voltage|current)(_kv|_ma)?|mu"
+    r"(notes?|comments?|remarks?|collimator)(_.*)?|file(_?name)?|date|(tube_)?(kvp?|mas?|voltage|current)(_kv|_ma)?|mu"
 )
 # What drrsim's own views.csv derives from the angles.
 _DERIVED = re.compile(r"view|beam|(signal|target|window|truncated|source|detector|column_step|row_step)_.*")
@@ -37,7 +37,7 @@ _ADVICE = (
 def read_frame_table(path: PathName) -> dict[str, Floats]:
     """Those that it has of `time_s`, `gantry_deg` and the other angles, the panel's sag, `frame` and `tube`.
 
-    Each is `[rows]`. A column of unknown meaning is refused, since it may be an angle under another name.
+    Each is `[rows]`. Unknown columns of numbers are refused, since one may be an angle by another name.
     """
     path = existing(path)
     with reading(path):
@@ -59,10 +59,13 @@ def read_frame_table(path: PathName) -> dict[str, Floats]:
 def _refuse_unread(table: Table, headings: list[str]) -> None:
     is_own = {"view", "row_step_z_mm"} <= {*headings}
     for place, heading in enumerate(headings):
-        is_derived = is_own and (
+        if not heading or heading in _HEADINGS or _SKIPPED.fullmatch(heading):
+            continue
+        if is_own and (
             _DERIVED.fullmatch(heading) or (heading in _SHIFTS and not table.read([place])[0].any())
-        )
-        if heading and heading not in _HEADINGS and not _SKIPPED.fullmatch(heading) and not is_derived:
+        ):
+            continue
+        if table.has_digits(place):
             raise InputError(f"{table.path} has an unknown column {heading[:60]!r}; {_ADVICE}")
     for place in table.numeric:
         is_headed = place < len(headings) and headings[place]

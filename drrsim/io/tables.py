@@ -82,6 +82,9 @@ class Table:
         parsed = [self._parse(numbers[at :: len(columns)], line_numbers) for at in range(len(columns))]
         return np.column_stack(parsed), line_numbers
 
+    def has_digits(self, column: int) -> bool:
+        return any(re.search(r"\d", row[column]) for _, row in self._rows() if column < len(row))
+
     def headings_with(self, wanted: Collection[str]) -> list[str]:
         """The first row of headings that has one of these, spelt as time_s is; or none."""
         rows = ([re.sub(r"[\W_]+", "_", cell.casefold()).strip("_") for cell in row] for row in self.preamble)

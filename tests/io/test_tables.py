@@ -23,6 +23,7 @@ def saved(tmp_path):
         "time_s,gantry_deg\n5.143,10.125\n5.286,20.125",
         'time_ms,gantry\n"5,143",10.1250\n"5,286",20.125',
         "time_ms;gantry\n5.143;10,1250\n5.286;20,125",
+        "time_s,gantry,operator\n5.143,10.125,A\n5.286,20.125,B",
         "time_s;gantry\n5,143;10,1250\n5,286;20,125",
         "time_ms;gantry\n5 143;10,1250\n5'286;20,125",
         'Time (µs),Gantry angle (degrees)\n"5,143,000",10.125\n"5,286,000",20.125',
