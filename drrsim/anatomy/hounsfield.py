@@ -16,6 +16,7 @@ _FAT_HU = -200
 # Shares, z-scores and attenuation coefficients lie nearer than this to 0.
 _NORMALISED = 50
 _WHITE = 255
+_OFFSET = "it looks offset by 1000 or 1024"
 
 
 def compact(values: NDArray[Any]) -> NDArray[Any]:
@@ -49,13 +50,13 @@ def check_hounsfield(values: NDArray[Any], source: object) -> None:
 
 def _why_not_hu(sample: NDArray[Any], least: float, most: float) -> str | None:
     if _is_block_with_inserts(sample, least, most):
-        return None
+        return _OFFSET if least >= 0 and _is_raised_tissue(sample[sample > least]) else None
     if max(-least, most) < _NORMALISED:
         return "it looks normalised"
     if least < -5000 and _share(sample, 5000, np.inf) > 0.05:
         return "its byte order looks wrong"
     if _is_raised(sample):
-        return "it looks offset by 1000 or 1024"
+        return _OFFSET
     if least >= 0 and most <= _WHITE:
         return "it looks scaled to 0 … 255"
     if least > -500 and _is_water_with_inserts(sample):
@@ -81,6 +82,13 @@ def _is_block_with_inserts(sample: NDArray[Any], least: float, most: float) -> b
     medium = float(np.median(sample))
     is_hu = medium.is_integer() and -1100 < medium < 200 and max(-least, most) > 10 and most != _WHITE
     return is_hu and bool(np.mean(sample == medium) > 0.9) and not _is_raised(sample)
+
+
+def _is_raised_tissue(inserts: NDArray[Any]) -> bool:
+    """Whether they are a small scanned body near 1000. Drawn bone there is mostly of one value."""
+    _, counts = np.unique(inserts, return_counts=True)
+    is_scan = counts.size > _PHANTOM_VALUES and counts.max() < 0.2 * inserts.size
+    return bool(is_scan) and _share(inserts, 800, 1300) > 0.4
 
 
 def _is_water_with_inserts(sample: NDArray[Any]) -> bool:

@@ -32,6 +32,7 @@ def padded(values, padding):
         (np.interp(SCAN, [-1000, 1000], [0, 255]).astype(np.uint8), "0 … 255"),
         (np.interp(SCAN, [-1000, 1000], [0, 65535]).astype(np.uint16), "no negative values"),
         (SCAN + 1000, "offset by 1000"),
+        (np.where(RADIUS < 12, SCAN + 1000, 0), "offset by 1000"),
         (np.where(RADIUS < 40, 1000, 0), "offset by 1000"),
     ],
 )

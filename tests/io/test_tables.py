@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from drrsim import InputError
+from drrsim.io import read_frames
 from drrsim.io.frame_tables import read_frame_table
 from drrsim.io.trajectories import read_positions
+from drrsim.recorded.logs import rows_of
 
 
 @pytest.fixture
@@ -92,3 +95,10 @@ def test_a_lost_marker_is_not_a_position(saved, middle_mm):
 def test_a_doubtful_reference_is_refused(saved, text, cause):
     with pytest.raises(InputError, match=cause):
         read_positions(saved(text))
+
+
+def test_a_logs_rows_follow_its_frame_numbers(saved, tmp_path):
+    for time_ms in (1000, 1033, 1067):
+        Image.new("L", (4, 3)).save(tmp_path / f"kv_{time_ms}.png")
+    log = rows_of(saved("frame,gantry\n2,20\n1,10\n3,30"), read_frames(tmp_path / "kv_*.png"), 1)
+    assert log["gantry_deg"].tolist() == [10, 20, 30]
