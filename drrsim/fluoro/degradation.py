@@ -57,7 +57,7 @@ class NoiseMap:
 
 @dataclass(frozen=True, eq=False)
 class Degradation:
-    """Two layers of noise on one random mask, then a mist of scatter. Levels are in greys of 0 … 255.
+    """Two layers of noise on one random mask, as in Yan et al.'s Algorithm 1. Levels are greys of 0 … 255.
 
     Start from `preset`, and change fields with `dataclasses.replace`.
     """
@@ -71,7 +71,8 @@ class Degradation:
     sharp_sd: float
     diffusion_sigma_px: float = 2.0
     mist_sigma_px: float = 1.47
-    mist_share: float = 0.5
+    mist_share: float = 0.0
+    """How much of the noisy image is replaced by its blur. Algorithm 1 has no such step."""
     beam_offset_sd_px: float = math.sqrt(30)
     flat_radius_px: tuple[float, float] = (103.0, 113.0)
     field_radius_px: float | None = 124.0
@@ -182,6 +183,7 @@ class Degradation:
         return apply_where_stored(run, images, backend)
 
 
+# The paper's Table 2 gives the bases. The other values are from the authors' program.
 _PRESETS: dict[str, dict[str, Any]] = {
     "synctrax": {
         "probability": NoiseMap((0.35, 0.37), 0.92, synctrax.PROBABILITY_BY_GREY),
@@ -196,6 +198,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "diffuse_mean": 0.0,
         "sharp_mean": 8.9,
         "sharp_sd": 2.98,
+        "mist_share": 0.5,
     },
 }
 PRESETS = (*_PRESETS, FLAT_PANEL)

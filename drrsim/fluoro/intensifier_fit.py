@@ -1,14 +1,15 @@
 """The `Degradation` whose frames have a measured noise.
 
-The blurs come from the noise's correlations. The two maps are then fitted through a table of what each
-probability and amplitude gives, and that table is corrected by simulating the phantom itself.
+The blurs come from the noise's correlations, and the sharp layer's mean from its shape. The two maps are
+then fitted through a table of what each probability and amplitude gives, and that table is corrected by
+simulating the phantom itself.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, stats
 from scipy.interpolate import RegularGridInterpolator
 
 from drrsim import _native
@@ -24,10 +25,27 @@ _PROBABILITIES = np.array([0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.52, 0.
 # The sharp layer's deviation in greys when the table is drawn, at which neither rounding nor clipping shows.
 _TABLE_SD = 20.0
 _SPECTRUM_PX = 64
+_LEAST_SKEWNESS, _CLOSE_GAP = 0.2, 0.06
+# The sharp layer's mean over its deviation.
+_MEAN_RATIOS = np.array([0, 0.5, 1, 1.5, 2.2, 3, 5])
+_SHAPE_ROUNDS, _SHAPE_WEIGHTS = 2, (1, 10)
 
 
 def fit_intensifier(measured: NoiseMaps) -> Degradation:
-    blurred = _blurs(measured.correlations)
+    """Lopsided noise is tried with a mean first. That mean is noise too, which quiet greys may not have."""
+    candidates = [_blurs(measured.correlations, 1, 0)]
+    if abs(measured.skewness) > _LEAST_SKEWNESS:
+        candidates.insert(0, _lopsided(candidates[0], measured))
+    fits: dict[Degradation, float] = {}
+    for blurred in candidates:
+        fitted = _with_maps(blurred, measured)
+        fits[fitted] = max(measured.worst_gaps(simulated(fitted, measured)).values())
+        if fits[fitted] <= _CLOSE_GAP:
+            break
+    return min(fits, key=fits.__getitem__)
+
+
+def _with_maps(blurred: Degradation, measured: NoiseMaps) -> Degradation:
     cells, table = _Cells(measured), _table(blurred)
     wanted, corrections = cells.means(measured), np.ones((2, 1))
     low, high = np.quantile(measured.mean[measured.inside], (0.002, 0.998))
@@ -150,7 +168,50 @@ class _Model:
         return maps, 60 * np.tanh(values[-3:-1] / 2), 108 * float(np.exp(np.tanh(values[-1] / 2)))
 
 
-def _blurs(correlations: Floats) -> Degradation:
+def _with_mean(degradation: Degradation, sharp_mean: float) -> Degradation:
+    """Frames do not show how much the noise brightens them, so the diffuse layer takes the mean off again."""
+    return replace(degradation, sharp_mean=sharp_mean, diffuse_mean=-sharp_mean)
+
+
+def _lopsided(blurred: Degradation, measured: NoiseMaps) -> Degradation:
+    """`blurred` with the sharp layer's mean that gives the noise its measured shape.
+
+    A mean on only some pixels makes the noise lopsided, and leaves few pixels near their average. No noise of
+    mean 0 passes the threshold so often for its amplitude.
+    """
+    variance = measured.variance[measured.inside].clip(1e-30)
+    evenness = np.median(measured.amplitude[measured.inside] / np.sqrt(variance))
+    wanted = np.array([measured.skewness, evenness])
+
+    def misfit(values: Floats) -> Floats:
+        noise = _flat_noise(blurred, *values)
+        shape = stats.skew(noise), np.abs(noise).mean() / noise.std()
+        return np.append((shape - wanted) * _SHAPE_WEIGHTS, _RESTRAINT * values[1])
+
+    probability, ratio = 0.5, np.copysign(0.5, measured.skewness)
+    for _ in range(_SHAPE_ROUNDS):
+        probability, ratio = optimize.least_squares(
+            misfit, (probability, ratio), bounds=((0.1, -3), (1, 3)), diff_step=0.05, max_nfev=8
+        ).x
+        blurred = _blurs(measured.correlations, probability, ratio)
+    # One mean serves all pixels, so it must suit the quieter ones.
+    amplitude = np.sqrt(np.quantile(variance, 0.25)) / _flat_noise(blurred, probability, ratio).std()
+    return _with_mean(blurred, _rounded(ratio * blurred.sharp_per_amplitude * amplitude))
+
+
+def _flat_noise(blurred: Degradation, probability: float, mean_ratio: float) -> Floats:
+    """Samples of the noise for an amplitude of 1, with no rounding or clipping."""
+    amplitude, grey = _TABLE_SD / max(blurred.sharp_per_amplitude, 0.3), np.full((4, 160, 160), 128, np.uint8)
+    even = replace(
+        _with_mean(blurred, mean_ratio * blurred.sharp_per_amplitude * amplitude),
+        probability=NoiseMap((probability,) * 2, probability),
+        amplitude=NoiseMap((amplitude,) * 2, amplitude),
+    )
+    noise = even(grey).ravel() - 128.0
+    return (noise + np.random.default_rng(0).uniform(-0.5, 0.5, noise.shape)) / amplitude
+
+
+def _blurs(correlations: Floats, probability: float, mean_ratio: float) -> Degradation:
     """A degradation with no maps yet, whose two layers and mist give these correlations."""
 
     def gain(sigma_px: float, radius_px: int) -> Floats:
@@ -161,10 +222,12 @@ def _blurs(correlations: Floats) -> Degradation:
 
     def misfit(values: Floats) -> Floats:
         diffuse_share, diffusion_px, mist_share, mist_px = values
-        layers = 1 + diffuse_share**2 * gain(diffusion_px, _native.DIFFUSION_RADIUS) ** 2
+        diffusion = gain(diffusion_px, _native.DIFFUSION_RADIUS)
+        means = (1 - probability) * (mean_ratio * (1 - diffusion)) ** 2
+        layers = 1 + (diffuse_share * diffusion) ** 2 + means
         spectrum = layers * (1 - mist_share + mist_share * gain(mist_px, _native.MIST_RADIUS)) ** 2
         covariance = np.fft.ifft2(spectrum).real[:, 0]
-        # Where it cannot tell, it keeps Yan et al.'s widths, and prefers a mist to a strong diffuse layer.
+        # Where it cannot tell, it keeps the presets' widths, and prefers a mist to a strong diffuse layer.
         plain = diffuse_share - 0.3, diffusion_px - 2, mist_px - 1.47
         return np.append(covariance[LAGS_PX] / covariance[0] - correlations, 2e-3 * np.array(plain))
 
@@ -190,28 +253,27 @@ def _blurs(correlations: Floats) -> Degradation:
 
 def _table(blurred: Degradation) -> Callable[[Floats, Floats], Floats]:
     """The two measures from a mask's probability and an amplitude, with no rounding or clipping."""
-    amplitude, grey = _TABLE_SD / max(blurred.sharp_per_amplitude, 0.3), np.full((4, 160, 160), 128, np.uint8)
     # The threshold over the amplitude.
     ratios = np.geomspace(1e-3, 1e3, 200)
-    beyond, sizes = [], []
-    for probability in _PROBABILITIES:
-        levels = {
-            "probability": NoiseMap((probability,) * 2, probability),
-            "amplitude": NoiseMap((amplitude,) * 2, amplitude),
-        }
-        noise = replace(blurred, **levels)(grey) - 128.0  # type: ignore[arg-type]
-        noise = (
-            np.sort(np.abs(noise + np.random.default_rng(0).uniform(-0.5, 0.5, noise.shape)), axis=None)
-            / amplitude
+    mean_ratios = _MEAN_RATIOS[: None if blurred.sharp_mean else 2]
+    beyond = np.empty((len(_PROBABILITIES), len(mean_ratios), len(ratios)))
+    sizes = np.empty(beyond.shape[:2])
+    for row, column in np.ndindex(sizes.shape):
+        noise = np.sort(np.abs(_flat_noise(blurred, _PROBABILITIES[row], mean_ratios[column])))
+        beyond[row, column], sizes[row, column] = (
+            1 - np.searchsorted(noise, ratios) / len(noise),
+            noise.mean(),
         )
-        beyond.append(1 - np.searchsorted(noise, ratios) / len(noise))
-        sizes.append(noise.mean())
-    tails = RegularGridInterpolator((_PROBABILITIES, np.log(ratios)), beyond)
+    tails = RegularGridInterpolator((_PROBABILITIES, mean_ratios, np.log(ratios)), beyond)
+    mean_sizes = RegularGridInterpolator((_PROBABILITIES, mean_ratios), sizes)
 
     def table(probability: Floats, amplitude: Floats) -> Floats:
         probability, amplitude = probability.clip(_PROBABILITIES[0], 1), amplitude.clip(1e-9)
-        share = tails((probability, np.log((THRESHOLD_GREYS / amplitude).clip(1.01e-3, 990))))
-        return np.array([share, amplitude * np.interp(probability, _PROBABILITIES, sizes)])
+        mean_ratio = np.minimum(
+            abs(blurred.sharp_mean) / (blurred.sharp_per_amplitude * amplitude), mean_ratios[-1]
+        )
+        share = tails((probability, mean_ratio, np.log((THRESHOLD_GREYS / amplitude).clip(1.01e-3, 990))))
+        return np.array([share, amplitude * mean_sizes((probability, mean_ratio))])
 
     return table
 

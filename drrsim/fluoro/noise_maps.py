@@ -39,6 +39,8 @@ class NoiseMaps:
     """Where there is noise to measure."""
     correlations: Floats
     """Between pixels `LAGS_PX` apart."""
+    skewness: float
+    """The median of the pixels'."""
 
     def bins(self) -> dict[str, tuple[Floats, list[Mask]]]:
         """By grey and by radius: each bin's mean value, and its pixels."""
@@ -85,14 +87,15 @@ def measure(
         raise InputError("the frames hold no noise: they are copies of one picture, or saturated")
 
     motion, weights = _Motion(mean, inside) if is_recorded else None, mean * inside
-    beyond, absolute, squared = (np.zeros_like(total) for _ in range(3))
+    beyond, absolute, squared, cubed = (np.zeros_like(total) for _ in range(4))
     products = np.zeros(1 + len(LAGS_PX))
     for index in progress(range(count), "Measuring the noise"):
         noise = frames[index] - mean
         beyond += (size := np.abs(noise)) > THRESHOLD_GREYS
         absolute += size
         noise -= mean * (np.vdot(noise, weights) / np.vdot(mean, weights))
-        squared += noise**2
+        squared += (square := noise**2)
+        cubed += square * noise
         noise *= inside
         products += [np.vdot(noise[lag:], noise[: len(noise) - lag]) for lag in (0, *LAGS_PX)]
         if motion:
@@ -100,8 +103,10 @@ def measure(
     if motion:
         motion.check()
     correlations = products[1:] / max(products[0], 1e-30)
+    variance = squared / (count - 1)
+    skewness = float(np.median(cubed[inside] / count / variance[inside].clip(1e-30) ** 1.5))
     return NoiseMaps(
-        total / count, beyond / count, absolute / count, squared / (count - 1), inside, correlations
+        total / count, beyond / count, absolute / count, variance, inside, correlations, skewness
     )
 
 

@@ -1,4 +1,7 @@
-"""How the noise of the SyncTraX image intensifier depends on the grey level, as fitted by Yan et al."""
+"""How the noise of the SyncTraX image intensifier depends on the grey level, as fitted by Yan et al.
+
+The coefficients are from the authors' program. The paper does not print them.
+"""
 
 import numpy as np
 

@@ -94,6 +94,20 @@ def test_statistics_match_numpy_with_its_own_random_numbers(backend):
     assert_allclose(*map(statistics, both), rtol=0.04)
 
 
+def test_nothing_blurs_the_sharp_layer(backend):
+    """A pixel gets N(6, 8²) with probability p. The diffuse layer's blur leaves it 1/(4πσ²) of its own."""
+    clean, middle = np.full((16, 256, 256), 128, np.uint8), np.s_[..., 100:156, 100:156]
+    chance, amplitude = SYNCTRAX.noise_maps(clean)[middle].mean(axis=(0, 2, 3))
+    spread = chance * (1 - chance)
+    sharp = chance * 8**2 + spread * 6**2
+    diffuse = (chance * amplitude**2 + spread * 7**2) / (4 * np.pi * 2**2)
+    shared_mask = 2 * spread * 6 * 7 / (2 * np.pi * 2**2)
+    noise = degrade(clean, backend)[middle] - 128.0
+    assert noise.mean() == pytest.approx(13 * chance, rel=0.02)
+    assert noise.std() == pytest.approx(np.sqrt(sharp + diffuse + shared_mask + 1 / 12), rel=0.02)
+    assert noise.std() == pytest.approx(6.6, abs=0.15)
+
+
 def test_gaussian_baseline(backend):
     noise = (
         degrade(np.full((4, 96, 96), 100, np.uint8), backend, Degradation.preset("gaussian"))[:, 20:76, 20:76]

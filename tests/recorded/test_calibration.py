@@ -110,7 +110,7 @@ def test_the_command_writes_a_profile_that_renders_and_trains(tmp_path, capsys, 
         status = main(line.replace("@", f"{tmp_path}/").split())
         return status, *capsys.readouterr()
 
-    tifffile.imwrite(tmp_path / "still.tif", ~scaled(2)[:100, :, ::-1], photometric="minisblack")
+    tifffile.imwrite(tmp_path / "still.tif", ~scaled(1)[:100, :, ::-1], photometric="minisblack")
     status, output, _ = run("calibrate @still.tif --polarity air-dark --flip-horizontal -o @room.yaml --json")
     assert status == 0 and max(json.loads(output)["worst_gaps"].values()) < 0.1
     maps, profile = np.load(tmp_path / "room.npz"), Profile.load(tmp_path / "room.yaml")
@@ -135,8 +135,8 @@ def test_the_command_writes_a_profile_that_renders_and_trains(tmp_path, capsys, 
     assert (image == 1).mean() == pytest.approx(0.005, abs=0.002) == (image == 0).mean()
 
     text = (tmp_path / "room.yaml").read_text()
-    (tmp_path / "new.yaml").write_text(text.replace("format_version: 1", "format_version: 2"))
-    assert "format version 2, and this drrsim reads 1" in run("render phantom --degrade @new.yaml -o @b")[2]
+    (tmp_path / "new.yaml").write_text(text.replace("format_version: 2", "format_version: 3"))
+    assert "format version 3, and this drrsim reads 2" in run("render phantom --degrade @new.yaml -o @b")[2]
 
     tifffile.imwrite(tmp_path / "raw.tif", panel_frames(FlatPanel(dose_ugy=3)), photometric="minisblack")
     assert "give --pixel-mm" in run("calibrate @raw.tif --model flat-panel -o @linac.yaml")[2]

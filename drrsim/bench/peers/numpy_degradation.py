@@ -1,6 +1,7 @@
-"""The fluoroscopic degradation model in plain NumPy and SciPy, one uint8 `[H, W]` image at a time.
+"""Yan et al.'s Algorithm 1 in plain NumPy and SciPy, one uint8 `[H, W]` image at a time.
 
-It is the truth and the baseline for the fused kernel, so it shares no code and no constants with it.
+It is the truth and the baseline for the fused kernel, so it shares no code and no constants with it. The
+polynomials and the two layers' means and deviation are from the authors' program.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,6 @@ OFFSET_VARIANCE_PX2 = 30
 MAX_PROBABILITY, MAX_AMPLITUDE = 0.92, 16
 FIRST_MEAN, FIRST_BLUR_PX = 7, 2
 SECOND_MEAN, SECOND_DEVIATION = 6, 8
-MIST_BLUR_PX = 1.47
 
 # Coefficients of the grey level's powers 0 … 10.
 # fmt: off
@@ -82,9 +82,8 @@ def apply_noise(
     noisy = uniform < probability
     first_layer = gaussian_filter(noisy * (FIRST_MEAN + amplitude * first_normal), FIRST_BLUR_PX)
     blend = image + first_layer + noisy * (SECOND_MEAN + SECOND_DEVIATION * second_normal)
-    misty = (blend + gaussian_filter(blend, MIST_BLUR_PX)) / 2
     columns, rows = _nominal_coordinates_px(image)
-    return np.rint(misty.clip(0, 255)).astype(np.uint8) * (columns**2 + rows**2 <= FIELD_RADIUS_PX**2)
+    return np.rint(blend.clip(0, 255)).astype(np.uint8) * (columns**2 + rows**2 <= FIELD_RADIUS_PX**2)
 
 
 def degrade(image: Grey, rng: np.random.Generator) -> Grey:

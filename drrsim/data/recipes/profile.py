@@ -1,5 +1,6 @@
 """A device's profile: its noise, and how its recorded frames become a network's input."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
@@ -18,9 +19,10 @@ from drrsim.geometry import Views
 from drrsim.io.output.staging import staged_file
 from drrsim.io.paths import PathName, existing, new_file
 
-FORMAT, FORMAT_VERSION = "drrsim profile", 1
+FORMAT, FORMAT_VERSION = "drrsim profile", 2
 SUFFIXES = (".yaml", ".yml")
 POLARITIES, RESPONSES = ("air-bright", "air-dark"), ("logarithmic", "linear")
+_VERSION_1_MIST_SHARE = 0.5
 
 
 class Conversion(Section):
@@ -120,6 +122,8 @@ class Profile(Section):
         preset, changes = Degradation.preset(self.preset), self._changes()
         if foreign := sorted(changes.keys() - {one.name for one in fields(preset)}):
             raise InputError(f"{self.preset} has no {foreign[0]}")
+        if "mist_sigma_px" in changes and "mist_share" not in changes and not preset.mist_share:
+            raise InputError(f"{self.preset} has no mist, so mist_sigma_px needs a mist_share, such as 0.5")
         for name in changes.keys() & {"probability", "amplitude"}:
             changes[name] = replace(getattr(preset, name), **changes[name])
         return replace(preset, **changes)
@@ -139,9 +143,24 @@ def names_file(name: str) -> bool:
     return name.casefold() not in (*PRESETS, "none") and text.names_file(name, ())
 
 
+def from_version_1(degradation: Any) -> Any:
+    """The settings that keep the noise of a profile, or a recipe's `degradation`, of format version 1.
+
+    There `synctrax` had a mist, which a file left out along with all else that equalled its preset.
+    """
+    settings = {"preset": degradation} if isinstance(degradation, str) else degradation
+    if not isinstance(settings, Mapping) or str(settings.get("preset", "synctrax")).casefold() != "synctrax":
+        return degradation
+    if settings.get("mist_share") is not None:
+        return degradation
+    return {**settings, "mist_share": _VERSION_1_MIST_SHARE}
+
+
 def _read(path: Path) -> dict[str, Any]:
     settings = text.read(path, "profile", "preset: flat-panel")
     if settings.pop("format", FORMAT) != FORMAT:
         raise InputError(f"{path} is not a {FORMAT}")
-    readable_version(path, settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    if str(version := settings.pop("format_version", FORMAT_VERSION)) == "1":
+        return from_version_1(settings)
+    readable_version(path, version, FORMAT_VERSION)
     return settings

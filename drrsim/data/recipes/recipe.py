@@ -14,14 +14,14 @@ from drrsim.data.recipes.angles import Steps
 from drrsim.data.recipes.fields import Box, Section, Share, WholePair, explained, named
 from drrsim.data.recipes.imaging import ImagerChoice, Label, Pose, Render
 from drrsim.data.recipes.learning import TASKS_BY_NETWORK, Tracking, Training
-from drrsim.data.recipes.profile import Profile, names_file
+from drrsim.data.recipes.profile import Profile, from_version_1, names_file
 from drrsim.data.recipes.variation import MOTIONS, Augmentation, Breaths, Failures, Motion, Scans
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
 from drrsim.geometry.views import ANGLES
 from drrsim.io.paths import PathName, existing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TASKS = ("segmentation", "restoration", "regression", "forecasting")
 SIDE_LIMITS_PX = (2, 4096)
 MAX_PIXELS_AT_ONCE = 2**30
@@ -88,9 +88,13 @@ class Recipe(Section):
     tracking: Tracking = Tracking()
 
     def __init__(self, /, base: "PathName | Recipe | None" = None, **settings: Any) -> None:
-        readable_version("the recipe", settings.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+        is_version_1 = str(version := settings.pop("format_version", FORMAT_VERSION)) == "1"
+        if not is_version_1:
+            readable_version("the recipe", version, FORMAT_VERSION)
         if base is not None:
             settings = _merged(Recipe.load(base).to_dict(), settings)
+        if is_version_1:
+            settings["degradation"] = from_version_1(settings.get("degradation"))
         if str(settings.get("task")).casefold() == "forecasting" and settings.get("forecast") is None:
             settings["forecast"] = {}
         try:
