@@ -9,10 +9,6 @@ import typer
 
 from drrsim.cli import options, parsing
 from drrsim.cli.display import print_json, printable, with_progress
-from drrsim.errors import InputError
-
-_MODELS = ("intensifier", "flat-panel")
-_TOLERANCE = 0.1
 
 
 def calibrate(
@@ -35,11 +31,17 @@ def calibrate(
         typer.Option(help="The open beam over the full scale. By default the brightest region's."),
     ] = None,
     polarity: Annotated[
-        str, typer.Option(help="air-bright or air-dark, as a viewer shows it.")
-    ] = "air-bright",
+        str | None,
+        typer.Option(
+            help="air-bright or air-dark, as a viewer shows it. By default from DICOM or the noise."
+        ),
+    ] = None,
     response: Annotated[
         str | None,
-        typer.Option(help="linear or logarithmic. By default what DICOM says, or else the model's."),
+        typer.Option(help="linear or logarithmic. By default from DICOM or the noise."),
+    ] = None,
+    zero_level: Annotated[
+        float | None, typer.Option(help="The value of linear frames at no dose. By default it is found.")
     ] = None,
     crop: Annotated[
         str | None, typer.Option(metavar="TOP,LEFT,ROWS,COLUMNS", help="The panel's place in the files.")
@@ -50,6 +52,9 @@ def calibrate(
     field_radius_px: Annotated[
         float | None, typer.Option(help="Of a round field, in the files' pixels.")
     ] = None,
+    max_gap: Annotated[
+        float, typer.Option(help="Write no profile whose noise misses the measured by a larger share.")
+    ] = 0.1,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -59,48 +64,31 @@ def calibrate(
     """
     import numpy as np
 
-    from drrsim.arguments import one_of
-    from drrsim.data.recipes.profile import SUFFIXES, Profile
+    from drrsim import recorded
+    from drrsim.data.recipes.profile import SUFFIXES
     from drrsim.evaluation.calibration_plot import calibration_figure
-    from drrsim.fluoro import calibration
     from drrsim.io import read_frames
     from drrsim.io.output.staging import staged_file
     from drrsim.io.paths import new_file, refuse_inputs
-    from drrsim.recorded.conversion import Converter
 
     started_s, path = time.perf_counter(), new_file(output, SUFFIXES, overwrite)
     files = [path, *(new_file(path.with_suffix(suffix), (suffix,), overwrite) for suffix in (".png", ".npz"))]
-    model, recording = model and one_of("model", model, _MODELS), read_frames(frames)
+    recording = read_frames(frames)
     refuse_inputs(files, [entry.path for entry in recording.entries])
-    is_linear = model == "flat-panel" if recording.is_linear is None else recording.is_linear
-    stored = {"polarity": polarity, "response": response or ("linear" if is_linear else "logarithmic")}
+    stored = {"polarity": polarity, "response": response, "zero_level": zero_level}
     turns = {"transpose": transpose, "flip_horizontal": flip_horizontal, "flip_vertical": flip_vertical}
     places = {"crop_px": crop and parsing.parse_counts("--crop", crop), "field_radius_px": field_radius_px}
-    conversion = Profile.load({"frames": stored | turns | places}).frames
-    assert conversion is not None
-    converter, shape = Converter(recording, conversion), None if size is None else parsing.parse_size(size)
-    shares = calibration.Mapped(recording, lambda greys: converter.panel(greys, shape))
-
-    fitted: calibration.Calibration[Any]
-    if (model or _MODELS[converter.is_linear]) == "intensifier":
-        parsing.refuse_unused("is for --model flat-panel", pixel_mm=pixel_mm, open_level=open_level)
-        fitted = calibration.calibrate_intensifier(shares, converter.is_linear, with_progress)
-    elif not converter.is_linear:
-        raise InputError(
-            "a flat panel is fitted to linear frames; for logarithmic ones, use --model intensifier"
-        )
-    elif (spacing_mm := recording.pixel_mm if pixel_mm is None else (pixel_mm,) * 2) is None:
-        raise InputError(f"{frames} does not give the size of its pixels; give --pixel-mm")
-    else:
-        sides_mm = np.multiply(spacing_mm, converter.box_px[2:])[:: -1 if transpose else 1]
-        fitted = calibration.calibrate_flat_panel(
-            shares, sides_mm / shares[0].shape, open_level, with_progress
-        )
-
-    profile, gaps = (
-        Profile(**Profile.spelt_out(fitted.degradation), frames=conversion),
-        fitted.measured.worst_gaps(fitted.simulated),
+    profile, fitted, assumed = recorded.calibrate(
+        recording,
+        stored | turns | places,
+        model=model,
+        shape=None if size is None else parsing.parse_size(size),
+        pixel_mm=pixel_mm,
+        open_level=open_level,
+        max_gap=max_gap,
+        progress=with_progress,
     )
+    gaps = fitted.gaps
     with ExitStack() as stack:
         text, figure, maps = (stack.enter_context(staged_file(file)) for file in files)
         text.write_text(profile.to_yaml())
@@ -115,7 +103,7 @@ def calibrate(
     rows, columns = fitted.measured.mean.shape
     if as_json:
         paths = dict(zip(("output", "figure", "maps"), map(str, files), strict=True))
-        figures = {"frames": len(recording), "shape": [rows, columns], "worst_gaps": gaps}
+        figures = {"frames": len(recording), "shape": [rows, columns], "worst_gaps": gaps, "assumed": assumed}
         print_json(
             {
                 **paths,
@@ -130,6 +118,11 @@ def calibrate(
         "Binned by grey and by radius, its noise is within {probability:.1%} of the measured probability and "
         "{amplitude:.1%} of the amplitude.".format(**gaps)
     )
-    if max(gaps.values()) > _TOLERANCE:
-        print(f"That is more than {_TOLERANCE:.0%}, so this device's noise has a form that the model lacks.")
+    assert profile.frames is not None
+    zero = "" if profile.frames.zero_level is None else f", with no dose at {profile.frames.zero_level:g}"
+    print(f"The frames were read as {profile.frames.polarity} and {profile.frames.response}{zero}.")
+    if assumed:
+        print(
+            f"Neither headers nor noise gave the {' or the '.join(assumed)}; check the figure's mean frame."
+        )
     print(f"Wrote {printable(path)}, for --degrade and recipes. Look at {printable(files[1])}")

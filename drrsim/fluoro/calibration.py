@@ -21,6 +21,12 @@ Frame = NDArray[np.float32]
 
 _LEVEL_BINS, _LEAST_LEVEL_RATIO, _MOST_MISFIT = 20, 2, 0.3
 _SATURATED, _MOST_SATURATED_SHARE = 0.98, 0.002
+_LEAST_DEVIATIONS, _LEAST_UNCUT_PIXELS = 2, 256
+MAX_GAP, _FAINT_GREYS = 0.1, 1
+
+
+class MisfitError(InputError):
+    """The model cannot give the frames' noise, as they were read."""
 
 
 class Calibration(NamedTuple, Generic[Fitted]):
@@ -29,6 +35,21 @@ class Calibration(NamedTuple, Generic[Fitted]):
     degradation: Fitted
     measured: NoiseMaps
     simulated: NoiseMaps
+
+    @property
+    def gaps(self) -> dict[str, float]:
+        """The largest share by which the simulated probability and amplitude miss the measured, in any bin."""
+        return self.measured.worst_gaps(self.simulated)
+
+    def checked(self, max_gap: float) -> "Calibration[Fitted]":
+        name, gap = max(self.gaps.items(), key=lambda item: item[1])
+        if not gap <= positive("max_gap", max_gap, ()):
+            cause = f"the fitted noise misses the measured {name} by {gap:.1%}, past the limit of {100 * max_gap:g}%"
+            is_faint = np.quantile(self.measured.amplitude[self.measured.inside], 0.1) < _FAINT_GREYS
+            if is_faint and isinstance(self.degradation, Degradation):
+                cause += "; some of the noise is under one grey of 255, which 8-bit images cannot follow"
+            raise MisfitError(cause)
+        return self
 
 
 @dataclass(frozen=True)
@@ -46,7 +67,7 @@ class Mapped(Sequence[Frame]):
 
 
 def calibrate_intensifier(
-    frames: Any, is_linear: bool = False, progress: Progress = unreported
+    frames: Any, is_linear: bool = False, progress: Progress = unreported, max_gap: float = MAX_GAP
 ) -> Calibration[Degradation]:
     shares = _as_shares(frames)
     greys = (
@@ -54,23 +75,34 @@ def calibrate_intensifier(
     )
     measured = measure(greys, progress=progress)
     degradation = fit_intensifier(measured)
-    return Calibration(degradation, measured, simulated(degradation, measured, seed=1))
+    return Calibration(degradation, measured, simulated(degradation, measured, seed=1)).checked(max_gap)
 
 
 def calibrate_flat_panel(
-    frames: Any, pixel_mm: ArrayLike, open_level: float | None = None, progress: Progress = unreported
+    frames: Any,
+    pixel_mm: ArrayLike,
+    open_level: float | None = None,
+    progress: Progress = unreported,
+    max_gap: float = MAX_GAP,
 ) -> Calibration[FlatPanel]:
     """`open_level` is the open beam's share of the full scale, by default that of the brightest region."""
     shares, panel = _as_shares(frames), FlatPanel(blur_mm=0, pixel_mm=pixel_mm)  # type: ignore[arg-type]
     linear = measure(shares, progress=progress)
+    # A panel of fewer bits than its files saturates below their full scale, where it shows no noise.
+    is_stuck = (linear.mean > _SATURATED * linear.mean.max()) & (linear.amplitude < 1e-7)
+    saturated = _SATURATED * (linear.mean.max() if is_stuck.mean() > _MOST_SATURATED_SHARE else 1)
     if open_level is None:
-        if (linear.mean > _SATURATED).mean() > _MOST_SATURATED_SHARE:
+        if (linear.mean > saturated).mean() > _MOST_SATURATED_SHARE:
             raise InputError(
                 "the open beam saturates the panel; give its level over the full scale with --open-level"
             )
         open_level = float(np.quantile(ndimage.uniform_filter(linear.mean, 5)[linear.inside], 0.99))
     open_level = float(positive("open_level", open_level, ()))
-    per_photon, floor = _variance_line(linear, linear.inside & (linear.mean > 0) & (linear.mean < _SATURATED))
+    # Files cut the noise off at their ends, which a panel does not.
+    is_uncut = (linear.mean > _LEAST_DEVIATIONS * np.sqrt(linear.variance)) & (linear.mean < saturated)
+    if (linear.inside & is_uncut).sum() < _LEAST_UNCUT_PIXELS:
+        raise MisfitError("nearly all of the frames are black or saturated")
+    per_photon, floor = _variance_line(linear, linear.inside & is_uncut)
     electronic_sd = float(np.sqrt(floor / np.prod(panel.pixel_mm)) / per_photon)
     panel = replace(panel, electronic_sd=electronic_sd).with_photons(open_level / per_photon)
 
@@ -84,9 +116,12 @@ def calibrate_flat_panel(
     as_greys = _logarithmic(linear.mean)
     # Each image's own window takes out the flicker of the tube.
     steady = Mapped(shares, lambda frame: frame * np.float32(linear.mean.sum() / frame.sum()))
-    maps = measure(as_greys(steady), False, progress), measure(as_greys(drawn), False)
+    maps = [
+        replace(one, inside=one.inside & is_uncut)
+        for one in (measure(as_greys(steady), False, progress), measure(as_greys(drawn), False))
+    ]
     rounded = {name: float(f"{getattr(panel, name):.4g}") for name in ("dose_ugy", "electronic_sd")}
-    return Calibration(FlatPanel(**rounded, pixel_mm=panel.pixel_mm), *maps)
+    return Calibration(FlatPanel(**rounded, pixel_mm=panel.pixel_mm), *maps).checked(max_gap)
 
 
 def _variance_line(maps: NoiseMaps, is_usable: NDArray[np.bool_]) -> tuple[float, float]:
@@ -100,9 +135,9 @@ def _variance_line(maps: NoiseMaps, is_usable: NDArray[np.bool_]) -> tuple[float
     terms = np.column_stack([levels, np.full_like(levels, levels[-1] > _LEAST_LEVEL_RATIO * levels[0])])
     (slope, floor), _ = optimize.nnls(terms / variances[:, None], np.ones(len(levels)))
     if not slope or np.abs(terms @ (slope, floor) / variances - 1).max() > _MOST_MISFIT:
-        raise InputError(
-            "the noise does not grow with the level as a count of photons does; a flat panel's frames must "
-            "be linear in the dose, with air bright. For processed frames, use --model intensifier"
+        raise MisfitError(
+            "the noise does not grow with the level as a count of photons does, so the frames are not "
+            "linear in the dose, or not of this polarity and zero"
         )
     return float(slope), float(floor)
 

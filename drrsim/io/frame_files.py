@@ -37,7 +37,30 @@ class Entry(NamedTuple):
     shot: "Shot | str | None" = None
 
 
+class PixelScale(NamedTuple):
+    """How a file's numbers become shares of its full scale. A value is a stored number after the rescale."""
+
+    full_scale: float
+    """The largest number that its bits hold, unsigned."""
+    is_signed: bool = False
+    is_inverted: bool = False
+    """Whether a viewer shows the lowest value as white."""
+    slope: float = 1
+    intercept: float = 0
+    unit: float = 1
+    """The slope at which the stored full scale is a share of 1."""
+
+    def share_of(self, value: float) -> float:
+        share = value / (self.unit * self.full_scale)
+        return 1 - share if self.is_inverted else share
+
+    def value_of(self, share: float) -> float:
+        return (1 - share if self.is_inverted else share) * self.unit * self.full_scale
+
+
 class OpenFile(Protocol):
+    def scale(self, page: int) -> PixelScale: ...
+
     def read(self, page: int) -> Greys: ...
 
     def close(self) -> None: ...
@@ -54,9 +77,17 @@ class Pages:
     def close(self) -> None:
         self._picture.close()
 
-    def read(self, page: int) -> Greys:
+    def scale(self, page: int) -> PixelScale:
         picture = self._picture
         picture.seek(page)
+        if not picture.mode.startswith("I"):
+            return PixelScale(1 if picture.mode == "F" else 255)
+        # Pillow turns such a TIFF round only if it has 8 bits.
+        is_inverted = getattr(picture, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+        return PixelScale(65535, picture.mode == "I", is_inverted)
+
+    def read(self, page: int) -> Greys:
+        picture, scale = self._picture, self.scale(page)
         image_shape(picture.size[::-1])
         if picture.mode == "F":
             return np.array(picture)
@@ -64,10 +95,8 @@ class Pages:
             return greys_of(
                 np.asarray(picture.convert("L" if picture.mode in ("L", "LA", "1") else "RGB")), 255
             )
-        greys = greys_of(np.asarray(picture), 65535)
-        # Pillow turns such a TIFF round only if it has 8 bits.
-        is_inverse = getattr(picture, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
-        return 1 - greys if is_inverse else greys
+        greys = greys_of(np.asarray(picture), scale.full_scale)
+        return 1 - greys if scale.is_inverted else greys
 
     def listed(self) -> list[int]:
         picture, pages = self._picture, []

@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from drrsim.arguments import Floats, whole
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
-from drrsim.io.frame_files import MAX_FRAMES, PICTURE_SUFFIXES, Entry, Greys, OpenFile, picture_entries
+from drrsim.io.frame_files import (
+    MAX_FRAMES,
+    PICTURE_SUFFIXES,
+    Entry,
+    Greys,
+    OpenFile,
+    PixelScale,
+    picture_entries,
+)
 from drrsim.io.frame_names import frame_numbers, in_order, one_sequence
 from drrsim.io.paths import PathName, existing, natural_key, reading
 from drrsim.io.setups import StatedSetup
@@ -32,6 +40,8 @@ class Recording(StatedSetup):
     is_linear: bool | None = None
     """Whether the values are in proportion to the dose, where the headers say."""
     pixel_mm: tuple[float, float] | None = None
+    is_air_bright: bool | None = None
+    """Whether more dose is brighter in the frames as they are read, where the headers say."""
     _open: dict[Path, OpenFile] = field(default_factory=dict, repr=False)
     _first: list[tuple[int, int]] = field(default_factory=list, repr=False)
 
@@ -44,10 +54,7 @@ class Recording(StatedSetup):
     def __getitem__(self, index: int) -> Greys:
         entry = self.entries[operator.index(index)]
         with reading(entry.path):
-            if entry.path not in self._open:
-                self.close()
-                self._open[entry.path] = entry.opener(entry.path)
-            greys = self._open[entry.path].read(entry.page)
+            greys = self._opened(entry).read(entry.page)
         if not np.isfinite(greys).all():
             raise InputError(f"{self.name(index)} holds NaN or infinity")
         if not self._first:
@@ -66,6 +73,18 @@ class Recording(StatedSetup):
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
+
+    def scale(self, index: int) -> PixelScale:
+        """How the numbers in a frame's file became its shares."""
+        entry = self.entries[index]
+        with reading(entry.path):
+            return self._opened(entry).scale(entry.page)
+
+    def _opened(self, entry: Entry) -> OpenFile:
+        if entry.path not in self._open:
+            self.close()
+            self._open[entry.path] = entry.opener(entry.path)
+        return self._open[entry.path]
 
     def name(self, index: int) -> str:
         entry = self.entries[index]

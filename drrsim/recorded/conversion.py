@@ -1,5 +1,6 @@
 """From a recorded frame to line integrals on an imager's pixels, up to a gain and an offset."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +9,13 @@ from PIL import Image
 
 from drrsim.arguments import Floats
 from drrsim.data.recipes.profile import Conversion
-from drrsim.errors import InputError
+from drrsim.errors import InputError, Notice
 from drrsim.geometry import Placement, Views
 from drrsim.geometry.views import image_shape
 from drrsim.io.frame_files import Greys
 from drrsim.io.recordings import Recording
 from drrsim.recorded.blades import open_box
+from drrsim.recorded.zero_level import find_zero_level
 
 # Half a step of 16 bits stands for a pixel that has seen nothing.
 _DARKEST = 0.5 / 65535
@@ -36,6 +38,24 @@ class Converter:
             raise InputError(
                 f"the profile's crop_px {list(self.box_px)} reaches beyond the {size} of {recording.file}"
             )
+        stated = recording.is_air_bright
+        self.is_air_bright = (
+            stated is not False if settings.polarity is None else settings.polarity == "air-bright"
+        )
+        if stated not in (None, self.is_air_bright):
+            warnings.warn(
+                f"{recording.file} is read as {settings.polarity}, as its profile or option says, though its "
+                "PixelIntensityRelationshipSign says the opposite",
+                Notice,
+                stacklevel=2,
+            )
+        self.zero_level: float | None = None
+        self._black = 0.0 if self.is_air_bright else 1.0
+        if self.is_linear:
+            self.zero_level = find_zero_level(recording, self.box_px, self.is_air_bright, settings.zero_level)
+            self._black = recording.scale(0).share_of(self.zero_level)
+        elif settings.zero_level is not None:
+            raise InputError(f"zero_level is for linear frames, and {recording.file} is read as logarithmic")
 
     def file_views(self, views: Views, are_its_own: bool) -> Views:
         """In the file's pixels: its headers' views, or those of an imager whose panel it shows."""
@@ -62,12 +82,16 @@ class Converter:
         return replace(views, vectors=vectors, shape=self.recording.shape, center_px=center_px)
 
     def brightness(self, greys: Greys) -> Greys:
-        return 1 - greys if self.settings.polarity == "air-dark" else greys
+        """It rises with the dose. In linear frames it is in proportion to it."""
+        return greys - self._black if self.is_air_bright else self._black - greys
+
+    def cropped(self, greys: Greys) -> Greys:
+        top, left, rows, columns = self.box_px
+        return greys[top : top + rows, left : left + columns]
 
     def panel(self, greys: Greys, shape: tuple[int, int] | None) -> Greys:
         """The brightness of the panel alone, the right way round, at this size."""
-        settings, (top, left, rows, columns) = self.settings, self.box_px
-        panel = self.brightness(greys[top : top + rows, left : left + columns])
+        settings, panel = self.settings, self.brightness(self.cropped(greys))
         panel = (panel.T if settings.transpose else panel)[
             :: -1 if settings.flip_vertical else 1, :: -1 if settings.flip_horizontal else 1
         ]

@@ -26,6 +26,8 @@ _DETAIL_PX = (0.8, 3.0)
 _LEAST_LIKENESS, _CLEAR_LEAD = 0.4, 0.1
 # The share of the misfit that the other response must remove, and the misfit below which it does not matter.
 _RESPONSE_LEAD, _SMALL_MISFIT = 0.7, 0.11
+# The dose in a frame's darkest part, over its range of doses.
+_DARKEST_SHARES = np.geomspace(1e-4, 1, 9)
 
 _SET = "; in the profile's frames, {}"
 _MISTAKES: dict[str, Callable[[Floats], Floats]] = {
@@ -144,11 +146,14 @@ def _fits_other_response(frame: Floats, drr: Floats, is_linear: bool) -> bool:
     """By their sorted values, which a shift hardly changes."""
     is_known = np.isfinite(frame)
     seen, drawn = (np.quantile(image[is_known], np.linspace(0.02, 0.98, 49)) for image in (frame, drr))
-    other = -np.exp(-seen) if is_linear else -np.log(np.maximum(-seen, 1e-5))
-    if not np.ptp(other):
+    if not np.ptp(seen):
         return False
-    misfit, other_misfit = (1 - np.corrcoef(values, drawn)[0, 1] ** 2 for values in (seen, other))
-    return bool(misfit > _SMALL_MISFIT and other_misfit < (1 - _RESPONSE_LEAD) * misfit)
+    # The zero of frames that were not read as linear is not known.
+    others = (
+        [-np.exp(-seen)] if is_linear else -np.log(seen[-1] - seen + np.ptp(seen) * _DARKEST_SHARES[:, None])
+    )
+    misfit, *other_misfits = (1 - np.corrcoef(values, drawn)[0, 1] ** 2 for values in (seen, *others))
+    return bool(misfit > _SMALL_MISFIT and min(other_misfits) < (1 - _RESPONSE_LEAD) * misfit)
 
 
 def _picture(

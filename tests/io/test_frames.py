@@ -9,7 +9,7 @@ from pydicom import encaps, uid
 from drrsim import InputError
 from drrsim.fluoro import colourise, corr_c2g
 from drrsim.io import read_frames
-from tests.io.builders import cut, instance, save, store
+from tests.io.builders import cut, instance, item, save, store
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (11, 40, 70), np.uint8)
 DEEP = FRAMES * np.uint16(257)
@@ -136,6 +136,34 @@ def test_times_order_the_frames_across_midnight(tmp_path):
     recording = read_frames(tmp_path)
     np.testing.assert_allclose(np.array(recording), FRAMES[[1, 2, 0]] / 255, atol=1e-6)
     np.testing.assert_allclose(np.diff(recording.time_s), (0.05, 0.1), atol=1e-6)
+
+
+@pytest.mark.parametrize("clock", ["FrameReferenceDateTime", "FrameAcquisitionDateTime"])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_enhanced_xa_has_its_facts_in_functional_groups(tmp_path, clock, is_shared):
+    def properties(row_mm):
+        tags = {"PixelIntensityRelationship": "LIN", "PixelIntensityRelationshipSign": -1}
+        return [item(ImagerPixelSpacing=[row_mm, 0.4], **tags)]
+
+    moments = "20270101235959.9", "20270102000000.05", "20270101235959.95"
+    frames = [
+        item(FrameContentSequence=[item(**{"FrameReferenceDateTime": moments[0], clock: moment})])
+        for moment in moments
+    ]
+    shared = item()
+    for holder in [shared] if is_shared else frames:
+        holder.FramePixelDataPropertiesSequence = properties(0.3)
+    groups = {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": frames}
+    dataset = cine(
+        DEEP[:3], Modality="XA", NumberOfFrames=3, SOPClassUID=uid.EnhancedXAImageStorage, **groups
+    )
+    recording = read_frames(save(tmp_path, [dataset])[0])
+    np.testing.assert_allclose(np.array(recording), FRAMES[[0, 2, 1]] / 255, atol=1e-6)
+    np.testing.assert_allclose(np.diff(recording.time_s), (0.05, 0.1), atol=1e-6)
+    assert (recording.pixel_mm, recording.is_linear, recording.is_air_bright) == ((0.3, 0.4), True, False)
+    frames[1].FramePixelDataPropertiesSequence = properties(0.2)
+    with pytest.raises(InputError, match="differ in their ImagerPixelSpacing"):
+        read_frames(save(tmp_path, [dataset])[0])
 
 
 def test_what_is_ambiguous_or_damaged_is_named(tmp_path):

@@ -177,6 +177,8 @@ def test_a_frame_unlike_its_drr_is_explained(renderer, small_thorax, gantry):
     assert "tube 1 seems of tube 2" in objection(seen[::-1]) or "+90°" in objection(seen[::-1])
     assert "--kv-offset -90" in objection(renderer.project(PAIR.views(gantry - 90)))
     assert "response: linear" in objection(-linear, False)
+    # As frames that count down from 16383 are seen.
+    assert "response: linear" in objection(-0.75 - linear / 4, False)
     assert "unlike its DRR" in objection(
         ndimage.gaussian_filter(np.random.default_rng(0).random(seen.shape), (0, 2, 2))
     )

@@ -26,10 +26,12 @@ _VERSION_1_MIST_SHARE = 0.5
 
 
 class Conversion(Section):
-    polarity: Annotated[str, named("polarity", POLARITIES)] = "air-bright"
-    """or air-dark, as a viewer shows the frames"""
+    polarity: Annotated[str, named("polarity", POLARITIES)] | None = None
+    """air-bright or air-dark, as a viewer shows the frames; if null, what DICOM says, or else air-bright"""
     response: Annotated[str, named("response", RESPONSES)] | None = None
     """linear in the dose, or logarithmic; if null, what DICOM says, or else logarithmic"""
+    zero_level: float | None = None
+    """the value of linear frames at no dose, after any rescale; if null, it is found from the frames"""
     crop_px: Box | None = None
     """[top, left, rows, columns] of the file that are the imager's panel; all of it if null"""
     transpose: bool = False

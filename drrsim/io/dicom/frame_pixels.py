@@ -15,13 +15,7 @@ from pydicom.pixels.utils import as_pixel_options
 from drrsim.arguments import finite
 from drrsim.io.dicom.files import read_header
 from drrsim.io.dicom.pixels import decompress, transfer_syntax
-from drrsim.io.frame_files import Greys, greys_of
-
-
-def rescale_of(dataset: Dataset) -> list[float]:
-    return finite(
-        "the rescale", [dataset.get("RescaleSlope") or 1, dataset.get("RescaleIntercept") or 0]
-    ).tolist()
+from drrsim.io.frame_files import Greys, PixelScale, greys_of
 
 
 class DicomFrames:
@@ -48,6 +42,14 @@ class DicomFrames:
         self._file.seek(self._start)
         return encaps.parse_fragments(self._file)[0] - 1
 
+    def scale(self, page: int) -> PixelScale:
+        dataset = self._dataset
+        rescale = dataset.get("RescaleSlope") or 1, dataset.get("RescaleIntercept") or 0
+        slope, intercept = finite("the rescale", rescale).tolist()
+        is_signed = dataset.get("PixelRepresentation") == 1
+        is_inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
+        return PixelScale(2**dataset.BitsStored - 1, is_signed, is_inverted, slope, intercept, self._unit)
+
     def read(self, page: int) -> Greys:
         dataset = self._dataset
         options = as_pixel_options(dataset, pixel_keyword="PixelData", pixel_vr="OW")
@@ -62,8 +64,9 @@ class DicomFrames:
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
             coloured = apply_color_lut(stored, dataset)
             return greys_of(coloured, np.iinfo(coloured.dtype).max)
-        full_scale, (slope, intercept) = 2**dataset.BitsStored - 1, np.divide(rescale_of(dataset), self._unit)
-        greys = greys_of(stored, full_scale)
+        scale = self.scale(page)
+        slope, intercept = scale.slope / scale.unit, scale.intercept / scale.unit
+        greys = greys_of(stored, scale.full_scale)
         if (slope, intercept) != (1, 0):
-            greys = greys * np.float32(slope) + np.float32(intercept / full_scale)
-        return 1 - greys if dataset.PhotometricInterpretation == "MONOCHROME1" else greys
+            greys = greys * np.float32(slope) + np.float32(intercept / scale.full_scale)
+        return 1 - greys if scale.is_inverted else greys

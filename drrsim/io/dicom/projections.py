@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydicom import uid
@@ -16,9 +16,9 @@ from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
 from drrsim.geometry.views import image_shape
 from drrsim.io.dicom.files import is_truncated, looks_like_dicom, read_header
-from drrsim.io.dicom.frame_pixels import DicomFrames, rescale_of
+from drrsim.io.dicom.frame_pixels import DicomFrames
 from drrsim.io.dicom.rt_geometry import Shot, read_shots
-from drrsim.io.frame_files import MAX_FRAMES, Entry
+from drrsim.io.frame_files import MAX_FRAMES, Entry, PixelScale
 from drrsim.io.paths import reading
 from drrsim.io.phase_names import grouped
 from drrsim.io.recordings import Recording
@@ -27,13 +27,8 @@ from drrsim.io.recordings import Recording
 _VOLUMES = ("CT", "MR", "PT", "RTDOSE", "SEG")
 _EPOCH = datetime(2000, 1, 1)
 _SHARED = ("PatientID", "PatientPosition")
-_KEPT = (
-    *_SHARED,
-    "SeriesInstanceUID",
-    "SeriesDescription",
-    "FrameOfReferenceUID",
-    "PixelIntensityRelationship",
-)
+_KEPT = (*_SHARED, "SeriesInstanceUID", "SeriesDescription", "FrameOfReferenceUID")
+_RELATIONSHIP, _SIGN = "PixelIntensityRelationship", "PixelIntensityRelationshipSign"
 _SERIES_SHOWN = 6
 
 
@@ -48,6 +43,8 @@ class _Header(NamedTuple):
     """By the acquisition's clock and the content's, or NaN."""
     offsets_s: Floats
     slope: float
+    is_linear: bool | None
+    is_air_bright: bool | None
     pixel_mm: tuple[float, float] | None
     referenced_beam: tuple[str, int] | None
 
@@ -76,17 +73,27 @@ def dicom_recording(name: str, files: list[Path]) -> Recording | None:
         times_s = one.offsets_s + (
             np.nan_to_num(starts_s[place]) if len(headers) == 1 < count else starts_s[place]
         )
-        entries += [Entry(one.path, page, opener, times_s[page], shot) for page, shot in enumerate(one.shots)]
+        # An enhanced file need not store its frames in the order of their times.
+        pages = np.argsort(one.offsets_s, kind="stable").tolist()
+        entries += [Entry(one.path, page, opener, times_s[page], one.shots[page]) for page in pages]
     return Recording(
         name,
         getattr(first.shots[0], "isocenter_mm", None),
         first.texts["PatientPosition"].upper() or None,
         first.texts["FrameOfReferenceUID"],
         entries,
-        {"LIN": True, "LOG": False}.get(first.texts["PixelIntensityRelationship"]),
+        _agreed(_RELATIONSHIP, {one.is_linear: one.path for one in headers}),
         first.pixel_mm,
+        _agreed(_SIGN, {one.is_air_bright: one.path for one in headers}),
         referenced_beam=first.referenced_beam,
     )
+
+
+def _agreed(keyword: str, paths: dict[bool | None, Path]) -> bool | None:
+    """What the files that state it say."""
+    if True in paths and False in paths:
+        raise InputError(f"{paths[True]} and {paths[False]} differ in their {keyword}")
+    return next((answer for answer in paths if answer is not None), None)
 
 
 def _check_one_recording(name: str, headers: list[_Header]) -> None:
@@ -121,6 +128,7 @@ def _read(path: Path) -> _Header | None:
     with closing(DicomFrames(path, dataset=dataset)) as frames:
         if frames.most_frames() < count:
             raise InputError(f"{path} is truncated: it claims {count:,} frames of {rows}×{columns}")
+        scale = frames.scale(0)
     shots: Sequence[Shot | str]
     try:
         shots = read_shots(path, dataset, count)
@@ -128,26 +136,66 @@ def _read(path: Path) -> _Header | None:
         shots = [str(error)] * count
     plans, number = dataset.get("ReferencedRTPlanSequence"), dataset.get("ReferencedBeamNumber")
     has_beam = plans and number not in (None, "")
-    spacing = dataset.get("ImagePlanePixelSpacing") or dataset.get("ImagerPixelSpacing")
+    spacing = dataset.get("ImagePlanePixelSpacing") or _pixel_property(path, dataset, "ImagerPixelSpacing")
+    starts_s = _start_s(dataset, "Acquisition"), _start_s(dataset, "Content")
+    if (times_s := _frame_times_s(dataset, count)) is None:
+        offsets_s = _offsets_s(path, dataset, count)
+    else:
+        starts_s, offsets_s = (times_s.min(),) * 2, times_s - times_s.min()
     return _Header(
         path,
         shots,
         {keyword: str(dataset.get(keyword) or "") for keyword in _KEPT},
         np.nan if dataset.get("InstanceNumber") in (None, "") else float(dataset.InstanceNumber),
-        (_start_s(dataset, "Acquisition"), _start_s(dataset, "Content")),
-        _offsets_s(path, dataset, count),
-        rescale_of(dataset)[0],
+        starts_s,
+        offsets_s,
+        scale.slope,
+        {"LIN": True, "LOG": False}.get(str(_pixel_property(path, dataset, _RELATIONSHIP))),
+        _is_air_bright(path, _pixel_property(path, dataset, _SIGN), scale),
         (float(spacing[0]), float(spacing[1])) if np.shape(spacing) == (2,) else None,
         (str(plans[0].get("ReferencedSOPInstanceUID")), int(number)) if has_beam else None,
     )
 
 
+def _functional_groups(dataset: Dataset, sequence: str) -> list[Dataset]:
+    """An enhanced file's items of this kind: the one that its frames share, or one for each."""
+    holders = (dataset.get(f"{kind}FunctionalGroupsSequence") or () for kind in ("Shared", "PerFrame"))
+    return [group for items in holders for item in items for group in item.get(sequence) or ()]
+
+
+def _pixel_property(path: Path, dataset: Dataset, keyword: str) -> Any:
+    """None if the file does not state it. Enhanced XA and XRF files have it in a functional group."""
+    groups = _functional_groups(dataset, "FramePixelDataPropertiesSequence") or [dataset]
+    values = [value for group in groups if (value := group.get(keyword)) not in (None, "")]
+    if any(value != values[0] for value in values):
+        raise InputError(f"the frames of {path} differ in their {keyword}")
+    return values[0] if values else dataset.get(keyword)
+
+
+def _is_air_bright(path: Path, sign: Any, scale: PixelScale) -> bool | None:
+    """The sign is of the stored numbers, before the rescale and a viewer's inversion (PS3.3 C.8.11.3.1.2)."""
+    if sign in (None, ""):
+        return None
+    if sign not in (1, -1):
+        raise InputError(f"{_SIGN} in {path} must be 1 or -1, not {str(sign)[:20]}")
+    return (sign * scale.slope > 0) != scale.is_inverted
+
+
+def _frame_times_s(dataset: Dataset, count: int) -> Floats | None:
+    """From an enhanced file's functional groups, if they give each frame a time of its own."""
+    groups = _functional_groups(dataset, "FrameContentSequence")
+    # The first is the moment that best stands for the exposure, and the second is its start.
+    for clock in ("FrameReference", "FrameAcquisition"):
+        times_s = np.array([_start_s(group, clock) for group in groups])
+        if len(times_s) == count == len({*times_s[np.isfinite(times_s)]}):
+            return times_s
+    return None
+
+
 def _start_s(dataset: Dataset, clock: str) -> float:
     # Anonymisers leave words in these tags.
     with suppress(ValueError):
-        moment: datetime | None = (
-            DT(str(dataset.get(f"{clock}DateTime") or "")) if clock == "Acquisition" else None
-        )
+        moment: datetime | None = DT(str(dataset.get(f"{clock}DateTime") or ""))
         if not moment and (time := TM(str(dataset.get(f"{clock}Time") or ""))):
             day = dataset.get(f"{clock}Date") or dataset.get("ContentDate") or dataset.get("AcquisitionDate")
             moment = datetime.combine(DA(str(day or "")) or _EPOCH, time)

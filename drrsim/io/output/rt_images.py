@@ -30,6 +30,10 @@ _EMPTY = (
     *("PatientOrientation", "RadiationMachineName", "PrimaryDosimeterUnit"),
 )
 _FULL_SCALE = 65535
+_INTENSITY_TAGS = {
+    "counts": {"PixelIntensityRelationship": "LIN", "PixelIntensityRelationshipSign": 1},
+    "line_integral": {"PixelIntensityRelationship": "LOG", "PixelIntensityRelationshipSign": -1},
+}
 
 
 def identity_in(path: Path) -> dict[str, str]:
@@ -103,8 +107,7 @@ class RtImageWriter:
             "WindowWidth": max((_FULL_SCALE + 1) * scale, 1.0),
             **tags_of(view, self._patient),
         }
-        if layer == "counts":
-            tags |= {"PixelIntensityRelationship": "LIN", "PixelIntensityRelationshipSign": 1}
+        tags |= _INTENSITY_TAGS.get(layer.casefold(), {})
         if image.dtype.kind == "f":
             tags |= {"RescaleSlope": scale, "RescaleIntercept": 0.0, "RescaleType": "US"}
         dataset = Dataset()

@@ -1,0 +1,163 @@
+"""A device's profile from its files: how they store the dose, and the noise that fits them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from drrsim.arguments import one_of
+from drrsim.data.recipes.profile import Conversion, Profile
+from drrsim.errors import InputError
+from drrsim.fluoro.calibration import (
+    MAX_GAP,
+    Calibration,
+    Mapped,
+    MisfitError,
+    calibrate_flat_panel,
+    calibrate_intensifier,
+)
+from drrsim.io.frame_files import Greys
+from drrsim.io.paths import PathName
+from drrsim.io.recordings import Recording, read_frames
+from drrsim.progress import Progress, unreported
+from drrsim.recorded.conversion import Converter
+from drrsim.recorded.encoding import Encoding, NoiseTrend, noise_trend
+
+INTENSIFIER, FLAT_PANEL = MODELS = ("intensifier", "flat-panel")
+_USUAL = Encoding("air-bright", "logarithmic")
+# Frames of 14 bits in files of 16 span no more than this.
+_NARROW_SHARE = 0.25
+
+
+class DeviceFit(NamedTuple):
+    profile: Profile
+    calibration: Calibration[Any]
+    """The measured and simulated noise maps, and the `gaps` between them."""
+    assumed: tuple[str, ...]
+    """Those of `polarity` and `response` that no argument, header or noise gave."""
+
+
+def calibrate(
+    frames: PathName | Recording,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    model: str | None = None,
+    shape: tuple[int, int] | None = None,
+    pixel_mm: float | None = None,
+    open_level: float | None = None,
+    max_gap: float = MAX_GAP,
+    progress: Progress = unreported,
+) -> DeviceFit:
+    """Fit a profile to 100 or more frames of a still phantom.
+
+    Args:
+        frames: What `drrsim.io.read_frames` takes or returns.
+        settings: Keys of a profile's `frames`. A polarity or response that is left out comes from the
+            headers, or else from the noise.
+        model: `intensifier` or `flat-panel`. By default the second for linear frames.
+        shape: The rows and columns at which to measure, which should be those of training.
+        pixel_mm: A flat panel's pixel size, if the files do not give it.
+        open_level: A flat panel's open beam over the full scale. By default the brightest region's.
+        max_gap: The largest share by which the fitted noise may miss the measured, in any bin.
+
+    Returns:
+        The profile, with the maps that it was fitted to. If none fits, it raises `InputError`.
+
+    Example:
+        drrsim.recorded.calibrate("still/", {"flip_vertical": True}).profile.save("linac.yaml")
+    """
+    recording = frames if isinstance(frames, Recording) else read_frames(frames)
+    given = Profile.load({"frames": dict(settings or {})}).frames or Conversion()
+    model = model and one_of("model", model, MODELS)
+    if pixel_mm is not None or open_level is not None:
+        if model == INTENSIFIER:
+            raise InputError("--pixel-mm and --open-level are for --model flat-panel")
+        model = FLAT_PANEL
+    stated = _stated(recording, given, model)
+    as_shown = Converter(
+        recording, given.model_copy(update={"response": "logarithmic", "zero_level": None, "polarity": None})
+    )
+    trend = noise_trend(Mapped(recording, as_shown.cropped))
+
+    causes = []
+    for encoding in _candidates(stated, trend):
+        converter = Converter(recording, given.model_copy(update=encoding._asdict()))
+        try:
+            fitted = _fitted(converter, model, shape, pixel_mm, open_level, max_gap, progress)
+        except MisfitError as error:
+            causes.append(f"Read as {encoding.polarity} and {encoding.response}, {error}")
+            continue
+        conversion = converter.settings.model_copy(update={"zero_level": converter.zero_level})
+        is_shown = encoding == trend.plain or (model or MODELS[converter.is_linear]) == FLAT_PANEL
+        assumed = () if is_shown else tuple(name for name in Encoding._fields if name not in stated)
+        return DeviceFit(Profile(**Profile.spelt_out(fitted.degradation), frames=conversion), fitted, assumed)
+    raise InputError(
+        f"no profile fits {recording.file}. {'. '.join(causes)}. {_advice(converter, trend, model)}"
+    )
+
+
+def _stated(recording: Recording, given: Conversion, model: str | None) -> dict[str, str]:
+    """What the arguments say of the encoding, or else the headers."""
+    polarity = given.polarity or {True: "air-bright", False: "air-dark", None: None}[recording.is_air_bright]
+    response = given.response or {True: "linear", False: "logarithmic", None: None}[recording.is_linear]
+    if model == FLAT_PANEL and response == "logarithmic":
+        raise InputError(
+            "a flat panel is fitted to linear frames; for logarithmic ones, use --model intensifier"
+        )
+    if model == FLAT_PANEL or given.zero_level is not None:
+        response = response or "linear"
+    return {name: value for name, value in zip(Encoding._fields, (polarity, response), strict=True) if value}
+
+
+def _candidates(stated: dict[str, str], trend: NoiseTrend) -> list[Encoding]:
+    """In the order of trying. The intensifier's maps can fit misread frames, so plain noise is believed."""
+    if trend.plain and trend.plain._replace(**stated) == trend.plain:
+        return [trend.plain]
+    if stated.get("response") == "linear":
+        return [trend.if_linear._replace(**stated)]
+    is_possible = trend.if_linear._replace(**stated) == trend.if_linear
+    return [_USUAL._replace(**stated), *[trend.if_linear] * is_possible]
+
+
+def _fitted(
+    converter: Converter,
+    model: str | None,
+    shape: tuple[int, int] | None,
+    pixel_mm: float | None,
+    open_level: float | None,
+    max_gap: float,
+    progress: Progress,
+) -> Calibration[Any]:
+    recording = converter.recording
+    shares: Sequence[Greys] = Mapped(recording, lambda greys: converter.panel(greys, shape))
+    if (model or MODELS[converter.is_linear]) == INTENSIFIER:
+        if not converter.is_linear and recording.scale(0).full_scale > 255:
+            shares = _filling_the_scale(shares)
+        return calibrate_intensifier(shares, converter.is_linear, progress, max_gap)
+    if (spacing_mm := recording.pixel_mm if pixel_mm is None else (pixel_mm,) * 2) is None:
+        raise MisfitError("they need the size of their pixels, which the files do not give; give --pixel-mm")
+    sides_mm = np.multiply(spacing_mm, converter.box_px[2:])[:: -1 if converter.settings.transpose else 1]
+    return calibrate_flat_panel(shares, sides_mm / shares[0].shape, open_level, progress, max_gap)
+
+
+def _filling_the_scale(shares: Sequence[Greys]) -> Sequence[Greys]:
+    """Deep frames that use little of their files' scale, or pass its ends, get the window that tracking gives."""
+    low, high = np.quantile(shares[0], (0.005, 0.995)).tolist()
+    if high == low or (high - low > _NARROW_SHARE and 0 <= low < high <= 1):
+        return shares
+    return Mapped(shares, lambda frame: ((frame - low) / (high - low)).clip(0, 1))
+
+
+def _advice(converter: Converter, trend: NoiseTrend, model: str | None) -> str:
+    """After the last candidate, which `converter` reads."""
+    read_as = converter.settings.polarity, converter.settings.response
+    if trend.plain and trend.plain != read_as:
+        return "The noise is that of --polarity {} --response {}".format(*trend.plain)
+    if trend.quiet_share is not None and converter.brightness(np.float32([trend.quiet_share]))[0] > 0:
+        quiet_level = converter.recording.scale(0).value_of(trend.quiet_share)
+        return (
+            f"The zero was taken as {converter.zero_level:g}, but the noise would vanish at {quiet_level:.5g}; "
+            "give the value at no dose with --zero-level"
+        )
+    other_model = ", or try --model intensifier" * (converter.is_linear and model != INTENSIFIER)
+    return f"To accept a looser fit, raise --max-gap{other_model}"
