@@ -27,6 +27,23 @@ from drrsim.cli import (
 )
 from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError, Notice
+from drrsim.stops import note_what_is_kept
+
+_DISCARDED = "Unfinished output is discarded, and finished output is kept."
+
+
+@contextmanager
+def _explained_stops() -> Iterator[None]:
+    """Says what Ctrl-C, SIGTERM or a full disk leaves. Typer would swallow Ctrl-C before `main` saw it."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, OSError) as error:
+        if not hasattr(error, "__notes__"):
+            note_what_is_kept(error, _DISCARDED, "to start anew")
+        if not isinstance(error, OSError):
+            print(f"stopped: {printable(' '.join(error.__notes__))}", file=sys.stderr)
+        raise
+
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
@@ -48,7 +65,7 @@ for command in (
     diagnostics.check,
     diagnostics.bench,
 ):
-    app.command()(command)
+    app.command()(_explained_stops()(command))
 
 
 @app.callback(invoke_without_command=True)
@@ -81,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except typer.TyperException as error:
         cause, status = error.format_message(), error.exit_code
     except (DrrsimError, OSError, MemoryError) as error:
-        cause, status = str(error) or "out of memory", 1
+        cause, status = ". ".join([str(error) or "out of memory", *getattr(error, "__notes__", ())]), 1
     print(f"error: {printable(cause)}", file=sys.stderr)
     return status
 

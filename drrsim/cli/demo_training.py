@@ -18,6 +18,7 @@ _TEST_PAIRS = 200
 def train_and_report(
     folder: Path, minutes: float | None, backend: str, overwrite: bool, as_json: bool
 ) -> None:
+    from drrsim.io.output.staging import locked
     from drrsim.io.paths import new_file
 
     started_s, run, sequence = time.perf_counter(), folder / "run", folder / "sequence"
@@ -30,12 +31,15 @@ def train_and_report(
         return json.loads(output.getvalue())
 
     minutes = _TRAINING_MINUTES if minutes is None else minutes
-    trained = figures_of(training.train, "tracker", ["phantom"], run, minutes=minutes, backend=backend)
-    scene = {"duration": 8, "signal": "irregular", "degrade": "synctrax"}
-    figures_of(simulation.simulate, "phantom", sequence, **scene, backend=backend)
-    tracked = figures_of(tracking.track, run, [str(sequence)], table)
-    pairs = max(round(_TEST_PAIRS * min(minutes / _TRAINING_MINUTES, 1)), 8)
-    tested = figures_of(evaluation.evaluate, run, output=page, samples=pairs, sequences=1, backend=backend)
+    with locked(folder):
+        trained = figures_of(training.train, "tracker", ["phantom"], run, minutes=minutes, backend=backend)
+        scene = {"duration": 8, "signal": "irregular", "degrade": "synctrax"}
+        figures_of(simulation.simulate, "phantom", sequence, **scene, backend=backend)
+        tracked = figures_of(tracking.track, run, [str(sequence)], table)
+        pairs = max(round(_TEST_PAIRS * min(minutes / _TRAINING_MINUTES, 1)), 8)
+        tested = figures_of(
+            evaluation.evaluate, run, output=page, samples=pairs, sequences=1, backend=backend
+        )
     seconds = time.perf_counter() - started_s
     if as_json:
         print_json({"training": trained, "tracking": tracked, "evaluation": tested, "seconds": seconds})

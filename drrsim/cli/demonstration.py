@@ -51,6 +51,7 @@ def demo(
     from drrsim.io.output import Destination
     from drrsim.io.output.sequence import ANIMATION_NAME, SHEET_NAME, TRAJECTORY_NAME
     from drrsim.io.output.stack import stack_suffix
+    from drrsim.io.output.staging import locked
     from drrsim.motion import Breathing
 
     started, path, chosen_backend = time.perf_counter(), opening.expanded(output), select_backend(backend)
@@ -65,15 +66,16 @@ def demo(
 
     patient = phantoms.thorax(tumor_diameter_mm=_TUMOUR_MM)
     technique = Technique("synctrax", degrade="synctrax")
-    summary = render_still(Exposure(technique, patient, Aim(all_sides), chosen_backend), stills)
-    if sequence is None:
-        summary.show(stills, time.perf_counter() - started, as_json)
-        return
-    filming_started = time.perf_counter()
-    exposure = Exposure(replace(technique, imager="linac"), patient, Aim(stereo), chosen_backend)
-    # Whole numbers of breaths and beats let the animation loop without a jump.
-    changes = Changes(heartbeat_mm=2, heart_rate_bpm=80)
-    filmed = film(exposure, Breathing(patient), drive, changes, sequence)
+    with locked(path):
+        summary = render_still(Exposure(technique, patient, Aim(all_sides), chosen_backend), stills)
+        if sequence is None:
+            summary.show(stills, time.perf_counter() - started, as_json)
+            return
+        filming_started = time.perf_counter()
+        exposure = Exposure(replace(technique, imager="linac"), patient, Aim(stereo), chosen_backend)
+        # Whole numbers of breaths and beats let the animation loop without a jump.
+        changes = Changes(heartbeat_mm=2, heart_rate_bpm=80)
+        filmed = film(exposure, Breathing(patient), drive, changes, sequence)
 
     now = time.perf_counter()
     if as_json:

@@ -112,12 +112,13 @@ def evaluate(
             findings = compare(tracked, truth)
         conclude(findings, page, as_json)
         return
-    from drrsim.tracking.run import Run
+    from drrsim.io.output.reports import FORECASTS_NAME, REPORT_NAME
+    from drrsim.tracking.run import Run, guard_against_replacement
 
-    run = Run.finished(subject)
+    refuse_if_replaced, run = guard_against_replacement(subject), Run.finished(subject)
     is_forecast = forecast or trace or run.recipe.task == "forecasting"
     is_still = run.recipe.motion.kind == "still" and not is_forecast
-    usual = subject / ("forecasts.html" if is_forecast and run.reach else "report.html")
+    usual = subject / (FORECASTS_NAME if is_forecast and run.reach else REPORT_NAME)
     page = report_path(opening.expanded(output or usual), replaces_reports)
     named = cohorts.sources_of(patients or [], target, **choices, still=is_still)
     if is_forecast:
@@ -165,6 +166,8 @@ def evaluate(
             threads=threads,
             progress=with_bar_or_lines,
         )
+    if page.parent.resolve() == subject.resolve():
+        refuse_if_replaced()
     conclude(findings, page, as_json)
 
 
@@ -179,22 +182,16 @@ def conclude(findings: "Findings", page: Path, as_json: bool) -> None:
 
 def report_path(path: Path, replaces_reports: bool) -> Path:
     """A report in the usual place is replaced unasked, since it can be made again. No other file is."""
-    from drrsim.evaluation.findings import FORMAT
+    from drrsim.io.output.reports import REPORT_NAME, is_report
     from drrsim.io.output.staging import nearest_folder
     from drrsim.io.paths import new_file
 
-    page = path if path.suffix and not path.is_dir() else path / "report.html"
-    nearest_folder(page.parent)
-    for file in (
-        new_file(page, (".html",), replaces_reports),
-        new_file(page.with_suffix(".json"), (".json",), replaces_reports),
-    ):
-        if file.exists():
-            with file.open("rb") as earlier:
-                if FORMAT.encode() not in earlier.read(1000):
-                    raise InputError(
-                        f"{file} exists, and is no report of drrsim's; choose another name with -o"
-                    )
+    named = path if path.suffix and not path.is_dir() else path / REPORT_NAME
+    nearest_folder(named.parent)
+    page = new_file(named, (".html",), replaces_reports)
+    for file in (page, new_file(page.with_suffix(".json"), (".json",), replaces_reports)):
+        if file.exists() and not is_report(file):
+            raise InputError(f"{file} exists, and is no report of drrsim's; choose another name with -o")
     return page
 
 

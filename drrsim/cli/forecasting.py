@@ -76,7 +76,7 @@ def finetune(
         refuse_unused("is for a --trace", columns=columns, max_gap_s=max_gap_s)
     from drrsim.evaluation.tables import counted
     from drrsim.io import read_trace
-    from drrsim.io.output.staging import nearest_folder
+    from drrsim.io.output.staging import locked, nearest_folder
     from drrsim.io.paths import existing
     from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
     from drrsim.tracking.run import ADAPTER
@@ -89,32 +89,34 @@ def finetune(
         raise InputError("the base run is left untouched, so the output must be another folder")
     if not overwrite:
         refuse_taken(folder)
-    named = cohorts.sources_of([patient], [target] if target else [], **choices) if patient else []
-    source = cohorts.test_source(base, None, named) if named or not frames else None
-    if frames is not None and labels is not None:
-        labelled = _recorded(base, existing(frames), labels, fps, source() if source else None)
-    else:
-        assert source is not None
-        labelled = finetuning.simulated(
-            base,
-            source(),
-            backend_beside(trains_on, backend, threads),
-            second_scan=None if second_day is None else cohorts.Source(second_day)(),
-            trace=None if trace is None else read_trace(trace, columns=columns, max_gap_s=max_gap_s),
+    with locked(folder):
+        named = cohorts.sources_of([patient], [target] if target else [], **choices) if patient else []
+        source = cohorts.test_source(base, None, named) if named or not frames else None
+        if frames is not None and labels is not None:
+            labelled = _recorded(base, existing(frames), labels, fps, source() if source else None)
+        else:
+            assert source is not None
+            labelled = finetuning.simulated(
+                base,
+                source(),
+                backend_beside(trains_on, backend, threads),
+                second_scan=None if second_day is None else cohorts.Source(second_day)(),
+                trace=None if trace is None else read_trace(trace, columns=columns, max_gap_s=max_gap_s),
+                seed=seed,
+                phantom=source.path if opening.named_phantom(source.path) else None,
+            )
+        adapter = finetuning.finetune(
+            run,
+            labelled,
+            folder,
+            trains_on,
+            shots=shots,
+            rank=rank,
+            steps=steps,
             seed=seed,
-            phantom=source.path if opening.named_phantom(source.path) else None,
+            overwrite=overwrite,
+            progress=with_progress,
         )
-    adapter = finetuning.finetune(
-        run,
-        labelled,
-        folder,
-        trains_on,
-        shots=shots,
-        rank=rank,
-        steps=steps,
-        seed=seed,
-        progress=with_progress,
-    )
     if adapter.patient is not None and source is not None:
         cohorts.remember([adapter.patient], [source])
     seconds, size_bytes = time.perf_counter() - started_s, (folder / ADAPTER).stat().st_size
@@ -180,13 +182,16 @@ def compare(
     from drrsim.evaluation.findings import Findings
     from drrsim.evaluation.studies import STUDIES, Comparison
     from drrsim.io import read_trace
+    from drrsim.io.output.reports import REPORT_NAME
+    from drrsim.io.output.staging import locked
+    from drrsim.stops import resumable
     from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 
     studies = list(dict.fromkeys(one_of("study", name, STUDIES) for name in study or STUDIES))
     found, folder, trains_on = Recipe.load(recipe), opening.expanded(output), torch_device(device)
     if steps is not None and found.training is not None:
         found = found.changed(training={"steps": steps})
-    page = evaluation.report_path(folder / "report.html", True)
+    page = evaluation.report_path(folder / REPORT_NAME, True)
     sources = cohorts.sources_of(patients, target, center_on_target=center_on_target)
     limit_torch(threads)
     renderer = backend_beside(trains_on, backend, threads)
@@ -194,10 +199,12 @@ def compare(
         raise InputError(f"give --second-day once for each of the {len(patients)} patients")
     later = Cohort(cohorts.sources_of(second_day, None)) if second_day else None
     traces = [read_trace(path, columns=columns, max_gap_s=max_gap_s) for path in trace or ()]
-    figures = Comparison(
-        found, Cohort(sources), folder, renderer, trains_on, with_progress, say, later, traces
-    ).figures(studies, seeds, tested)
-    evaluation.conclude(Findings(figures, {}, []), page, as_json)
+    kept = f"Every finished training and test is kept in {folder}, as is the last checkpoint."
+    with resumable(lambda: kept), locked(folder):
+        figures = Comparison(
+            found, Cohort(sources), folder, renderer, trains_on, with_progress, say, later, traces
+        ).figures(studies, seeds, tested)
+        evaluation.conclude(Findings(figures, {}, []), page, as_json)
 
 
 def _recorded(

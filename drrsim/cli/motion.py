@@ -54,6 +54,7 @@ def motion(
     from drrsim.cli.aiming import open_plan
     from drrsim.io.output.motion_folder import REPORT_NAME, MotionFolder
     from drrsim.io.output.motion_report import fit_table, remarks, report_page
+    from drrsim.io.output.staging import locked
     from drrsim.motion import alignment as rigid
     from drrsim.motion.building import MODELS
 
@@ -71,16 +72,17 @@ def motion(
     subject = opening.open_patient(patient, target, *choices, structures=structures, setup=setup)
     reference = None if align_to is None else opening.open_patient(align_to, None, None, None, None, None)
 
-    subject = drrsim.motion.build(
-        subject, model, fields=own_fields, amplitude_mm=amplitude_mm, progress=with_progress
-    )
-    alignment = None
-    if reference is not None:
-        matrix = rigid.rigid_transform(subject, reference, progress=with_progress)
-        subject = rigid.moved(subject, matrix, reference)
-        alignment = rigid.describe_transform(matrix, subject.isocenter)
-    fits = drrsim.motion.assess(subject, progress=with_progress)
-    folder.save(subject, report_page(subject, fits, alignment))
+    with locked(folder.path):
+        subject = drrsim.motion.build(
+            subject, model, fields=own_fields, amplitude_mm=amplitude_mm, progress=with_progress
+        )
+        alignment = None
+        if reference is not None:
+            matrix = rigid.rigid_transform(subject, reference, progress=with_progress)
+            subject = rigid.moved(subject, matrix, reference)
+            alignment = rigid.describe_transform(matrix, subject.isocenter)
+        fits = drrsim.motion.assess(subject, progress=with_progress)
+        folder.save(subject, report_page(subject, fits, alignment))
 
     assert subject.motion is not None
     kind, seconds = subject.motion.kind, time.perf_counter() - started

@@ -106,7 +106,7 @@ def track(
         refuse_inputs(files, earlier_files(source, feed.views, None, False))
     else:
         session = stated.session(frames, tracker.imager, tracker.setup, tracker.run)
-        refuse_inputs(files, stated.inputs(session))
+        refuse_inputs([*files, compared], stated.inputs(session))
         feed = Feed.of_session(session, paint_out)
         if check:
             comparison = first_frame.checked(tracker, session, planning, compared, overwrite)
@@ -115,6 +115,9 @@ def track(
         followed.save(*(stack.enter_context(staged_file(file)) for file in files))
         if comparison is not None:
             comparison.picture.save(stack.enter_context(staged_file(compared)))
+        elif overwrite and compared.is_file():
+            # It shows the frames of the trajectory that is being replaced.
+            compared.unlink()
     figures = {"output": str(table), "plot": str(files[1]), "animation": str(files[2]), **followed.figures()}
     if comparison is not None:
         figures |= {"first_frame": str(compared), "likeness": comparison.likeness}
@@ -146,13 +149,17 @@ def export(
 
     Example: drrsim export run/ -o tracker.onnx
     """
+    from drrsim.io.output.reports import MODEL_NAME
     from drrsim.io.paths import new_file
 
-    started_s, path = time.perf_counter(), new_file(output or run / "model.onnx", (".onnx",), overwrite)
+    started_s, path = time.perf_counter(), new_file(output or run / MODEL_NAME, (".onnx",), overwrite)
+    from drrsim.tracking.run import guard_against_replacement
+
+    refuse_if_replaced = guard_against_replacement(opening.expanded(run))
     tracker = opening.open_tracker(run, before, "cpu", None, patient=_planning(patient, target))
     from drrsim.tracking.export import export
 
-    gaps = export(tracker, path)
+    gaps = export(tracker, path, refuse_if_replaced)
     if as_json:
         print_json(
             {"output": str(path), "largest_differences": gaps, "seconds": time.perf_counter() - started_s}

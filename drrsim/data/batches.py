@@ -1,16 +1,18 @@
 """Samples as a training loop takes them."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import TypeVar
 
 import numpy as np
 
+from drrsim.data.forks import delaying_forks
 from drrsim.data.samples import Samples
-from drrsim.engine.backends import Array, Backend
+from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.errors import BackendError
 
 Result = TypeVar("Result")
@@ -22,6 +24,13 @@ _GREY_LAYERS = ("image", "clean")
 def require_torch(user: str) -> None:
     if find_spec("torch") is None:
         raise BackendError(f"{user} yields torch tensors, and torch is not installed")
+
+
+def refuse_forked_gpu(backend: Backend, owner_pid: int) -> None:
+    if not isinstance(backend, CpuBackend) and os.getpid() != owner_pid:
+        raise BackendError(
+            "CUDA does not survive a fork; use backend='cpu', spawned workers, or a Loader in the parent"
+        )
 
 
 def as_batch(backend: Backend, samples: Samples, as_torch: bool = True) -> Batch:
@@ -48,12 +57,18 @@ def each_sample(batch: Batch) -> Iterator[Batch]:
 def ahead(jobs: Iterable[Callable[[], Result]], depth: int, backend: Backend) -> Generator[Result]:
     """The jobs' results. A thread of its own does them in order, up to `depth` before they are asked for."""
     jobs, worker = iter(jobs), ThreadPoolExecutor(1, "drrsim-ahead", backend.claim_thread)
-    queue: deque[Future[Result]] = deque()
+    queue: deque[tuple[Callable[[], Result], Future[Result]]] = deque()
+    owner_pid = os.getpid()
     try:
-        while True:
-            queue.extend(map(worker.submit, islice(jobs, depth + 1 - len(queue))))
+        while os.getpid() == owner_pid:
+            wanted = islice(jobs, depth + 1 - len(queue))
+            queue.extend([(job, worker.submit(delaying_forks()(job))) for job in wanted])
             if not queue:
                 return
-            yield queue.popleft().result()
+            yield queue.popleft()[1].result()
     finally:
-        worker.shutdown(cancel_futures=True)
+        if os.getpid() == owner_pid:
+            worker.shutdown(cancel_futures=True)
+    # A forked child goes on with the pass, and the thread has stayed in the parent.
+    refuse_forked_gpu(backend, owner_pid)
+    yield from ahead(chain((job for job, _ in queue), jobs), depth, backend)

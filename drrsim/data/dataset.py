@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from drrsim.arguments import whole
-from drrsim.data.batches import Batch, as_batch, each_sample
+from drrsim.data.batches import Batch, as_batch, each_sample, refuse_forked_gpu
 from drrsim.data.cohort import Patients
+from drrsim.data.forks import delaying_forks
 from drrsim.data.ranks import own_backend
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Sampler, Stream
 from drrsim.engine.backends import Backend, CpuBackend
-from drrsim.errors import BackendError
 from drrsim.io.paths import PathName
 
 # Renders that serve several samples are kept for a shuffled epoch, up to this many pixels of them.
@@ -63,7 +63,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
             [range(self.samples)[index] for index in indices]
         )
         sampler = self._own_sampler()
-        with sampler.backend.on_torch_stream():
+        with delaying_forks(), sampler.backend.on_torch_stream():
             batch = as_batch(sampler.backend, sampler.make(numbers))
         return list(each_sample(batch))
 
@@ -84,8 +84,7 @@ class Dataset(torch.utils.data.Dataset[Batch]):
             self._sampler = Sampler(self._stream, backend, self._cache_gib, spare_scenes)
             self._owner_pid = os.getpid()
         backend, worker = self._sampler.backend, torch.utils.data.get_worker_info()
-        if not isinstance(backend, CpuBackend) and os.getpid() != self._owner_pid:
-            raise BackendError("CUDA does not survive a fork; use Loader, backend='cpu' or spawned workers")
+        refuse_forked_gpu(backend, self._owner_pid)
         if worker is not None:
             # These change only the worker's copy. The workers already fill the cores.
             self._sampler.subjects.sharers = worker.num_workers

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any
@@ -11,20 +12,24 @@ from typing import Any
 import numpy as np
 
 from drrsim.arguments import finite, whole
-from drrsim.data.batches import Batch, ahead, as_batch, require_torch
+from drrsim.data.batches import Batch, ahead, as_batch, refuse_forked_gpu, require_torch
 from drrsim.data.cohort import Patients
 from drrsim.data.draws import Numbers
+from drrsim.data.forks import delaying_forks
 from drrsim.data.passes import Pass, Spans
 from drrsim.data.ranks import Rank, find_rank, own_backend
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import DEFAULT_SAMPLES, MAX_EPOCH, MAX_SAMPLES, Sampler, Stream
+from drrsim.data.stored.manifest import describe_patient
 from drrsim.data.subjects import Subjects
+from drrsim.data.version import SAMPLES_VERSION, other_samples
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.paths import PathName
 
 STATE_VERSION = 1
 MAX_PREFETCH = 64
+_PATIENT_KEYS = ("patient", "voxels_sha256", "isocenter_mm", "position")
 # A pixel as it is rendered, degraded, augmented and handed over.
 _BYTES_PER_PIXEL = 24
 
@@ -62,6 +67,7 @@ class Loader:
         world_size: int | None = None,
         as_torch: bool = True,
         _subjects: Subjects | None = None,
+        _patients: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         if as_torch:
             require_torch("Loader, without as_torch=False,")
@@ -75,6 +81,7 @@ class Loader:
         self.device = self.backend.device_name
         self._check_memory()
         self._sampler = Sampler(self._stream, self.backend, cache_gib, subjects=_subjects)
+        self._patients, self._owner_pid = _patients, os.getpid()
         self._begin(0)
 
     def __len__(self) -> int:
@@ -93,6 +100,7 @@ class Loader:
         return self
 
     def __iter__(self) -> Generator[Batch]:
+        refuse_forked_gpu(self.backend, self._owner_pid)
         rank, epoch = self._rank(), self._epoch
         this_pass = Pass(self._spans, self.batch_size, rank.world_size)
         # Counted at the start, so that a pass left early is not repeated.
@@ -109,7 +117,10 @@ class Loader:
                 yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. It is the same on every rank, and is plain JSON."""
+        """The position after the last batch handed out. It is the same on every rank, and is plain JSON.
+
+        It holds a hash of the patients, for which the first call reads each of them.
+        """
         epoch, spans = self._epoch, self._spans
         if self._progress is not None:
             epoch, this_pass, done = self._progress
@@ -117,9 +128,14 @@ class Loader:
         return {**self._identity(), "epoch": epoch, "left": [list(span) for span in spans]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass finishes the saved one, at any batch size and number of ranks."""
+        """The next pass finishes the saved one, at any batch size and number of ranks.
+
+        A position is refused if it was saved for other patients, settings or samples.
+        """
         if not isinstance(state, Mapping) or not state.keys() >= {"format_version", "epoch", "left"}:
             raise InputError("this is not what Loader.state_dict returns")
+        if cause := other_samples(state.get("samples_version")):
+            raise InputError(f"the saved position {cause}. Start a new epoch with set_epoch instead")
         for name, own in self._identity().items():
             if state.get(name) != own:
                 values = "" if name in ("recipe", "patients") else f": {state.get(name)!r}, not {own!r}"
@@ -154,9 +170,17 @@ class Loader:
 
     def _identity(self) -> dict[str, Any]:
         stream = self._stream
-        contents = {"recipe": stream.recipe.to_dict(), "patients": stream.cohort.numbers}
+        if self._patients is None:
+            with delaying_forks():
+                self._patients = [
+                    describe_patient(number, self._sampler.subjects.open(place))
+                    for place, number in enumerate(stream.cohort.numbers)
+                ]
+        patients = [[patient[key] for key in _PATIENT_KEYS] for patient in self._patients]
+        contents = {"recipe": stream.recipe.to_dict(), "patients": patients}
         return {
             "format_version": STATE_VERSION,
+            "samples_version": SAMPLES_VERSION,
             "seed": stream.draws.seed,
             "split": stream.draws.split,
             "samples": self.samples,

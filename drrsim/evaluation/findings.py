@@ -10,9 +10,10 @@ import drrsim
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures, graded, image_figures, position_figures, spectrum_figures
+from drrsim.io.output.reports import REPORT_FORMAT
 from drrsim.io.trajectories import BEAM_COLUMNS, Positions
 
-FORMAT, FORMAT_VERSION = "drrsim evaluation", 1
+FORMAT, FORMAT_VERSION = REPORT_FORMAT, 1
 HEADER = {"format": FORMAT, "format_version": FORMAT_VERSION, "drrsim_version": drrsim.__version__}
 # The linear predictor is silent for this long. It is not imported, since a CSV is scored without torch.
 WARM_UP_S = 3.8

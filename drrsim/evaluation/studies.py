@@ -18,6 +18,7 @@ from drrsim.anatomy import Patient
 from drrsim.data import Cohort, Recipe
 from drrsim.data.days import Day
 from drrsim.data.stored.manifest import describe_patient
+from drrsim.data.version import other_samples
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.evaluation.errors import Figures
@@ -27,7 +28,7 @@ from drrsim.evaluation.tables import counted
 from drrsim.io.output.staging import staged_file
 from drrsim.motion import Signal
 from drrsim.progress import Progress
-from drrsim.tracking.run import WEIGHTS, Run
+from drrsim.tracking.run import DESCRIPTION, WEIGHTS, Run
 from drrsim.training import finetuning, train
 from drrsim.training.fitting import check_network
 
@@ -142,6 +143,9 @@ class Comparison:
         arms = {study: arms_of(study, self.recipe) for study in studies}
         for arm in chain(*arms.values()):
             check_network(self.recipe.changed(**arm.changes))
+        for description in self.folder.glob(f"runs/*/{DESCRIPTION}"):
+            if cause := other_samples(Run.read(description.parent).samples_version):
+                raise InputError(f"the comparison in {self.folder} {cause}; choose another folder")
         folds = list(self.cohort.leave_one_out())[:tested]
         everyone = [describe_patient(place, self.cohort.open(place)) for place in range(len(self.cohort))]
         jobs = [

@@ -40,9 +40,13 @@ def write_rt_images(
     writer = RtImageWriter(patient, None if identity is None else identity_in(existing(identity)))
     path, digits = Path(folder).expanduser(), max(4, len(str(len(views) - 1)))
     names = [f"image_{view:0{digits}}.dcm" for view in range(len(views))]
-    refuse_foreign_dicom(path / name for name in names if (path / name).is_file())
-    earlier = [file for file in sorted(path.glob("image_[0-9]*[0-9].dcm")) if not is_foreign_dicom(file)]
-    with staged_folder(path, _replaced(earlier, overwrite)) as draft:
+
+    def find_earlier() -> list[Path]:
+        refuse_foreign_dicom(path / name for name in names if (path / name).is_file())
+        numbered = sorted(path.glob("image_[0-9]*[0-9].dcm"))
+        return _replaced([file for file in numbered if not is_foreign_dicom(file)], overwrite)
+
+    with staged_folder(path, find_earlier) as draft:
         for view, name in enumerate(names):
             writer.write(draft / name, stack[view], views[view : view + 1], "image", times_s[view])
     return [path / name for name in names]
@@ -57,8 +61,8 @@ def write_rtk(folder: PathName, line_integrals: ArrayLike, views: Views, *, over
     if stack.dtype.kind != "f":
         raise InputError(f"RTK reconstructs from line integrals, which are floats, not {stack.dtype}")
     rtk.check_views(views)
-    earlier = [file for name in (rtk.STACK_NAME, rtk.GEOMETRY_NAME) if (file := path / name).exists()]
-    with staged_folder(path, _replaced(earlier, overwrite)) as draft:
+    files = [path / rtk.STACK_NAME, path / rtk.GEOMETRY_NAME]
+    with staged_folder(path, lambda: _replaced([*filter(Path.is_file, files)], overwrite)) as draft:
         rtk.save(stack, views, draft)
 
 

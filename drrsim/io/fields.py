@@ -19,7 +19,6 @@ from drrsim.io.paths import (
     image_files_in,
     names_image_file,
     new_file,
-    writing,
 )
 from drrsim.io.text_headers import nrrd_header
 
@@ -100,5 +99,5 @@ def write_field(field: Volume, path: PathName, *, overwrite: bool = False) -> No
     if is_skewed and destination.name.endswith(NIFTI_SUFFIXES):
         raise InputError("ITK cannot write a skewed grid as NIfTI; use .mha or .nrrd")
     image = to_image(field.with_array(field.array.astype(np.float32)))
-    with writing(destination), staged_file(destination) as draft:
+    with staged_file(destination) as draft:
         write_image(image, draft)

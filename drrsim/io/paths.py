@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PosixPath
 
 from drrsim.errors import InputError
 
@@ -43,18 +43,29 @@ def image_files_in(folder: Path) -> list[Path]:
     return sorted(visible, key=lambda path: natural_key(path.name.casefold()))
 
 
+class NewFile(PosixPath):
+    """A path that remembers whether it may replace a file, since another writer may make one meanwhile."""
+
+    missing_switch: str | None = None
+    """What the user would have to pass. None if they have, and in a path that is derived from this one."""
+
+    def refuse_if_taken(self) -> None:
+        if self.missing_switch and self.exists():
+            raise InputError(f"{self} exists; pass {self.missing_switch} to replace it")
+
+
 def new_file(path: PathName, suffixes: tuple[str, ...], overwrite: bool, switch: str = "--overwrite") -> Path:
     """The path of a file to write, which must have one of `suffixes` and not be in use.
 
-    `switch` is how the user sets `overwrite`.
+    `switch` is how the user sets `overwrite`. Give the result to `staged_file`, which checks again.
     """
     if not isinstance(path, str | PathLike) or not str(path).endswith(suffixes):
         raise InputError(f"the file's name must end in {' or '.join(suffixes)}, unlike {str(path)!r}")
-    found = Path(path).expanduser()
+    found = NewFile(path).expanduser()
     if found.is_dir():
         raise InputError(f"{found} is a folder")
-    if found.exists() and not overwrite:
-        raise InputError(f"{found} exists; pass {switch} to replace it")
+    found.missing_switch = None if overwrite else switch
+    found.refuse_if_taken()
     return found
 
 
@@ -77,7 +88,11 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+        # An output that is written as a part of another has been named already, but by its draft.
+        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+        named = type(cause)(f"cannot write {path}: {cause.strerror or cause}")
+        named.errno = cause.errno
+        raise named from cause
 
 
 @contextmanager

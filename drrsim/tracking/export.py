@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from drrsim.errors import InputError, require_extra
+from drrsim.io.output.reports import MODEL_KEY
 from drrsim.io.output.staging import staged_file
 from drrsim.models.detector import Detector
 from drrsim.tracking.tracker import Tracker
@@ -30,8 +32,11 @@ class _Flat(nn.Module):
         return tuple(self.reader(images).values())
 
 
-def export(tracker: Tracker, path: Path) -> dict[str, float]:
-    """Returns each output's largest difference from torch. The tracker must be on the CPU."""
+def export(tracker: Tracker, path: Path, last_check: Callable[[], None] = lambda: None) -> dict[str, float]:
+    """Returns each output's largest difference from torch. The tracker must be on the CPU.
+
+    `last_check` may refuse the file just before it is saved.
+    """
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
     import onnxruntime
 
@@ -55,7 +60,7 @@ def export(tracker: Tracker, path: Path) -> dict[str, float]:
     # The exporter notes the source file of every operation, which would give away the user's folders.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    program.model.metadata_props["drrsim"] = json.dumps(_description(tracker))
+    program.model.metadata_props[MODEL_KEY] = json.dumps(_description(tracker))
     with staged_file(path) as draft:
         program.save(draft, external_data=False)
         session = onnxruntime.InferenceSession(draft, providers=["CPUExecutionProvider"])
@@ -67,6 +72,7 @@ def export(tracker: Tracker, path: Path) -> dict[str, float]:
             raise InputError(
                 f"the exported {wrong[0]} differs from torch's by {gaps[wrong[0]]:.3g}; nothing is saved"
             )
+        last_check()
     return gaps
 
 

@@ -1,5 +1,6 @@
 """The folder that training writes and a tracker reads. Nothing in it comes from a file's name or text."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from drrsim.data.recipes.imaging import Vector
 from drrsim.data.recipes.learning import Training
 from drrsim.data.recipes.variation import Breaths
 from drrsim.data.stored.manifest import describe_patient, scan_hashes
+from drrsim.data.version import UNRECORDED_VERSION
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup
 from drrsim.io.documents import parse_document
@@ -42,6 +44,23 @@ def is_same_setup(one: Placement, other: Placement) -> bool:
 def pixel_at_isocenter_mm(imager: Imager) -> float:
     """The mean of its tubes'. A run's areas and limits are turned into pixels with it."""
     return float(imager.views().pixel_at_isocenter_mm().mean())
+
+
+def guard_against_replacement(folder: Path) -> Callable[[], None]:
+    """Gives a function that refuses to go on if another run has since taken the place of that in `folder`."""
+
+    def stamp() -> tuple[int, int] | None:
+        weights = folder / WEIGHTS
+        return (weights.stat().st_ino, weights.stat().st_mtime_ns) if weights.exists() else None
+
+    def refuse_if_replaced() -> None:
+        if stamp() != first:
+            raise InputError(
+                f"the run in {folder} was replaced meanwhile, so nothing is saved; run this again"
+            )
+
+    first = stamp()
+    return refuse_if_replaced
 
 
 class _Record(BaseModel):
@@ -115,6 +134,8 @@ class Run(_Record):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     drrsim_version: str
+    samples_version: int = UNRECORDED_VERSION
+    """Which samples it was trained on."""
     settings: dict[str, Any]
     """The recipe."""
     seed: int

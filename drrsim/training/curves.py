@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from drrsim.io.output.encoding import write_rows
+from drrsim.io.output.staging import staged_file
 from drrsim.tracking.run import CURVES, CURVES_PICTURE
 
 Point = dict[str, float]
@@ -24,7 +25,7 @@ def scores_in(point: Point) -> Point:
 
 
 def write_curves(points: list[Point], folder: Path) -> None:
-    with (folder / CURVES).open("w", newline="") as table:
+    with staged_file(folder / CURVES) as draft, draft.open("w", newline="") as table:
         write_rows(table, {name: np.array([point[name] for point in points]) for name in points[0]})
 
 

@@ -23,9 +23,9 @@ from drrsim.tracking.adapter import Adapter
 from drrsim.tracking.forecaster import WindowReader, scale_for
 from drrsim.tracking.poses import nominal_views
 from drrsim.tracking.predictors import radii_mm
-from drrsim.tracking.run import ADAPTER, PatientRecord, Run
+from drrsim.tracking.run import ADAPTER, PatientRecord, Run, guard_against_replacement
 from drrsim.tracking.scales import Scale
-from drrsim.training.folders import RUN_FILES, copy_run
+from drrsim.training.folders import copy_run, note_older_files, refuse_taken, run_files
 
 MAX_SHOTS = 20
 # Simulated shots come from this much of the day's first recording, and tests only from later.
@@ -90,6 +90,7 @@ def finetune(
     steps: int = 100,
     learning_rate: float = 1e-2,
     seed: int = 0,
+    overwrite: bool = False,
     progress: Progress = unreported,
 ) -> Adapter:
     """A shot is one window of frames, with the labels of its last frame and of those within the horizon.
@@ -97,6 +98,7 @@ def finetune(
     Where too few windows have them all, it is one label, with every window that looks ahead to it.
     """
     run, folder, scale = base_run(base), existing(base), labelled.scale
+    refuse_if_replaced = guard_against_replacement(folder)
     past, ahead = run.recipe.window.past_frames, np.arange(1 + run.recipe.window.future_frames)
     padded_mm = np.vstack([labelled.offsets_mm, np.full((len(ahead), 3), np.nan)])
     padded_mm[: past - 1] = np.nan
@@ -158,9 +160,17 @@ def finetune(
         last_frame=len(labelled.frames) - 1,
         **labelled.origin,
     )
-    with staged_folder(output, [output / name for name in RUN_FILES if (output / name).exists()]) as draft:
+
+    def find_earlier() -> list[Path]:
+        if not overwrite:
+            refuse_taken(output)
+        return run_files(output)
+
+    with staged_folder(output, find_earlier) as draft:
         copy_run(folder, draft)
         (draft / ADAPTER).write_bytes(adapter.encoded(best[1]))
+        refuse_if_replaced()
+    note_older_files(output)
     return adapter
 
 

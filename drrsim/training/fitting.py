@@ -1,10 +1,12 @@
 """One network, from its patients to a finished run."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from lightning import Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from safetensors.torch import save
 
 import drrsim
@@ -22,6 +25,7 @@ from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
 from drrsim.data.subjects import Subject, Subjects
+from drrsim.data.version import SAMPLES_VERSION
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.fluoro.degradation import FLAT_PANEL
@@ -31,7 +35,8 @@ from drrsim.progress import Progress
 from drrsim.recorded.depth import Spread
 from drrsim.tracking.run import CHECKPOINT, DESCRIPTION, WEIGHTS, Outcome, PatientRecord, Reach, Run
 from drrsim.tracking.scales import Scale
-from drrsim.training.curves import draw_curves, scores_in
+from drrsim.training.curves import draw_curves, scores_in, write_curves
+from drrsim.training.folders import CannotResume, finishing
 from drrsim.training.lesson import Lesson, Watcher
 from drrsim.training.objectives import interval_mm
 from drrsim.training.survey import binning_for, survey
@@ -63,8 +68,11 @@ class Workshop:
 class Stage:
     recipe: Recipe
     folder: Path
+    """Where it trains."""
+    output: Path
+    """Where the finished run goes."""
     earlier: Run | None
-    """An unfinished run to resume."""
+    """A run to resume. One that is finished only has its patients checked."""
     started_s: float
     """The `time.monotonic` from which `seconds` count."""
     seconds: float
@@ -79,6 +87,8 @@ def fit(shop: Workshop, stage: Stage) -> Run:
     published = None if stage.weights is None else models.load_restormer(stage.weights, grey=True)
     subjects = Sampler(stream, shop.backend, shop.cache_gib).subjects
     run = _planned(shop, stage, subjects, published.sizes if published else {})
+    if run.outcome is not None:
+        return run
     network, feed, rank = published or run.build_network(), _feed(run), find_rank()
     if not rank.number:
         stage.make_room()
@@ -97,6 +107,7 @@ def fit(shop: Workshop, stage: Stage) -> Run:
             backend=shop.backend,
             prefetch=prefetch,
             _subjects=subjects,
+            _patients=[patient.model_dump() for patient in run.patients],
             **division,
         )
 
@@ -122,7 +133,7 @@ def fit(shop: Workshop, stage: Stage) -> Run:
         with reading(checkpoint):
             torch.load(checkpoint, "meta", weights_only=True)["standing"]
     # An unfinished pass keeps a thread.
-    with _quiet(), closing(unseen):
+    with _quiet(), _passing_on_interrupts(), closing(unseen):
         trainer = _trainer(shop, run, folder)
         trainer.fit(lesson, loader("training", MAX_SAMPLES), ckpt_path=checkpoint, weights_only=True)
     standing = lesson.standing
@@ -144,10 +155,11 @@ def fit(shop: Workshop, stage: Stage) -> Run:
     run = run.model_copy(update={"outcome": outcome})
     if not rank.number:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-        _write(folder / WEIGHTS, save(tensors))
-        draw_curves(standing.points, folder)
-        _write(folder / DESCRIPTION, run.model_dump_json(indent=1).encode())
-        (folder / CHECKPOINT).unlink(missing_ok=True)
+        with finishing(stage.output, folder, run.has_before) as draft:
+            (draft / WEIGHTS).write_bytes(save(tensors))
+            write_curves(standing.points, draft)
+            draw_curves(standing.points, draft)
+            (draft / DESCRIPTION).write_text(run.model_dump_json(indent=1), encoding="utf-8")
     return run
 
 
@@ -201,8 +213,8 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
             raise InputError(f"{shop.left_out.name(0)} is to be left out, but is among the others too")
     if earlier is not None:
         if earlier.patients != patients:
-            raise InputError(
-                "the unfinished training there has other patients; pass --overwrite to start anew"
+            raise CannotResume(
+                f"the training in {stage.folder} has other patients; pass --overwrite to start anew"
             )
         return earlier
     reach = (
@@ -214,6 +226,7 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
     all_fit = all(place in subjects for place in range(len(cohort)))
     return Run(
         drrsim_version=drrsim.__version__,
+        samples_version=SAMPLES_VERSION,
         settings=recipe.to_dict(),
         seed=shop.seed,
         patients=patients,
@@ -262,7 +275,10 @@ def _trainer(shop: Workshop, run: Run, folder: Path) -> Trainer:
         num_nodes=max(world_size // local_ranks(), 1),
         strategy="ddp" if world_size > 1 else "auto",
         # Or Lightning would take a single process in a Slurm or MPI job for one of many.
-        plugins=[TorchElasticEnvironment() if world_size > 1 else LightningEnvironment()],
+        plugins=[
+            TorchElasticEnvironment() if world_size > 1 else LightningEnvironment(),
+            _StagedCheckpoints(),
+        ],
         precision=PRECISIONS[shop.precision],  # type: ignore[arg-type]
         gradient_clip_val=run.training.clip_norm,
         max_epochs=1,
@@ -276,9 +292,33 @@ def _trainer(shop: Workshop, run: Run, folder: Path) -> Trainer:
     )
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes | memoryview) -> None:
     with staged_file(path) as draft:
         draft.write_bytes(content)
+
+
+class _StagedCheckpoints(TorchCheckpointIO):
+    """Lightning's own go through the system's temporary folder, and it ignores a refused write."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathName, storage_options: Any = None
+    ) -> None:
+        # Torch would report a full disk as a wrong position in its archive.
+        torch.save(checkpoint, content := BytesIO())
+        _write(Path(path), content.getbuffer())
+
+
+@contextmanager
+def _passing_on_interrupts() -> Iterator[None]:
+    """At Ctrl-C, Lightning exits with 1, and leaves the process deaf to the next one."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise error.__context__ from None
 
 
 @contextmanager

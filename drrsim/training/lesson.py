@@ -162,9 +162,7 @@ class Lesson(LightningModule):
         return {name: batch[name][: patch.samples, :, rows, columns] for name in ("image", "clean")}
 
     def _save(self) -> None:
-        start_s, draft = time.monotonic(), self._folder / f".{CHECKPOINT}"
-        self.trainer.save_checkpoint(draft, weights_only=False)
-        if self.trainer.is_global_zero:
-            draft.replace(self._folder / CHECKPOINT)
+        start_s = time.monotonic()
+        self.trainer.save_checkpoint(self._folder / CHECKPOINT, weights_only=False)
         now_s = time.monotonic()
         self._checkpoint_due_s = now_s + max(_CHECKPOINT_EVERY_S, (now_s - start_s) / _CHECKPOINT_SHARE)

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,16 +14,25 @@ from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import BUILT_IN, Recipe
 from drrsim.data.stored.manifest import differences
+from drrsim.data.version import other_samples
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
-from drrsim.io.output.staging import nearest_folder
+from drrsim.io.output.staging import locked, nearest_folder, staged_folder
 from drrsim.io.paths import PathName
 from drrsim.progress import Progress, unreported
+from drrsim.stops import resumable
 from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
 from drrsim.tracking.readers import check_before
 from drrsim.tracking.run import BEFORE, DESCRIPTION, Run
 from drrsim.training.fitting import PRECISIONS, Stage, Workshop, check_network, fit
-from drrsim.training.folders import clear_run, copy_run, refuse_taken
+from drrsim.training.folders import (
+    REPLACEMENT,
+    CannotResume,
+    copy_run,
+    describe_kept,
+    refuse_taken,
+    run_files,
+)
 from drrsim.training.lesson import Watcher
 
 # The stages of a pipeline see the same images.
@@ -54,6 +65,7 @@ def train(
 ) -> Run:
     """Writes a run to the folder `output`, or resumes the one there.
 
+    With `overwrite`, another run there stays whole until this one is finished and takes its place.
     `minutes` bounds the whole time, preparation included. `steps` replaces those of each network.
     `after` is a finished run to use as the pipeline's first network, in place of training `training.after`.
     `weights` is a published Restormer to start from.
@@ -71,15 +83,7 @@ def train(
         raise InputError("published weights are for a recipe that trains restormer")
     if after is not None and Path(after).expanduser().resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{after} is an input, so it cannot lie in the output")
-    if (
-        after is not None
-        and not overwrite
-        and (folder / BEFORE / DESCRIPTION).exists()
-        and Run.read(folder / BEFORE).model_dump() != Run.read(after).model_dump()
-    ):
-        raise InputError(f"{folder / BEFORE} holds another first network; pass --overwrite to replace it")
-    has_before = before is not None or after is not None
-    earlier = None if overwrite else _unfinished(folder, recipe, seed, has_before)
+    nearest_folder(folder)
 
     trains_on = torch_device(device)
     if (
@@ -105,27 +109,84 @@ def train(
         dict(_phantoms or {}),
         left_out,
     )
+    given = None if after is None else Path(after).expanduser()
+    pipeline = _Pipeline(shop, recipe, before, given, weights, folder, started_s, seconds)
+    # The first process does all the writing.
+    with locked(folder) if is_first else nullcontext():
+        if not overwrite:
+            return pipeline.train(folder, resumes=True)
+        taken = [place for place in (folder / REPLACEMENT, folder) if run_files(place, pipeline.has_before)]
+        for place in taken:
+            with suppress(CannotResume):
+                return pipeline.train(place, resumes=True)
+        return pipeline.train(folder / REPLACEMENT if taken else folder, resumes=False)
 
-    def make_room() -> None:
-        """Only once the patients have proved usable, so that a mistake costs no earlier run."""
-        if overwrite:
-            clear_run(folder)
-        if after is not None:
-            clear_run(folder / BEFORE)
-            copy_run(Path(after).expanduser(), folder / BEFORE)
 
-    stage = Stage(recipe, folder, earlier, started_s, seconds, has_before, weights, make_room)
-    if before is not None:
-        first = None if overwrite else _stored(folder / BEFORE, before, seed, False)
-        if first is None or first.outcome is None:
-            first = fit(
-                shop, Stage(before, folder / BEFORE, first, started_s, seconds / 2, False, weights, make_room)
+@dataclass(frozen=True)
+class _Pipeline:
+    shop: Workshop
+    recipe: Recipe
+    before: Recipe | None
+    """That of the first network, if it is to be trained."""
+    after: Path | None
+    """The run of the first network, if it is given."""
+    weights: PathName | None
+    output: Path
+    started_s: float
+    seconds: float
+
+    @property
+    def has_before(self) -> bool:
+        return self.before is not None or self.after is not None
+
+    def train(self, folder: Path, resumes: bool) -> Run:
+        """Trains in `folder`. If it `resumes`, what is there must be the start of this same training."""
+        earlier, first = self._progress_in(folder) if resumes else (None, None)
+
+        def make_room() -> None:
+            """Only once the patients have proved usable, so that a mistake costs no checkpoint."""
+            if not resumes and folder != self.output:
+                with staged_folder(folder, lambda: run_files(folder, with_before=True)):
+                    pass
+            if self.after is not None and not (folder / BEFORE / DESCRIPTION).exists():
+                with staged_folder(folder / BEFORE, lambda: []) as draft:
+                    copy_run(self.after, draft)
+
+        times = self.started_s, self.seconds
+        last = Stage(self.recipe, folder, self.output, earlier, *times, self.has_before)
+        with resumable(lambda: describe_kept(self.output, folder)):
+            if self.before is None:
+                return fit(self.shop, replace(last, weights=self.weights, make_room=make_room))
+            # Until the last network has begun, only the first one's run says who the patients were.
+            if first is None or first.outcome is None or earlier is None:
+                place, times = folder / BEFORE, (self.started_s, self.seconds / 2)
+                first = fit(
+                    self.shop, Stage(self.before, place, place, first, *times, False, self.weights, make_room)
+                )
+                last = replace(last, started_s=time.monotonic())
+            assert first.outcome is not None
+            return fit(self.shop, replace(last, seconds=self.seconds - 60 * first.outcome.minutes))
+
+    def _progress_in(self, folder: Path) -> tuple[Run | None, Run | None]:
+        """The last network's unfinished run, and that of a first network that is to be trained."""
+        earlier, first = _stored(folder), _stored(folder / BEFORE) if self.has_before else None
+        if earlier is not None:
+            if earlier.outcome is not None:
+                raise CannotResume(
+                    f"{folder} holds a finished run; choose another folder, or pass --overwrite"
+                )
+            _refuse_another(folder, earlier, self.recipe, self.shop.seed, self.has_before)
+        if first is not None and self.before is not None:
+            _refuse_another(folder / BEFORE, first, self.before, self.shop.seed, False)
+        if (
+            first is not None
+            and self.after is not None
+            and first.model_dump() != Run.read(self.after).model_dump()
+        ):
+            raise CannotResume(
+                f"{folder / BEFORE} holds another first network; pass --overwrite to replace it"
             )
-            started_s = time.monotonic()
-        assert first.outcome is not None
-        left_s = seconds - 60 * first.outcome.minutes
-        stage = Stage(recipe, folder, earlier, started_s, left_s, has_before)
-    return fit(shop, stage)
+        return earlier, first
 
 
 def _divided(cohort: Cohort, recipe: Recipe, number: int | None) -> tuple[Cohort, Cohort | None]:
@@ -154,29 +215,32 @@ def _recipe_before(recipe: Recipe, after: PathName | None) -> Recipe | None:
     return before
 
 
-def _stored(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
+def _stored(folder: Path) -> Run | None:
     nearest_folder(folder)
     if not (folder / DESCRIPTION).exists():
         refuse_taken(folder)
         return None
-    run = Run.read(folder)
+    try:
+        return Run.read(folder)
+    except InputError as error:
+        raise CannotResume(f"{error}; pass --overwrite to replace it") from None
+
+
+def _refuse_another(folder: Path, run: Run, recipe: Recipe, seed: int, has_before: bool) -> None:
+    if cause := other_samples(run.samples_version):
+        raise CannotResume(
+            f"the unfinished training in {folder} {cause}. Finish it with that drrsim, or pass --overwrite "
+            "to start anew"
+        )
     found, wanted = (
         run.model_dump(mode="json"),
         {"settings": recipe.to_dict(), "seed": seed, "has_before": has_before},
     )
     if causes := [text for name, value in wanted.items() for text in differences(name, found[name], value)]:
-        raise InputError(
+        raise CannotResume(
             f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "
             "resume it, choose another folder, or pass --overwrite"
         )
-    return run
-
-
-def _unfinished(folder: Path, recipe: Recipe, seed: int, has_before: bool) -> Run | None:
-    run = _stored(folder, recipe, seed, has_before)
-    if run is not None and run.outcome is not None:
-        raise InputError(f"{folder} holds a finished run; choose another folder, or pass --overwrite")
-    return run
 
 
 def _precision(name: str, device: torch.device) -> str:

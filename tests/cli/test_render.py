@@ -1,4 +1,3 @@
-import itertools
 import json
 import resource
 import shutil
@@ -12,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import drrsim
+from drrsim.cli import opening
 from drrsim.cli.parsing import parse_angles, parse_point
 from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
@@ -203,20 +203,38 @@ def test_overwriting_removes_stale_pictures_and_spares_other_files(run, files):
     ]
 
 
-@pytest.mark.parametrize("renames_before_interrupt", [0, 5, 22])
-def test_interrupt_while_replacing_a_folder_restores_it(run, files, monkeypatch, renames_before_interrupt):
-    run("render", *files, *JOB, "-o", "out")
-    before = {path: path.read_bytes() for path in Path("out").iterdir()}
-    rename, calls = Path.rename, itertools.count()
+@pytest.mark.parametrize("output", ["out", "out.npz"])
+def test_output_that_another_command_finishes_first_is_not_replaced(run, files, output, monkeypatch):
+    def open_slowly(*arguments, **options):
+        monkeypatch.setattr(opening, "open_patient", open_patient)
+        assert run("render", *files, "--size", 8, "--gantry", "0,5", "-o", output)[0] == 0
+        first.update({name: Path(name).read_bytes() for name in names_here() if Path(name).is_file()})
+        return open_patient(*arguments, **options)
 
-    def interrupted(source, destination):
-        rename(source, destination)
-        if next(calls) == renames_before_interrupt:
-            raise KeyboardInterrupt
+    open_patient, first = opening.open_patient, {}
+    monkeypatch.setattr(opening, "open_patient", open_slowly)
+    assert "exists; pass --overwrite" in run("render", *files, "--size", 8, "-o", output)[2]
+    assert {name: Path(name).read_bytes() for name in names_here() if name != "out"} == first
 
-    monkeypatch.setattr(Path, "rename", interrupted)
-    assert run("render", *files, "--size", 8, "-o", "out", "--overwrite")[0] == 130
-    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+@pytest.mark.parametrize(
+    ("stop", "status", "said"),
+    [
+        (KeyboardInterrupt(), 130, "stopped: Unfinished output is discarded"),
+        (
+            OSError(28, "No space left on device"),
+            1,
+            "error: cannot write out: No space left on device. Unfin",
+        ),
+    ],
+)
+def test_a_stop_says_what_is_kept(run, files, monkeypatch, stop, status, said):
+    def fail(*_):
+        raise stop
+
+    monkeypatch.setattr("drrsim.io.output.folder.write_png", fail)
+    found, _, errors = run("render", *files, "--size", 8, "-o", "out")
+    assert found == status and errors.startswith(said) and errors.count("\n") == 1 and names_here() == []
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import numpy as np
@@ -209,7 +210,19 @@ def test_the_last_rank_vouches_for_nothing_that_is_missing(write, tmp_path, lost
     }
 
 
-def test_a_second_run_takes_over_from_the_first(write, tmp_path):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_second_writer_of_one_rank_is_refused(write, tmp_path, rank):
+    def start_another(items, description):
+        if description == "Generating":
+            with ThreadPoolExecutor(1) as pool, pytest.raises(InputError, match="another drrsim process"):
+                pool.submit(write, rank=rank, world_size=2).result()
+        return items
+
+    write(rank=rank, world_size=2, progress=start_another)
+    assert write(rank=1 - rank, world_size=2).is_complete
+
+
+def test_a_run_with_other_ranks_takes_over_from_the_first(write, tmp_path):
     def start_another(items, description):
         for item in items:
             if description == "Generating" and not item:
@@ -218,8 +231,21 @@ def test_a_second_run_takes_over_from_the_first(write, tmp_path):
 
     write("whole")
     with pytest.raises(OSError, match="another run has taken over"):
-        write(progress=start_another)
+        write(rank=1, world_size=2, progress=start_another)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(1, "manifest.json"), (2, "unfinished/plan.json")])
+def test_older_samples_are_never_continued(write, tmp_path, ranks, name):
+    write(rank=0, world_size=ranks)
+    stored = json.loads((path := tmp_path / "out" / name).read_text())
+    del stored["samples_version"]
+    path.write_text(json.dumps(stored))
+    before = contents(tmp_path / "out")
+    with pytest.raises(InputError, match=r"samples differ .*samples_version 1, not"):
+        write()
+    assert contents(tmp_path / "out") == before
+    assert ranks == 2 or len(Shards(tmp_path / "out")[4]["image"]) == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["finished", "unfinished"])

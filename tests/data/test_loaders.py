@@ -1,6 +1,7 @@
 """Sample i is the same however it is asked for, and comes once."""
 
 import json
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+import drrsim
 from drrsim import BackendError, InputError, Patient
 from drrsim.data import Dataset, Loader
 from drrsim.data.passes import Pass
@@ -136,9 +138,68 @@ def test_another_loaders_position_is_refused(cohort, change, cause):
         Loader(**settings | change).load_state_dict(Loader(**settings).state_dict())
 
 
-def test_a_position_saved_before_the_first_batch_loses_nothing(cohort):
-    states = []
-    loader = Loader(small(), lambda: states.append(loader.state_dict()) or cohort[0], samples=4)
+def test_a_position_belongs_to_its_patients_wherever_they_are_stored(cohort, tmp_path):
+    state, patient = Loader(small(), cohort[:1]).state_dict(), cohort[0]
+    drrsim.save(patient, tmp_path / "moved.drrsim")
+    for same in (tmp_path / "moved.drrsim", lambda: patient):
+        Loader(small(), same).load_state_dict(state)
+    shifted = patient.target.with_array(np.roll(patient.target.array, 1, axis=0))
+    for other in (
+        cohort[1],
+        patient.replace(target=shifted),
+        patient.replace(isocenter=patient.isocenter + 1),
+    ):
+        with pytest.raises(InputError, match="differs from this loader in its patients"):
+            Loader(small(), other).load_state_dict(state)
+
+
+def test_a_position_among_older_samples_is_refused(cohort):
+    state = (loader := Loader(small(), cohort)).state_dict()
+    del state["samples_version"]
+    with pytest.raises(InputError, match="samples_version 1, not"):
+        loader.load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("goes_on", [True, False], ids=["same pass", "new pass"])
+def test_a_child_forked_during_a_prefetch_gets_its_samples(cohort, monkeypatch, goes_on):
+    def expose_slowly(self, takes):
+        is_exposing.set()
+        time.sleep(0.05)
+        return expose(self, takes)
+
+    loader = Loader(small(), cohort[:1], 1, samples=4, split="test", backend="cpu", as_torch=False)
+    expected, expose, is_exposing = [batch["image"] for batch in loader], Sampler._expose, threading.Event()
+    monkeypatch.setattr(Sampler, "_expose", expose_slowly)
+    next(batches := iter(loader))
+    is_exposing.clear()
+    is_exposing.wait(0.05)
+
+    def read():
+        images = [batch["image"] for batch in (batches if goes_on else loader)]
+        assert np.array_equal(images, expected[goes_on:])
+
+    (child := multiprocessing.get_context("fork").Process(target=read)).start()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+    assert status == 0
+    read()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_patients_function_may_fork(cohort):
+    def read():
+        (child := multiprocessing.get_context("fork").Process(target=int)).start()
+        child.join()
+        return cohort[0]
+
+    assert len(list(Loader(small(), read, samples=2, backend="cpu"))) == 1
+
+
+def test_a_position_saved_before_the_first_batch_loses_nothing(cohort, monkeypatch):
+    states, make, loader = [], Sampler.make, Loader(small(), cohort[0], samples=4)
+    monkeypatch.setattr(Sampler, "make", lambda *given: states.append(loader.state_dict()) or make(*given))
     before = loader.state_dict()
     list(loader)
     assert states == [before]

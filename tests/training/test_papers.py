@@ -12,6 +12,7 @@ from drrsim.data import Loader, Recipe
 from drrsim.fluoro.colour import colourise
 from drrsim.tracking.export import export
 from drrsim.tracking.run import Run
+from drrsim.training.fitting import fit
 from tests.training.recipes import PANEL, brief
 from tests.training.test_train import curves
 
@@ -85,6 +86,32 @@ def test_the_dual_panel_pipeline_learns_both_stages_and_exports(small_thorax, tm
     assert result.position_mm == pytest.approx(found_mm[0])
     assert tracker(images[0, ::-1]).reason == "not the stated view"
     assert export(tracker, tmp_path / "model.onnx").keys() == {"masks", "target_px", "position_mm"}
+
+
+def test_both_networks_of_a_pipeline_have_one_patient_and_are_replaced_together(
+    small_thorax, tmp_path, monkeypatch
+):
+    def train(patient, **options):
+        return drrsim.train(recipe, [patient], tmp_path, steps=1, threads=1, precision="float32", **options)
+
+    def stop_after_the_first(shop, stage):
+        if stage.has_before:
+            raise KeyboardInterrupt
+        return fit(shop, stage)
+
+    first = brief("transunet-small", 1, options=TINY_TRANSUNET, batch_size=2).to_dict()
+    monkeypatch.setitem(drrsim.data.recipes.BUILT_IN, "transunet-small", first)
+    recipe = brief("resnet50-small", 1, batch_size=2, options={"width": 4}).changed(
+        **CLOSE_UP, motion="still"
+    )
+    other = small_thorax.replace(isocenter=small_thorax.isocenter + 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="first network is kept"):
+        patch.setattr("drrsim.training.pipeline.fit", stop_after_the_first)
+        train(small_thorax)
+    with pytest.raises(InputError, match="other patients"):
+        train(other)
+    assert train(other, overwrite=True).patients == Run.finished(tmp_path / "before").patients
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["before"]
 
 
 def test_the_regressor_learns_from_images(small_thorax, tmp_path):

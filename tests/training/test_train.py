@@ -1,11 +1,15 @@
 import json
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,8 +18,12 @@ import drrsim
 import drrsim.cli
 from drrsim import InputError
 from drrsim.data import Recipe
-from drrsim.tracking.run import Run
+from drrsim.data.version import SAMPLES_VERSION
+from drrsim.evaluation import pages
+from drrsim.io.output.reports import MODEL_KEY
+from drrsim.tracking.run import Run, guard_against_replacement
 from drrsim.training.fitting import _feed
+from drrsim.training.lesson import Lesson
 from drrsim.training.optimizers import Muon, learning_rate
 from tests.training.recipes import small_tracker
 
@@ -130,6 +138,73 @@ def test_finished_work_is_replaced_only_on_request(small_thorax, tmp_path):
     drrsim.train(recipe, [small_thorax], tmp_path, threads=1, seed=1, overwrite=True)
     assert (tmp_path / "weights.safetensors").read_bytes() != before
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_stays_whole_until_its_resumed_replacement_is_finished(
+    saved, tracker_run, tmp_path, monkeypatch, capsys
+):
+    def stop(lesson):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(drrsim.cli.main, command).result() == 1
+        assert "another drrsim process is writing" in capsys.readouterr().err
+        raise KeyboardInterrupt
+
+    def fill_disk(lesson):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            save(lesson)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    def save_or_fail(lesson):
+        steps.append(lesson.global_step)
+        {2: stop, 4: fill_disk}.get(len(steps), save)(lesson)
+
+    steps, save, limits = [], Lesson._save, resource.getrlimit(resource.RLIMIT_FSIZE)
+    monkeypatch.setattr("drrsim.training.lesson._CHECKPOINT_EVERY_S", 0)
+    monkeypatch.setattr("drrsim.training.lesson._CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr(Lesson, "_save", save_or_fail)
+    folder, handler = shutil.copytree(tracker_run, tmp_path / "run"), signal.getsignal(signal.SIGINT)
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "old", [], []))
+    onnx.helper.set_model_props(model, {MODEL_KEY: "{}"})
+    mine = {"notes.txt": b"mine", "forecasts.html": b"mine", "chosen.onnx": model.SerializeToString()}
+    derived = {"model.onnx": model.SerializeToString(), "report.html": pages.page([]).encode()}
+    for name, content in (mine | derived).items():
+        (folder / name).write_bytes(content)
+    old = files_in(folder)
+    command = [*map(str, ["train", *saved, "--steps", 4, "-o", folder, "--overwrite"])]
+
+    for status, cause in ((130, "stopped: "), (1, "File too large. ")):
+        assert drrsim.cli.main(command) == status
+        said = f"{cause}The earlier run in {folder} is unchanged. The last checkpoint is kept"
+        assert said in capsys.readouterr().err
+        assert files_in(folder).items() >= old.items() and signal.getsignal(signal.SIGINT) is handler
+    assert drrsim.cli.main(command) == 0
+    assert steps == [1, 2, 2, 3, 3] and "kept chosen.onnx" in capsys.readouterr().err
+    assert {file.name for file in folder.iterdir()} == {*files_in(tracker_run), *mine}
+    assert files_in(folder).items() >= mine.items() and Run.finished(folder).outcome.steps == 4
+
+
+def test_a_training_on_older_samples_is_refused_and_a_finished_one_opens(tracker_run, small_thorax, tmp_path):
+    stored = json.loads((tracker_run / "run.json").read_text())
+    assert stored.pop("samples_version") == SAMPLES_VERSION
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    assert Run.finished(tmp_path).samples_version == 1
+    (tmp_path / "run.json").write_text(json.dumps(stored | {"outcome": None}))
+    with pytest.raises(InputError, match=r"samples differ .*samples_version 1, not"):
+        drrsim.train(small_tracker(), [small_thorax], tmp_path, threads=1)
+
+
+def test_results_of_a_run_that_was_replaced_meanwhile_are_refused(tracker_run, tmp_path):
+    refuse_if_replaced = guard_against_replacement(folder := shutil.copytree(tracker_run, tmp_path / "run"))
+    refuse_if_replaced()
+    shutil.copyfile(folder / "weights.safetensors", tmp_path / "new").replace(folder / "weights.safetensors")
+    with pytest.raises(InputError, match="replaced meanwhile"):
+        refuse_if_replaced()
 
 
 @pytest.mark.parametrize(

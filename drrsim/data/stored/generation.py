@@ -1,6 +1,5 @@
 """Writing a recipe's samples to disk."""
 
-import errno
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,8 +25,9 @@ from drrsim.data.stored.site import Site
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.encoding import png_bytes
-from drrsim.io.paths import PathName
+from drrsim.io.paths import PathName, writing
 from drrsim.progress import Progress, unreported
+from drrsim.stops import resumable
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLES_PER_SHARD = 100_000
@@ -70,44 +70,44 @@ def generate(
     size = whole("samples_per_shard", samples_per_shard, 1, MAX_SAMPLES_PER_SHARD)
     part_count = whole("the number of shards", -(-samples // size), 1, MAX_SHARDS)
     stream, layout = Stream.of(recipe, patients, seed, split), one_of("layout", layout, LAYOUTS)
-    files, own_parts = LAYOUTS[layout](stream, samples), find_rank(rank, world_size).share(part_count)
+    own_rank = find_rank(rank, world_size)
+    files, own_parts = LAYOUTS[layout](stream, samples), own_rank.share(part_count)
     site, device_backend = Site(Path(output).expanduser()), own_backend(backend, device, threads)
     plan = manifest.plan_of(stream, device_backend, layout, samples, size)
     site.check(plan)
 
-    sampler, plan["patients"] = Sampler(stream, device_backend, cache_gib), []
-    for place in progress(range(len(stream.cohort)), "Reading patients"):
-        patient = sampler.subjects.open(place)
-        plan["patients"].append(manifest.describe_patient(stream.cohort.numbers[place], patient))
-        sampler.subjects.offer(place, patient)
-
     def numbers_of(part: int) -> range:
         return range(part * size, min((part + 1) * size, samples))
 
-    writer = _Writer(sampler, stream.recipe, files, site, own_threads(threads))
-    try:
+    with (
+        resumable(lambda: f"Every finished shard is kept in {site.folder}."),
+        site.locked_for(own_rank.number),
+    ):
+        sampler, plan["patients"] = Sampler(stream, device_backend, cache_gib), []
+        for place in progress(range(len(stream.cohort)), "Reading patients"):
+            patient = sampler.subjects.open(place)
+            plan["patients"].append(manifest.describe_patient(stream.cohort.numbers[place], patient))
+            sampler.subjects.offer(place, patient)
+
+        writer = _Writer(sampler, stream.recipe, files, site, own_threads(threads))
         # Made before the folder is claimed, so that a recipe that cannot be rendered leaves it free.
         sheet = png_bytes(np.asarray(preview(*writer.first_samples(samples)))) if 0 in own_parts else None
-        found = site.claim(plan)
-        known = found.get("sha256", {})
-        site.sweep({*map(str, own_parts), *[PREVIEW] * (sheet is not None)})
-        missing = [
-            part
-            for part in progress(own_parts, "Checking shards")
-            if not (sha256 := known.get(files.part_name(part)) or site.receipt(str(part)))
-            or not files.is_whole(site.folder, files.part_name(part), sha256)
-        ]
-        if sheet is not None:
-            site.add(PREVIEW, site.differing({PREVIEW: sheet}))
-            if not known:
-                site.sign(PREVIEW, hashlib.sha256(sheet).hexdigest())
-        writer.write({part: numbers_of(part) for part in missing}, known, progress)
-        _finish(site, found, files, part_count)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        cause = f"cannot write to {site.folder}: {error.strerror}. Make room, and run this again to resume"
-        raise OSError(error.errno, cause) from None
+        with writing(site.folder):
+            found = site.claim(plan)
+            known = found.get("sha256", {})
+            site.sweep({*map(str, own_parts), *[PREVIEW] * (sheet is not None)})
+            missing = [
+                part
+                for part in progress(own_parts, "Checking shards")
+                if not (sha256 := known.get(files.part_name(part)) or site.receipt(str(part)))
+                or not files.is_whole(site.folder, files.part_name(part), sha256)
+            ]
+            if sheet is not None:
+                site.add(PREVIEW, site.differing({PREVIEW: sheet}))
+                if not known:
+                    site.sign(PREVIEW, hashlib.sha256(sheet).hexdigest())
+            writer.write({part: numbers_of(part) for part in missing}, known, progress)
+            _finish(site, found, files, part_count)
     written = sum(len(numbers_of(part)) for part in missing)
     kept = sum(len(numbers_of(part)) for part in own_parts) - written
     return Outcome(written, kept, site.is_complete, device_backend.describe())

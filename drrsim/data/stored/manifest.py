@@ -11,6 +11,7 @@ import numpy as np
 import drrsim
 from drrsim.anatomy import Patient
 from drrsim.data.samples import Stream
+from drrsim.data.version import SAMPLES_VERSION, other_samples
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.documents import parse_document
@@ -29,6 +30,7 @@ def plan_of(stream: Stream, backend: Backend, layout: str, samples: int, samples
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "drrsim_version": drrsim.__version__,
+        "samples_version": SAMPLES_VERSION,
         "backend": backend.fingerprint(),
         "layout": layout,
         "samples": samples,
@@ -82,6 +84,14 @@ def encoded(manifest: Manifest) -> bytes:
 
 
 def refuse_another(folder: Path, found: Manifest, plan: Manifest) -> None:
+    if cause := other_samples(found.get("samples_version")):
+        is_finished = "sha256" in found
+        way_on = (
+            "It still opens, but only that drrsim can mend it"
+            if is_finished
+            else "Finish it with that drrsim"
+        )
+        raise InputError(f"the dataset in {folder} {cause}. {way_on}; for a new one, choose another folder")
     # The geometry follows from the recipe, though another processor may round it differently.
     names = [name for name in plan if name != "geometry"]
     if causes := [text for name in names for text in differences(name, found.get(name), plan[name])]:

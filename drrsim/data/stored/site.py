@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -17,11 +17,10 @@ from drrsim.data.stored import manifest
 from drrsim.data.stored.manifest import MANIFEST, Manifest
 from drrsim.data.stored.members import Files
 from drrsim.errors import InputError
-from drrsim.io.output.staging import nearest_folder
+from drrsim.io.output.staging import SCRATCH_PREFIX, locked, nearest_folder, remove_litter
 
 UNFINISHED = "unfinished"
 _PLAN, _RECEIPT = "plan.json", ".sha256"
-_DRAFT = ".drrsim-unfinished-"
 
 
 class Site:
@@ -32,6 +31,10 @@ class Site:
     @property
     def is_complete(self) -> bool:
         return (self.folder / MANIFEST).exists()
+
+    def locked_for(self, rank: int) -> AbstractContextManager[None]:
+        """The first rank locks the folder, as any other command would. The others lock only their number."""
+        return locked(self.folder / f"rank-{rank}" if rank else self.folder, self.folder)
 
     def check(self, plan: Manifest) -> Manifest | None:
         """The folder's plan or manifest, which must agree with all that `plan` has. None if it is free."""
@@ -63,7 +66,7 @@ class Site:
 
     @contextmanager
     def drafting(self, label: str) -> Iterator[Path]:
-        draft = self.folder / f"{_DRAFT}{label}-{uuid4().hex}"
+        draft = self.folder / f"{SCRATCH_PREFIX}{label}-{uuid4().hex}"
         draft.mkdir()
         try:
             yield draft
@@ -76,8 +79,8 @@ class Site:
 
     def sweep(self, labels: Collection[str]) -> None:
         """Removes the drafts that killed processes left under these labels."""
-        for draft in self.folder.glob(f"{_DRAFT}*"):
-            if draft.name.removeprefix(_DRAFT).partition("-")[0] in labels:
+        for draft in self.folder.glob(f"{SCRATCH_PREFIX}*"):
+            if draft.name.removeprefix(SCRATCH_PREFIX).partition("-")[0] in labels:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def publish(self, draft: Path, names: Sequence[str]) -> None:
@@ -131,6 +134,7 @@ class Site:
         with suppress(OSError):
             self._unfinished.rmdir()
         self.sweep(["plan", "closing"])
+        remove_litter(self.folder)
 
 
 def _write_through(path: Path, content: bytes) -> None:

@@ -21,7 +21,7 @@ from drrsim.io.output.staging import (
     staged_file,
     staged_folder,
 )
-from drrsim.io.paths import refuse_inputs, writing
+from drrsim.io.paths import refuse_inputs
 
 
 class Destination:
@@ -63,15 +63,8 @@ class Destination:
         nearest_folder(path if self.is_folder else path.parent)
         if not self.is_folder and path.is_dir():
             raise InputError(f"{path} is a folder, but its name asks for one file")
-        self._stale = (
-            earlier_files(path, views, fps, self.files == "rtk") if self.is_folder else [path] * path.exists()
-        )
-        if self.files == "dicom":
-            refuse_foreign_dicom(self._stale)
-        self._stale = [file for file in self._stale if not is_foreign_dicom(file)]
-        refuse_inputs(self._stale, inputs)
-        if self._stale and not overwrite:
-            raise InputError(f"{self._stale[0]} exists; pass --overwrite to replace the earlier output")
+        self._overwrite, self._inputs = overwrite, list(inputs)
+        self._find_earlier()
 
     def save(
         self, batches: Iterable[Batch], settings: Mapping[str, Any], signal_mm: Floats | None = None
@@ -82,20 +75,32 @@ class Destination:
         """
         settings_json = json.dumps({**settings, "files": self.files}, indent=2)
         patient = Setup(np.array(settings["isocenter_mm"]), settings["position"])
-        with writing(self.path):
-            if self.is_folder:
-                with staged_folder(self.path, self._stale) as draft:
-                    files = FORMATS[str(self.files)](
-                        Job(self.views, draft, self._layer, patient, self._identity)
-                    )
-                    write_folder(batches, files, self.views, draft, settings_json, self._fps, signal_mm)
-                return
-            with staged_file(self.path) as draft:
-                if self.files is None:
-                    write_stack(batches, self.views, draft, self._layer, settings_json)
-                else:
-                    from drrsim.io.output.rt_images import RtImageWriter
+        if self.is_folder:
+            with staged_folder(self.path, self._find_earlier) as draft:
+                files = FORMATS[str(self.files)](Job(self.views, draft, self._layer, patient, self._identity))
+                write_folder(batches, files, self.views, draft, settings_json, self._fps, signal_mm)
+            return
+        with staged_file(self.path) as draft:
+            self._find_earlier()
+            if self.files is None:
+                write_stack(batches, self.views, draft, self._layer, settings_json)
+            else:
+                from drrsim.io.output.rt_images import RtImageWriter
 
-                    [batch] = batches
-                    image, layer = batch.layer(self._layer)[0], self._layer or batch.picture_layer
-                    RtImageWriter(patient, self._identity).write(draft, image, self.views, layer)
+                [batch] = batches
+                image, layer = batch.layer(self._layer)[0], self._layer or batch.picture_layer
+                RtImageWriter(patient, self._identity).write(draft, image, self.views, layer)
+
+    def _find_earlier(self) -> list[Path]:
+        """The files that the output will replace. It refuses if they must stay."""
+        if self.is_folder:
+            earlier = earlier_files(self.path, self.views, self._fps, self.files == "rtk")
+        else:
+            earlier = [self.path] * self.path.exists()
+        if self.files == "dicom":
+            refuse_foreign_dicom(earlier)
+        earlier = [file for file in earlier if not is_foreign_dicom(file)]
+        refuse_inputs(earlier, self._inputs)
+        if earlier and not self._overwrite:
+            raise InputError(f"{earlier[0]} exists; pass --overwrite to replace the earlier output")
+        return earlier

@@ -1,40 +1,78 @@
-"""Output that appears whole or not at all."""
+"""Output that has one writer at a time, and appears whole or not at all. Every writer goes through here."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from threading import get_ident
 
 from drrsim.errors import InputError
+from drrsim.io.output import replacing
+from drrsim.io.output.locks import LOCK_PREFIX, InUse, holding
+from drrsim.io.paths import NewFile, writing
 
+SCRATCH_PREFIX = ".drrsim-unfinished-"
+# The key of the lock and the scratch that lie inside a folder. Those beside an output have its name's.
+_INSIDE = "folder"
+# Long enough to outlast `remove_litter`'s look at a lock.
+_WAIT_S = 0.1
 _OUR_MANUFACTURER, _HEADER_BYTES = b"\x08\0\x70\0LO\x06\0drrsim", 2048
+
+_claims: set[tuple[int, int, Path]] = set()
+"""The process, the thread and the output of each lock that is held."""
+
+
+@contextmanager
+def locked(path: Path, name: Path | None = None) -> Iterator[None]:
+    """Makes this thread the only writer of a file or folder, or raises `InUse` with `name` or the path.
+
+    `staged_file` and `staged_folder` lock by themselves. Put this round slow work that comes before them:
+
+        with locked(folder):
+            result = slow_work()
+            with staged_folder(folder, find_earlier) as draft: ...
+    """
+    with _claimed(_real_file(path) if path.is_file() else path.resolve(), name or path):
+        yield
 
 
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
-    with _scratch_beside(path.parent) as scratch:
-        yield scratch / path.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (scratch / path.name).replace(path)
+    """Yields a path to write, which then replaces `path`. What `new_file` refuses is refused again."""
+    real = _real_file(path)
+    with writing(path), _claimed(real, path), _scratch(real) as draft:
+        refuse_if_taken = path.refuse_if_taken if isinstance(path, NewFile) else lambda: None
+        refuse_if_taken()
+        yield draft / path.name
+        refuse_if_taken()
+        (draft / path.name).replace(real)
 
 
 @contextmanager
-def staged_folder(path: Path, stale: Sequence[Path]) -> Iterator[Path]:
-    """What is written to the yielded folder takes the place of the `stale` files in `path`."""
-    with _scratch_beside(path) as scratch:
-        # The scratch folder itself is private to its owner, which the result must not inherit.
-        draft = scratch / "draft"
-        draft.mkdir()
-        yield draft
-        if path.exists():
-            retired = [(file, scratch / str(number)) for number, file in enumerate(stale)]
-            _move_all([*retired, *_merging(draft, path)])
-            for folder in {file.parent for file in stale} - {path}:
-                if not folder.is_symlink() and not any(folder.iterdir()):
-                    folder.rmdir()
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(path)
+def staged_folder(path: Path, find_earlier: Callable[[], Sequence[Path]]) -> Iterator[Path]:
+    """Yields an empty folder, whose contents then replace the earlier output in `path`. Other files stay.
+
+    `find_earlier` lists that output's files, or refuses. It is called once no other writer can change them.
+    """
+    real = path.resolve()
+    with writing(path), _claimed(real, path):
+        stale = [file.relative_to(path) for file in find_earlier()]
+        with _scratch(real) as draft:
+            yield draft
+            remove_litter(real)
+            replacing.replace(real, draft.parent, stale, LOCK_PREFIX + _INSIDE)
+
+
+def remove_litter(folder: Path) -> None:
+    """Removes the locks and the drafts that killed writers left in `folder`."""
+    for lock_file in folder.glob(f"{LOCK_PREFIX}{'[0-9a-f]' * 16}"):
+        scratch = folder / lock_file.name.replace(LOCK_PREFIX, SCRATCH_PREFIX)
+        with suppress(InUse, OSError), holding(lock_file, folder, 0):
+            if not replacing.needs_recovery(scratch):
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def is_foreign_dicom(path: Path) -> bool:
@@ -57,31 +95,64 @@ def nearest_folder(path: Path) -> Path:
     return nearest
 
 
+def _real_file(path: Path) -> Path:
+    """A link to a file is itself replaced, so it is not followed."""
+    return Path(path).parent.resolve() / path.name
+
+
+def _key(path: Path) -> str:
+    """Of one length, since a name may be as long as the file system allows."""
+    return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+
+
 @contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    """On the same file system as `path`, so that moving the result there is a rename."""
-    with TemporaryDirectory(prefix=".drrsim-unfinished-", dir=nearest_folder(path)) as scratch:
-        yield Path(scratch)
+def _claimed(real: Path, name: Path) -> Iterator[None]:
+    """Also mends what a killed writer of this output left."""
+    if (claim := (os.getpid(), get_ident(), real)) in _claims:
+        yield
+        return
+    with ExitStack() as stack:
+        with writing(name):
+            stack.enter_context(_parents_made(real))
+            # One lock lies beside the output, which may not exist yet. A folder has another inside it, for
+            # writers that cannot write to its parent, or that have it mounted elsewhere.
+            for home, key in ((real.parent, _key(real)), (real, _INSIDE))[os.path.ismount(real) :]:
+                if home.is_dir() and not home.is_symlink() and os.access(home, os.W_OK):
+                    stack.enter_context(holding(home / f"{LOCK_PREFIX}{key}", name, _WAIT_S))
+                    replacing.recover(real, home / f"{SCRATCH_PREFIX}{key}")
+        stack.callback(_claims.discard, claim)
+        _claims.add(claim)
+        yield
 
 
-def _merging(draft: Path, path: Path) -> Iterator[tuple[Path, Path]]:
-    """A subfolder that is there already may hold other files, so it is filled and not replaced."""
-    for entry in draft.iterdir():
-        if entry.is_dir() and (path / entry.name).is_dir():
-            yield from _merging(entry, path / entry.name)
-        else:
-            yield entry, path / entry.name
-
-
-def _move_all(moves: list[tuple[Path, Path]]) -> None:
-    """Moves everything back if it fails or is interrupted."""
-    started = []
+@contextmanager
+def _parents_made(path: Path) -> Iterator[None]:
+    """Those that are still empty afterwards are removed again."""
+    nearest_folder(path.parent)
+    missing = list(takewhile(lambda parent: not parent.exists(), path.parents))
     try:
-        for source, destination in moves:
-            started.append((source, destination))
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(started):
-            if not source.exists():
-                destination.rename(source)
-        raise
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        with suppress(OSError):
+            for parent in missing:
+                parent.rmdir()
+
+
+@contextmanager
+def _scratch(real: Path) -> Iterator[Path]:
+    """Yields an empty draft, from which a rename reaches `real`."""
+    beside, inside = real.parent / f"{SCRATCH_PREFIX}{_key(real)}", real / f"{SCRATCH_PREFIX}{_INSIDE}"
+    scratch, owner_pid = inside if real.is_dir() and not real.is_symlink() else beside, os.getpid()
+    try:
+        # Private, since it may lie beside a private folder.
+        scratch.mkdir(0o700)
+        # It cannot move out of a mount point, or into a parent that is read-only.
+        with suppress(OSError):
+            scratch = scratch.rename(beside)
+        (scratch / replacing.DRAFT).mkdir()
+        yield scratch / replacing.DRAFT
+    finally:
+        if os.getpid() == owner_pid:
+            for place in (inside, beside):
+                replacing.recover(real, place)
