@@ -1,11 +1,10 @@
 import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 import drrsim
-from tests.emulation.build import ROOT, SANITIZED_BUILD
+from tests.emulation.build import SANITIZED_BUILD
 
 if SANITIZED_BUILD:
     drrsim.__path__.insert(0, SANITIZED_BUILD)
@@ -14,15 +13,12 @@ from drrsim import _native
 from drrsim.engine.backends import GPU_BACKENDS, GPU_SAMPLERS, CpuBackend
 from drrsim.errors import BackendError
 from tests.emulation.backends import EmulatedCuda, EmulatedCupy
-
-SHARED_DATA = Path(ROOT).parent / "shared" / "data"
+from tests.shared import shared_folder
 
 
 @pytest.fixture(scope="session")
 def shared_data():
-    if not SHARED_DATA.is_dir():
-        pytest.skip("the real data in ../shared/data is absent")
-    return SHARED_DATA
+    return shared_folder("data")
 
 
 @pytest.fixture(scope="session")
