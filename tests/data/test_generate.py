@@ -17,7 +17,8 @@ from PIL import Image
 
 import drrsim
 from drrsim import InputError
-from drrsim.data import Loader, Shards, generate
+from drrsim.anatomy.structure_names import NameFromFile
+from drrsim.data import Cohort, Loader, Shards, generate
 from drrsim.engine.backends import CpuBackend
 from tests.data.batches import EVERYTHING, assert_same, joined, small
 from tests.emulation.backends import EmulatedCuda
@@ -95,6 +96,29 @@ def test_nnunet_folders_hold_the_loaders_samples(write, cohort, tmp_path, task, 
     described = json.loads((tmp_path / "out" / "dataset.json").read_text())
     assert described["labels"] == {"background": 0, "target": 1} and described["file_ending"] == ".png"
     assert described["numTraining"] == (5 if use == "Tr" else 0)
+
+
+@pytest.mark.parametrize(("task", "count"), [("segmentation", 1), ("segmentation", 7), ("regression", 2)])
+def test_nnunet_folds_share_no_patient(write, cohort, tmp_path, task, count):
+    patients = Cohort([cohort[0].replace() for _ in range(count + 1)]).split(0, 1).training
+    write(recipe=small(task), patients=patients, layout="nnunet", samples=9, samples_per_shard=9)
+    splits = tmp_path / "out" / "splits_final.json"
+    if count == 1:
+        assert not splits.exists()
+        return
+    folds, cases = json.loads(splits.read_text()), sorted(one.stem for one in tmp_path.glob("out/labelsTr/*"))
+    assert len(folds) == min(count, 5) and sorted(case for fold in folds for case in fold["val"]) == cases
+    for fold in folds:
+        trained, validated = ({case.partition("_")[0] for case in fold[use]} for use in ("train", "val"))
+        assert validated and not trained & validated and sorted(fold["train"] + fold["val"]) == cases
+
+
+@pytest.mark.parametrize("name", ["doe_jane", "Doe_Jane.nii.gz:2", "Doe0.dcm:Heart"])
+def test_a_channel_that_is_named_after_a_file_is_refused(write, cohort, tmp_path, name):
+    patient = cohort[0].replace(structures={NameFromFile("Doe_Jane"): cohort[0].target})
+    with pytest.raises(InputError, match=r"a file's name may be a patient's.*--structure heart="):
+        write(recipe=small().changed(label={"structures": [name]}), patients=[patient])
+    assert not contents(tmp_path)
 
 
 def test_the_manifest_vouches_for_every_file(write, tmp_path):

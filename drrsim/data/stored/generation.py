@@ -1,7 +1,7 @@
 """Writing a recipe's samples to disk."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from drrsim.anatomy.structure_names import NameFromFile
 from drrsim.arguments import one_of, whole
 from drrsim.data.batches import ahead, each_sample
 from drrsim.data.cohort import Patients
@@ -25,12 +26,13 @@ from drrsim.data.stored.site import Site
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.encoding import png_bytes
-from drrsim.io.paths import PathName, writing
+from drrsim.io.paths import IMAGE_SUFFIXES, PathName, writing
 from drrsim.progress import Progress, unreported
 from drrsim.stops import resumable
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLES_PER_SHARD = 100_000
+_MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".dcm")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def generate(
     size = whole("samples_per_shard", samples_per_shard, 1, MAX_SAMPLES_PER_SHARD)
     part_count = whole("the number of shards", -(-samples // size), 1, MAX_SHARDS)
     stream, layout = Stream.of(recipe, patients, seed, split), one_of("layout", layout, LAYOUTS)
+    channels = stream.recipe.label.structures
+    _refuse_file_names(name for name in channels if any(one in name.lower() for one in _MASK_SUFFIXES))
     own_rank = find_rank(rank, world_size)
     files, own_parts = LAYOUTS[layout](stream, samples), own_rank.share(part_count)
     site, device_backend = Site(Path(output).expanduser()), own_backend(backend, device, threads)
@@ -86,6 +90,8 @@ def generate(
         sampler, plan["patients"] = Sampler(stream, device_backend, cache_gib), []
         for place in progress(range(len(stream.cohort)), "Reading patients"):
             patient = sampler.subjects.open(place)
+            own_names = (one_of("structure", name, patient.structures) for name in channels)
+            _refuse_file_names(name for name in own_names if isinstance(name, NameFromFile))
             plan["patients"].append(manifest.describe_patient(stream.cohort.numbers[place], patient))
             sampler.subjects.offer(place, patient)
 
@@ -111,6 +117,15 @@ def generate(
     written = sum(len(numbers_of(part)) for part in missing)
     kept = sum(len(numbers_of(part)) for part in own_parts) - written
     return Outcome(written, kept, site.is_complete, device_backend.describe())
+
+
+def _refuse_file_names(channels: Iterable[str]) -> None:
+    for name in channels:
+        raise InputError(
+            f"the manifest would store {name!r} of label.structures, and a file's name may be a patient's. "
+            "Give the mask a name for the recipe to use: load it with structures={'heart': path}, or save "
+            "the patient with drrsim motion --structure heart=a.nii.gz"
+        )
 
 
 class _Writer:

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from drrsim.data.samples import Stream
+from drrsim.data.schedule import Schedule
 from drrsim.data.stored import members
 from drrsim.data.stored.members import Arrays, Files
 from drrsim.errors import InputError
 from drrsim.io.output.encoding import png_bytes
 
 Encoded = tuple[dict[str, Any], Files]
+_NNUNET_FOLDS = 5
 
 
 def sha256_of(path: Path) -> str | None:
@@ -99,9 +101,8 @@ class NnUnet(Layout):
 
     def encode(self, layers: Arrays, facts: Arrays) -> Encoded:
         files, use = {}, "Ts" if self._is_test else "Tr"
-        sample = f"patient{facts['patient']:04d}_{facts['index']:011d}"
-        for view, (image, label) in enumerate(zip(layers["image"], layers["label"], strict=True)):
-            case = f"{sample}_view{view}" if len(layers["image"]) > 1 else sample
+        cases = self._cases(int(facts["patient"]), int(facts["index"]))
+        for case, image, label in zip(cases, layers["image"], layers["label"], strict=True):
             files[f"images{use}/{case}_0000.png"] = png_bytes(image)
             files[f"labels{use}/{case}.png"] = png_bytes(label.view(np.uint8))
         checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -135,7 +136,33 @@ class NnUnet(Layout):
             "numTraining": 0 if self._is_test else self._samples * self._stream.recipe.views_per_frame,
             "file_ending": ".png",
         }
-        return {"dataset.json": json.dumps(description, indent=1).encode()}
+        files = {"dataset.json": json.dumps(description, indent=1).encode()}
+        if not self._is_test and len(folds := self._folds()) > 1:
+            files["splits_final.json"] = json.dumps(folds).encode()
+        return files
+
+    def _cases(self, patient: int, index: int) -> list[str]:
+        sample, views = f"patient{patient:04d}_{index:011d}", self._stream.recipe.views_per_frame
+        return [f"{sample}_view{view}" for view in range(views)] if views > 1 else [sample]
+
+    def _folds(self) -> list[dict[str, list[str]]]:
+        """By patient. nnU-Net's own are by case, and would validate on the patients that it trains on."""
+        stream = self._stream
+        schedule = Schedule(stream.recipe, len(stream.cohort), stream.draws)
+        places = schedule.patients(schedule.origins(np.arange(self._samples)).scene)
+        shown, turns = np.unique(places, return_inverse=True)
+        cases = [
+            (case, turn % _NNUNET_FOLDS)
+            for index, turn in enumerate(turns.tolist())
+            for case in self._cases(stream.cohort.numbers[shown[turn]], index)
+        ]
+        return [
+            {
+                "train": [case for case, own in cases if own != fold],
+                "val": [case for case, own in cases if own == fold],
+            }
+            for fold in range(min(len(shown), _NNUNET_FOLDS))
+        ]
 
 
 LAYOUTS: dict[str, type[Layout]] = {"webdataset": Tars, "nnunet": NnUnet}
