@@ -147,6 +147,8 @@ class Run(_Record):
     """The network's: those of the recipe, and those that follow from the images."""
     patients_at_once: int
     has_before: bool
+    published_weights_sha256: str | None = None
+    """Of the file that the network started from."""
     outcome: Outcome | None = None
 
     @classmethod

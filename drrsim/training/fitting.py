@@ -24,6 +24,7 @@ from drrsim.data.loader import Loader
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import Recipe
 from drrsim.data.samples import MAX_SAMPLES, Sampler, Stream
+from drrsim.data.stored.layouts import sha256_of
 from drrsim.data.subjects import Subject, Subjects
 from drrsim.data.version import SAMPLES_VERSION
 from drrsim.engine.backends import Backend
@@ -77,7 +78,7 @@ class Stage:
     """The `time.monotonic` from which `seconds` count."""
     seconds: float
     has_before: bool
-    weights: PathName | None = None
+    weights: Path | None = None
     make_room: Callable[[], None] = lambda: None
 
 
@@ -130,8 +131,7 @@ def fit(shop: Workshop, stage: Stage) -> Run:
     )
     checkpoint = folder / CHECKPOINT if stage.earlier and (folder / CHECKPOINT).exists() else None
     if checkpoint:
-        with reading(checkpoint):
-            torch.load(checkpoint, "meta", weights_only=True)["standing"]
+        _refuse_damaged(checkpoint)
     # An unfinished pass keeps a thread.
     with _quiet(), _passing_on_interrupts(), closing(unseen):
         trainer = _trainer(shop, run, folder)
@@ -161,6 +161,14 @@ def fit(shop: Workshop, stage: Stage) -> Run:
             draw_curves(standing.points, draft)
             (draft / DESCRIPTION).write_text(run.model_dump_json(indent=1), encoding="utf-8")
     return run
+
+
+def _refuse_damaged(checkpoint: Path) -> None:
+    try:
+        with reading(checkpoint):
+            torch.load(checkpoint, "meta", weights_only=True)["standing"]
+    except InputError as error:
+        raise CannotResume(f"{error}; pass --overwrite to start anew") from None
 
 
 def check_network(recipe: Recipe) -> None:
@@ -212,7 +220,7 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
         if any({*one.scans_sha256} & {*left_out.scans_sha256} for one in patients):
             raise InputError(f"{shop.left_out.name(0)} is to be left out, but is among the others too")
     if earlier is not None:
-        if earlier.patients != patients:
+        if (earlier.patients, earlier.left_out) != (patients, left_out):
             raise CannotResume(
                 f"the training in {stage.folder} has other patients; pass --overwrite to start anew"
             )
@@ -235,6 +243,7 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
         options=published_options or options_of(recipe, reach),
         patients_at_once=len(cohort) if all_fit else recipe.order.patients_at_once,
         has_before=stage.has_before,
+        published_weights_sha256=stage.weights and sha256_of(stage.weights),
     )
 
 

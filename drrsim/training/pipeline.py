@@ -13,12 +13,13 @@ from drrsim.arguments import one_of, positive, whole
 from drrsim.data.cohort import Cohort, Patients
 from drrsim.data.ranks import find_rank, local_ranks
 from drrsim.data.recipes import BUILT_IN, Recipe
+from drrsim.data.stored.layouts import sha256_of
 from drrsim.data.stored.manifest import differences
 from drrsim.data.version import other_samples
 from drrsim.engine.backends import Backend
 from drrsim.errors import InputError
 from drrsim.io.output.staging import locked, nearest_folder, staged_folder
-from drrsim.io.paths import PathName
+from drrsim.io.paths import PathName, existing
 from drrsim.progress import Progress, unreported
 from drrsim.stops import resumable
 from drrsim.tracking.devices import backend_beside, limit_torch, torch_device
@@ -110,7 +111,8 @@ def train(
         left_out,
     )
     given = None if after is None else Path(after).expanduser()
-    pipeline = _Pipeline(shop, recipe, before, given, weights, folder, started_s, seconds)
+    published = None if weights is None else existing(weights)
+    pipeline = _Pipeline(shop, recipe, before, given, published, folder, started_s, seconds)
     # The first process does all the writing.
     with locked(folder) if is_first else nullcontext():
         if not overwrite:
@@ -130,7 +132,7 @@ class _Pipeline:
     """That of the first network, if it is to be trained."""
     after: Path | None
     """The run of the first network, if it is given."""
-    weights: PathName | None
+    weights: Path | None
     output: Path
     started_s: float
     seconds: float
@@ -175,9 +177,10 @@ class _Pipeline:
                 raise CannotResume(
                     f"{folder} holds a finished run; choose another folder, or pass --overwrite"
                 )
-            _refuse_another(folder, earlier, self.recipe, self.shop.seed, self.has_before)
+            weights = self.weights if self.before is None else None
+            _refuse_another(folder, earlier, self.recipe, self.shop.seed, self.has_before, weights)
         if first is not None and self.before is not None:
-            _refuse_another(folder / BEFORE, first, self.before, self.shop.seed, False)
+            _refuse_another(folder / BEFORE, first, self.before, self.shop.seed, False, self.weights)
         if (
             first is not None
             and self.after is not None
@@ -226,16 +229,21 @@ def _stored(folder: Path) -> Run | None:
         raise CannotResume(f"{error}; pass --overwrite to replace it") from None
 
 
-def _refuse_another(folder: Path, run: Run, recipe: Recipe, seed: int, has_before: bool) -> None:
+def _refuse_another(
+    folder: Path, run: Run, recipe: Recipe, seed: int, has_before: bool, weights: Path | None
+) -> None:
     if cause := other_samples(run.samples_version):
         raise CannotResume(
             f"the unfinished training in {folder} {cause}. Finish it with that drrsim, or pass --overwrite "
             "to start anew"
         )
-    found, wanted = (
-        run.model_dump(mode="json"),
-        {"settings": recipe.to_dict(), "seed": seed, "has_before": has_before},
-    )
+    found = run.model_dump(mode="json")
+    wanted = {
+        "settings": recipe.to_dict(),
+        "seed": seed,
+        "has_before": has_before,
+        "published_weights_sha256": weights and sha256_of(weights),
+    }
     if causes := [text for name, value in wanted.items() for text in differences(name, found[name], value)]:
         raise CannotResume(
             f"{folder} holds another training: {causes[0].replace('settings.', '')}. Repeat its settings to "

@@ -134,6 +134,10 @@ def test_published_colour_weights_start_a_grey_restormer(small_thorax, tmp_path)
     expected = colour(grey.expand(-1, 3, -1, -1)).mean(dim=1, keepdim=True)
     assert torch.allclose(run.load_network(tmp_path / "run")(grey), expected, atol=1e-5)
 
+    (tmp_path / "run/run.json").write_text(run.model_copy(update={"outcome": None}).model_dump_json())
+    with pytest.raises(InputError, match="differs in its published_weights"):
+        drrsim.train(recipe, [small_thorax], tmp_path / "run", threads=1)
+
 
 @pytest.mark.skipif(importlib.util.find_spec("torchvision") is None, reason="needs drrsim[detection]")
 def test_faster_rcnn_learns(small_thorax, tmp_path):

@@ -189,6 +189,25 @@ def test_a_run_stays_whole_until_its_resumed_replacement_is_finished(
     assert files_in(folder).items() >= mine.items() and Run.finished(folder).outcome.steps == 4
 
 
+def test_a_checkpoint_goes_on_only_with_its_test_patient_and_only_if_whole(small_thorax, tmp_path):
+    def train(shift_mm, **options):
+        left_out = drrsim.Patient(drrsim.phantoms.thorax(1, spacing_mm=8).ct, small_thorax.target)
+        patients = [small_thorax, left_out.replace(isocenter=left_out.isocenter + shift_mm)]
+        return drrsim.train(small_tracker(steps=1), patients, tmp_path, leave_out=1, threads=1, **options)
+
+    def interrupt(*_):
+        raise Interruption
+
+    with pytest.raises(Interruption):
+        train(0, watcher=interrupt)
+    with pytest.raises(InputError, match="other patients"):
+        train(1)
+    (tmp_path / "checkpoint.ckpt").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"cannot read .*checkpoint.*pass --overwrite"):
+        train(0)
+    assert train(0, overwrite=True).outcome.steps == 1 and not (tmp_path / "checkpoint.ckpt").exists()
+
+
 def test_a_training_on_older_samples_is_refused_and_a_finished_one_opens(tracker_run, small_thorax, tmp_path):
     stored = json.loads((tracker_run / "run.json").read_text())
     assert stored.pop("samples_version") == SAMPLES_VERSION
