@@ -12,7 +12,7 @@ import pytest
 
 from drrsim import InputError
 from drrsim.io.output import replacing
-from drrsim.io.output.staging import locked, staged_file, staged_folder
+from drrsim.io.output.staging import locked, remove_litter, staged_file, staged_folder
 from drrsim.io.paths import new_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -153,6 +153,15 @@ def test_files_that_a_user_saves_during_the_exchange_are_kept(tmp_path, monkeypa
         "notes.txt.recovered": "edited",
     }
     assert contents(folder) == MINE | NEW | late
+
+
+def test_a_draft_is_removed_as_litter_unless_its_writer_lives(tmp_path):
+    with staged_file(tmp_path / "busy.txt") as draft:
+        draft.write_text("mine")
+        fill(tmp_path / f".drrsim-unfinished-{'0' * 16}", NEW)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(remove_litter, tmp_path).result()
+    assert [path.name for path in tmp_path.iterdir()] == ["busy.txt"]
 
 
 def test_a_users_file_in_the_way_is_never_replaced(tmp_path):

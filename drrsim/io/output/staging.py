@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from threading import get_ident
 
@@ -16,7 +16,7 @@ from drrsim.io.paths import NewFile, writing
 
 SCRATCH_PREFIX = ".drrsim-unfinished-"
 # The key of the lock and the scratch that lie inside a folder. Those beside an output have its name's.
-_INSIDE = "folder"
+_INSIDE, _KEY_DIGITS = "folder", 16
 # Long enough to outlast `remove_litter`'s look at a lock.
 _WAIT_S = 0.1
 _OUR_MANUFACTURER, _HEADER_BYTES = b"\x08\0\x70\0LO\x06\0drrsim", 2048
@@ -68,9 +68,11 @@ def staged_folder(path: Path, find_earlier: Callable[[], Sequence[Path]]) -> Ite
 
 def remove_litter(folder: Path) -> None:
     """Removes the locks and the drafts that killed writers left in `folder`."""
-    for lock_file in folder.glob(f"{LOCK_PREFIX}{'[0-9a-f]' * 16}"):
-        scratch = folder / lock_file.name.replace(LOCK_PREFIX, SCRATCH_PREFIX)
-        with suppress(InUse, OSError), holding(lock_file, folder, 0):
+    # A signal that interrupts a writer's own clean-up leaves a draft without a lock.
+    litter = (folder.glob(prefix + "[0-9a-f]" * _KEY_DIGITS) for prefix in (LOCK_PREFIX, SCRATCH_PREFIX))
+    for key in {path.name[-_KEY_DIGITS:] for path in chain(*litter)}:
+        scratch = folder / f"{SCRATCH_PREFIX}{key}"
+        with suppress(InUse, OSError), holding(folder / f"{LOCK_PREFIX}{key}", folder, 0):
             if not replacing.needs_recovery(scratch):
                 shutil.rmtree(scratch, ignore_errors=True)
 
@@ -102,7 +104,7 @@ def _real_file(path: Path) -> Path:
 
 def _key(path: Path) -> str:
     """Of one length, since a name may be as long as the file system allows."""
-    return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(path.name)).hexdigest()[:_KEY_DIGITS]
 
 
 @contextmanager
