@@ -29,7 +29,8 @@ from drrsim.cli.display import printable
 from drrsim.errors import DrrsimError, Notice
 from drrsim.stops import note_what_is_kept
 
-_DISCARDED = "Unfinished output is discarded, and finished output is kept."
+# True also of a job that resumes, when it is stopped before it has opened its folder.
+_DISCARDED = "Half-written files are discarded, and all that was saved before is kept."
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def _explained_stops() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit, OSError) as error:
         if not hasattr(error, "__notes__"):
-            note_what_is_kept(error, _DISCARDED, "to start anew")
+            note_what_is_kept(error, _DISCARDED, "to finish")
         if not isinstance(error, OSError):
             print(f"stopped: {printable(' '.join(error.__notes__))}", file=sys.stderr)
         raise

@@ -62,17 +62,21 @@ def sources_of(paths: list[str], targets: list[str] | None, **shared: Any) -> li
 
 def remember(patients: "list[PatientRecord]", sources: list[Source]) -> None:
     """A path may hold a patient's name, so it stays with the user, and out of a run that may be shared."""
+    from drrsim.io.output.locks import InUse
+    from drrsim.io.output.staging import staged_file
+
     for patient in patients:
         source = sources[patient.patient]
         if patient.phantom is None:
-            # A read-only home only means that evaluate will ask for the patient.
-            with suppress(OSError):
+            # A read-only home only means that evaluate will ask. A second writer notes the same scan.
+            with suppress(OSError, InUse):
                 note = _note(patient.voxels_sha256)
                 note.parent.mkdir(0o700, parents=True, exist_ok=True)
                 placed = replace(
                     source, path=_absolute(source.path), target=source.target and _absolute(source.target)
                 )
-                note.write_text(json.dumps(asdict(placed)))
+                with staged_file(note) as draft:
+                    draft.write_text(json.dumps(asdict(placed)))
 
 
 def recall(patients: "list[PatientRecord]", still: bool) -> list[Source]:

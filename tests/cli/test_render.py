@@ -220,11 +220,11 @@ def test_output_that_another_command_finishes_first_is_not_replaced(run, files, 
 @pytest.mark.parametrize(
     ("stop", "status", "said"),
     [
-        (KeyboardInterrupt(), 130, "stopped: Unfinished output is discarded"),
+        (KeyboardInterrupt(), 130, "stopped: Half-written files are discarded"),
         (
             OSError(28, "No space left on device"),
             1,
-            "error: cannot write out: No space left on device. Unfin",
+            "error: cannot write out: No space left on device. Half-",
         ),
     ],
 )

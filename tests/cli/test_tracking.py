@@ -180,10 +180,11 @@ def test_a_run_is_tested_beside_both_baselines(run, tracker_run, patient, monkey
     assert f"{own['rms_mm']:.2f}" in page
 
 
-def test_a_run_finds_its_patient_again_and_keeps_other_files(run, patient):
+def test_a_run_finds_its_patient_again_and_keeps_other_files(run, files):
+    patient = shutil.copy(files[0], "Doe_Jane.nii.gz"), "--target", shutil.copy(files[2], "Doe_Jane.mha")
     Path("mine.yaml").write_text(small_tracker(steps=2).changed(motion="still").to_yaml())
     options = ("--gantry", "-20:20", "--couch", "0:30:10", "--degrade", "none", *ONE_THREAD)
-    assert run("train", "mine.yaml", patient, "-o", "run", *options)[0] == 0
+    assert run("train", "mine.yaml", *patient, "-o", "run", *options)[0] == 0
     recipe = Run.finished("run").recipe
     assert (recipe.pose.gantry_deg, recipe.pose.couch_deg, recipe.degradation) == (
         (-20, 20),
@@ -196,4 +197,5 @@ def test_a_run_finds_its_patient_again_and_keeps_other_files(run, patient):
         )
     assert (figures["tracker"]["found_share"], figures["test"]["condition"]) == (0, "clean")
     assert np.isfinite(figures["template_matching"]["rms_mm"])
+    assert not [file for file in Path("run").iterdir() if b"Doe_Jane" in file.read_bytes()]
     assert "no report of drrsim's" in run("evaluate", "run", "-o", "run/run.html", "--overwrite")[2]
