@@ -243,7 +243,7 @@ def _planned(shop: Workshop, stage: Stage, subjects: Subjects, published_options
         options=published_options or options_of(recipe, reach),
         patients_at_once=len(cohort) if all_fit else recipe.order.patients_at_once,
         has_before=stage.has_before,
-        published_weights_sha256=stage.weights and sha256_of(stage.weights),
+        published_weights_sha256=sha256_of(stage.weights) if stage.weights else None,
     )
 
 
