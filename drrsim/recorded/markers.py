@@ -1,9 +1,11 @@
 """Following an implanted marker by optical flow, as a reference for a tracker."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 from scipy import ndimage, signal
 
 from drrsim.arguments import Floats, finite, positive
@@ -16,14 +18,23 @@ from drrsim.recorded.conversion import Converter
 from drrsim.recorded.depth import fitted_to_rays, rays_of
 from drrsim.recorded.normalising import is_featureless
 from drrsim.recorded.session import Session
+from drrsim.recorded.small_fields import Shade, penumbra, shade_around
 from drrsim.recorded.timing import MISSING
 
 LOST, DISAGREE = "marker not seen", "views disagree"
 # How far the user's pixel may be off, how fast a marker goes, and how far it is looked for.
 _CLICK_MM, _SPEED_MM_PER_S, _FARTHEST_MM = 3.0, 40.0, 14.0
 _LEAST_MATCH, _LEAST_STRENGTH, _LEAST_SPREADS = 0.55, 0.3, 4.0
+# Where little else shows: in a frame that may have the beam off, or a field of few times the marker's area.
+_LEAST_LONE_SPREADS, _LEAST_REST = 10.0, 4
+# A spot's height over the depth of the moat round it. An edge gives 1, and the rim of a bright spot far less.
+_LEAST_RELIEF, _PLAIN_RELIEF = 0.5, 2.0
+# In a marker's areas. A smaller bright patch may be the marker itself, inverted.
+_LEAST_FIELD_AREA = 2.5
 _MOST_MISS_MM = 3.0
 _COARSE_SIDE = 128
+# Noise is smoothed this much before a field's edge is taken out.
+_EDGE_SIGMA_PX = 0.8
 _FLOW_STEPS, _RIVAL_MATCH, _LONGEST_GUESS_S = 6, 0.75, 0.2
 
 
@@ -46,7 +57,7 @@ def follow_marker(
     named = finite("the marker's pixels", np.atleast_2d(pixels), (len(session.tubes), 2))
     diameter_mm = float(positive("diameter_mm", diameter_mm, ()))
     flows = [
-        _Flow(converter, pixel, diameter_mm, float(views[:1].pixel_at_isocenter_mm()[0]))
+        _first_sight(converter, pixel, diameter_mm, float(views[:1].pixel_at_isocenter_mm()[0]))
         for converter, pixel, views in zip(session.converters, named, session.file_views, strict=True)
     ]
     found = np.full((len(session), len(flows), 2), np.nan)
@@ -92,6 +103,83 @@ def _triangulated(views: list[Views], pixels: Floats, session: Session) -> tuple
     return points_mm, 2 * np.linalg.norm(np.cross(points_mm - rays[:, 0], rays[:, 1]), axis=-1).max(axis=0)
 
 
+def _first_sight(converter: Converter, pixel: Floats, diameter_mm: float, pixel_mm: float) -> "_Flow":
+    """A marker is dense, so it shows the polarity where neither a profile nor a header states one."""
+    recording, settings = converter.recording, converter.settings
+    if (pixel < 0).any() or (pixel > np.subtract(recording.shape[::-1], 1)).any():
+        raise InputError(
+            "column {:g} and row {:g} lie outside frames of {}×{}".format(*pixel, *recording.shape)
+        )
+    flow = _Flow(converter, pixel, diameter_mm, pixel_mm)
+    # Inverted, a small field would pass for a marker.
+    if settings.polarity is None and recording.is_air_bright is None and not flow.is_in_small_field:
+        # Linear frames may have no zero that suits it.
+        with suppress(InputError):
+            air_dark = Converter(recording, settings.model_copy(update={"polarity": "air-dark"}))
+            other = _Flow(air_dark, pixel, diameter_mm, pixel_mm)
+            flow = other if other.relief > _PLAIN_RELIEF * max(flow.relief, 1) else flow
+    if flow.relief < _LEAST_RELIEF:
+        raise InputError(
+            f"no marker shows near column {pixel[0]:g} and row {pixel[1]:g} of {recording.name(0)}; check "
+            f"the place, the diameter of {diameter_mm:g} mm, and the polarity"
+        )
+    return flow
+
+
+class _Square:
+    """A part of a frame, and its detail of a marker's size.
+
+    Only open pixels count, since a field's edge is far stronger than a marker, and the logarithm turns the
+    noise in the shade into strong spots. The arrays that it takes have `margin_px` more on each side.
+    """
+
+    def __init__(
+        self,
+        attenuation: Floats,
+        is_open: NDArray[np.bool_],
+        corner_px: Floats,
+        sigma_px: float,
+        margin_px: int,
+    ) -> None:
+        self._attenuation, self._is_open, self._sigma_px = attenuation, is_open, sigma_px
+        self._core = (slice(margin_px, -margin_px),) * 2
+        self.corner_px, self.detail, self.open_area_px = corner_px, self._detail(is_open), int(is_open.sum())
+        clear_px = (
+            np.full(is_open.shape, np.inf) if is_open.all() else ndimage.distance_transform_edt(is_open)
+        )
+        self.is_lit = clear_px[self._core] > 2 * sigma_px + 1
+        """Where a marker would show whole."""
+
+    def are_lit(self, pixels: Floats) -> NDArray[np.bool_]:
+        return ndimage.map_coordinates(
+            self.is_lit, (pixels - self.corner_px).T[::-1], order=0, mode="nearest"
+        )
+
+    def plain_peak(self, is_sought: NDArray[np.bool_] | bool, spreads: float) -> Floats | None:
+        """The column and row of the strongest detail, if it is this many times that of the rest."""
+        sought = self.detail * (self.is_lit & is_sought)
+        row, column = np.unravel_index(sought.argmax(), sought.shape)
+        # In a small field, most of the detail is the marker's own.
+        rows, columns = np.indices(self._is_open.shape) - self._core[0].start
+        is_rest = self._is_open & (np.hypot(rows - row, columns - column) > 2 * self._sigma_px + 1)
+        rest = np.abs(self._detail(is_rest)[is_rest[self._core]])
+        if rest.size < _LEAST_REST * (self._is_open & ~is_rest).sum():
+            spreads = _LEAST_LONE_SPREADS
+        is_plain = rest.size and sought.max() > spreads * 1.5 * np.median(rest)
+        return np.array([column, row], float) if is_plain else None
+
+    def _detail(self, counts: NDArray[np.bool_]) -> Floats:
+        filled = self._attenuation
+        if not counts.all():
+            sums, weights = (
+                ndimage.gaussian_filter(values, 5 * self._sigma_px)
+                for values in (filled * counts, counts * 1.0)
+            )
+            filled = np.where(counts, filled, sums / weights.clip(1e-12))
+        fine, broad = (ndimage.gaussian_filter(filled, times * self._sigma_px) for times in (1, 2))
+        return (fine - broad)[self._core]
+
+
 class _Flow:
     """One tube's. A block match takes the large steps, and Lucas and Kanade's method the fraction of a pixel.
 
@@ -102,19 +190,20 @@ class _Flow:
         self._converter, self._pixel_mm = converter, pixel_mm
         self._sigma_px = max(0.3 * diameter_mm / pixel_mm, 0.7)
         self._half_px = int(np.ceil(3.5 * self._sigma_px))
+        self._binning = max(min(converter.box_px[2:]) // _COARSE_SIDE, 1)
         recording, click_px = converter.recording, int(np.ceil(_CLICK_MM / pixel_mm))
-        if (pixel < 0).any() or (pixel > np.subtract(recording.shape[::-1], 1)).any():
-            raise InputError(
-                "column {:g} and row {:g} lie outside frames of {}×{}".format(*pixel, *recording.shape)
-            )
         reach_px = int(_FARTHEST_MM / pixel_mm) + click_px + self._half_px
-        detail, corner_px = self._detail(recording[0], pixel, reach_px)
-        near = detail[(slice(reach_px - click_px, reach_px + click_px + 1),) * 2]
-        if near.max() <= _LEAST_SPREADS * 1.5 * np.median(np.abs(detail)):
-            raise InputError(
-                f"no marker shows near column {pixel[0]:g} and row {pixel[1]:g} of {recording.name(0)}"
-            )
-        place_px = np.array(np.unravel_index(near.argmax(), near.shape)[::-1], float) + reach_px - click_px
+        square = self._square(recording[0], pixel, reach_px)
+        detail, corner_px = square.detail, square.corner_px
+        is_near = (np.abs(np.indices(detail.shape) - reach_px) <= click_px).all(axis=0)
+        is_wider = square.open_area_px > _LEAST_FIELD_AREA * np.pi * (diameter_mm / 2 / pixel_mm) ** 2
+        self.is_in_small_field = is_wider and self._shade(recording[0], pixel) is not None
+        self.relief = 0.0
+        """How plainly the first frame shows a dense spot. At 0 there is none to follow."""
+        if (place_px := square.plain_peak(is_near, _LEAST_SPREADS)) is None:
+            return
+        patch = self._patch(detail, place_px)
+        self.relief = float(patch[self._half_px, self._half_px] / max(-patch.min(), 1e-12))
         # A template that is symmetric about its centre has that centre in the marker's.
         for _ in range(3):
             patch = self._patch(detail, place_px)
@@ -131,10 +220,11 @@ class _Flow:
         move_px = self._velocity * min(elapsed_s, _LONGEST_GUESS_S)
         spread_px = min(1.5 + _SPEED_MM_PER_S * elapsed_s / 2, _FARTHEST_MM / 2) / self._pixel_mm
         greys = self._converter.recording[frame]
-        detail, corner_px = self._detail(greys, self._pixel + move_px, self._reach_px + self._half_px)
+        square = self._square(greys, self._pixel + move_px, self._reach_px + self._half_px)
+        detail, corner_px = square.detail, square.corner_px
         places_px, matches, strengths = self._spots(detail)
         rim_px = self._pixel + move_px + 2 * spread_px * np.vstack([np.eye(2), -np.eye(2)])
-        is_rim_lit, is_lit = np.split(self._are_lit(greys, np.vstack([rim_px, places_px + corner_px])), [4])
+        is_rim_lit, is_lit = square.are_lit(rim_px), square.are_lit(places_px + corner_px)
         places_px, matches, strengths = places_px[is_lit], matches[is_lit], strengths[is_lit]
         spots_px = places_px + corner_px
         gaps_px = np.linalg.norm(spots_px - self._pixel - move_px, axis=1)
@@ -164,19 +254,6 @@ class _Flow:
         self._strength = 0.8 * self._strength + 0.2 * strengths[best]
         return pixel
 
-    def _are_lit(self, greys: Greys, pixels: Floats) -> NDArray[np.bool_]:
-        """Behind a blade or with the beam off, the logarithm turns noise into strong spots."""
-        top, left, *shape = self._converter.box_px
-        binning = max(min(shape) // _COARSE_SIDE, 1)
-        shown = self._converter.shown(greys, binning)
-        is_open = np.isfinite(shown)
-        if is_featureless(shown[None], is_open):
-            return np.zeros(len(pixels), bool)
-        bins = (pixels[:, ::-1].T - np.array([[top], [left]]) + 0.5) / binning - 0.5
-        # An edge spoils the detail that is near it.
-        is_open = ndimage.minimum_filter(is_open, 2 * int(np.ceil(self._half_px / binning)) + 1)
-        return ndimage.map_coordinates(is_open, bins, order=0, mode="grid-constant")
-
     def _spots(self, detail: Floats) -> tuple[Floats, Floats, Floats]:
         """The columns and rows of all that looks like the marker, how much it does, and its contrast."""
         template = self._template
@@ -200,19 +277,36 @@ class _Flow:
             strengths[is_spot],
         )
 
-    def _detail(self, greys: Greys, center_px: Floats, reach_px: int) -> tuple[Floats, Floats]:
-        """A square about `center_px`, and the column and row of its corner."""
+    def _square(self, greys: Greys, center_px: Floats, reach_px: int) -> _Square:
         margin_px, converter = int(np.ceil(6 * self._sigma_px)), self._converter
         middle_px = np.rint(center_px).astype(int)
-        lines = (
-            (middle + np.arange(-reach_px - margin_px, reach_px + margin_px + 1)).clip(0, side - 1)
-            for middle, side in zip(middle_px[::-1], greys.shape, strict=True)
-        )
-        patch = converter.attenuation(converter.brightness(greys[np.ix_(*lines)])).astype(float)
-        detail = ndimage.gaussian_filter(patch, self._sigma_px) - ndimage.gaussian_filter(
-            patch, 2 * self._sigma_px
-        )
-        return detail[margin_px:-margin_px, margin_px:-margin_px], middle_px - reach_px
+        lines = middle_px[::-1, None] + np.arange(-reach_px - margin_px, reach_px + margin_px + 1)
+        within = (own.clip(0, side - 1) for own, side in zip(lines, greys.shape, strict=True))
+        brightness = converter.brightness(greys[np.ix_(*within)])
+        patch = converter.attenuation(brightness).astype(float)
+        if (shade := self._shade(greys, center_px)) is None:
+            is_open, is_bare = self._between_blades(greys, lines)
+        else:
+            smooth = ndimage.gaussian_filter(brightness, _EDGE_SIGMA_PX)
+            is_open, is_bare = shade.open_pixels(smooth, self._pixel_mm), False
+            patch -= penumbra(converter.attenuation(smooth), is_open)
+        square = _Square(patch, is_open, middle_px - reach_px, self._sigma_px, margin_px)
+        if is_bare and square.plain_peak(True, _LEAST_LONE_SPREADS) is None:
+            square.is_lit[:] = False
+        return square
+
+    def _shade(self, greys: Greys, center_px: Floats) -> Shade | None:
+        converter, binning = self._converter, self._binning
+        panel = np.asarray(Image.fromarray(converter.brightness(converter.cropped(greys))).reduce(binning))
+        center = (center_px - converter.box_px[1::-1]) / binning
+        return shade_around(panel, binning * self._pixel_mm, center, _FARTHEST_MM)
+
+    def _between_blades(self, greys: Greys, lines: NDArray[np.int64]) -> tuple[NDArray[np.bool_], bool]:
+        """The open pixels of these rows and columns, and whether the frame lacks all broad shading."""
+        shown, corner_px = self._converter.shown(greys, self._binning), np.array(self._converter.box_px[:2])
+        bins = ((lines - corner_px[:, None]) // self._binning + 1).clip(0, np.array(shown.shape)[:, None] + 1)
+        is_open = np.isfinite(shown)
+        return np.pad(is_open, 1)[np.ix_(*bins)], is_featureless(shown[None], is_open)
 
     def _patch(self, detail: Floats, place_px: Floats) -> Floats:
         grid = np.indices((2 * self._half_px + 1,) * 2) - self._half_px + place_px[::-1, None, None]

@@ -40,8 +40,15 @@ class Normaliser:
 
 def is_featureless(integrals: Attenuation, field: NDArray[np.bool_]) -> bool:
     """Whether any image is only noise, as with the beam off. A window would stretch that into a picture."""
-    rows, columns = (side // _BLOCKS for side in field.shape)
-    for image in np.where(field, integrals, np.nan) if rows and columns else ():
+    for whole in np.where(field, integrals, np.nan):
+        # Narrow blades would leave no whole block of the image.
+        is_known = np.isfinite(whole)
+        if not is_known.any():
+            return True
+        image = whole[is_known.any(axis=1)][:, is_known.any(axis=0)]
+        rows, columns = (side // _BLOCKS for side in image.shape)
+        if not rows or not columns:
+            continue
         blocks = image[: rows * _BLOCKS, : columns * _BLOCKS].reshape(_BLOCKS, rows, _BLOCKS, columns)
         means, steps = blocks.mean(axis=(1, 3)), np.abs(np.diff(image[::4]))
         means, steps = means[np.isfinite(means)], steps[np.isfinite(steps)]

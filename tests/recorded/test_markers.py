@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import drrsim
 from drrsim import Imager, InputError, Renderer
@@ -140,3 +141,57 @@ def test_no_marker_is_made_of_the_noise_in_the_dark(small_thorax, tmp_path):
     is_found = np.isfinite(found[:, 0])
     assert not is_found[4:11].any() and not is_found[pixels[:, 1] > blade_row].any()
     assert is_found[40:].any() and np.abs(found - pixels)[is_found].max() < 1
+
+
+PORTAL, ORIGIN = Imager.linac(shape=(192, 256), pixel_mm=0.784), Setup(np.zeros(3))
+OFFSETS_PX = np.array([(0.9, -2.4), (3.3, -0.5), (-2.7, -1.6), (-1.2, 2.1)])
+
+
+def isocentre_test(folder, field, peak=0.25, center_px=(127.5, 95.5), store=np.asarray, **settings):
+    """The errors in pixels of 0.52 mm for a ball of 5 mm. `field` is a norm, of which 19 px are open."""
+    rows, columns = np.indices(PORTAL.shape)
+    inside_px = 19 - field(columns - center_px[0], rows - center_px[1])
+    beam, balls_px = ndimage.gaussian_filter((inside_px + 0.5).clip(0, 1), 2), center_px + OFFSETS_PX
+    counts = [20 + 6000 * beam * np.exp(-with_spot(0 * beam, *ball, 4.8, peak)) for ball in balls_px]
+    frames = store(np.random.default_rng(0).poisson(counts).astype(np.uint16))
+    session = Session([saved(folder, frames)], PORTAL, ORIGIN, fps=1, profile=Profile(frames=settings))
+    return np.linalg.norm(follow_marker(session, center_px, 5).pixels[:, 0] - balls_px, axis=1)
+
+
+FIELDS = {
+    "square": lambda right, down: np.maximum(abs(right), abs(down)),
+    "turned": lambda right, down: (abs(right) + abs(down)) / np.sqrt(2),
+    "round": np.hypot,
+    "open": lambda right, down: 0 * right,
+}
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_ball_is_found_in_a_field_of_20_mm(tmp_path, field):
+    for case, options in enumerate(
+        (
+            {"response": "linear"},
+            {"response": "linear", "peak": 6, "center_px": (60.2, 50.7)},
+            {"finds_blades": False},
+            # As a TrueBeam stores them, with nothing to say so.
+            {"store": np.invert},
+            {"store": np.invert, "peak": 6},
+        )
+    ):
+        assert isocentre_test(tmp_path / str(case), FIELDS[field], **options).max() < 0.25
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_no_ball_is_made_of_a_field_or_of_a_bright_spot(tmp_path, field):
+    with pytest.raises(InputError, match="no marker shows"):
+        isocentre_test(tmp_path / "empty", FIELDS[field], peak=0)
+    with pytest.raises(InputError, match="polarity"):
+        isocentre_test(tmp_path / "bright", FIELDS[field], peak=-0.25, polarity="air-bright")
+
+
+def test_a_disc_in_a_real_kv_image_shows_its_polarity(shared_data):
+    frames = drrsim.io.read_frames(shared_data / "dicom-cases/rtimage-kv.dcm")
+    around = frames[0][300:347, 708:755]
+    center_px = np.add(ndimage.center_of_mass(around > (around.min() + around.max()) / 2)[::-1], (708, 300))
+    found = follow_marker(Session([frames], None, ORIGIN), (727, 326), 8).pixels[0, 0]
+    assert np.linalg.norm(found - center_px) * 0.388 / 1.499 < 0.25
