@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drrsim.arguments import finite
+from drrsim.arguments import Floats, finite
 from drrsim.data.recipes.profile import Conversion, Profile
 from drrsim.errors import InputError
 from drrsim.geometry import Imager, Placement, Setup, Views
@@ -21,6 +21,8 @@ from drrsim.recorded.timing import MISSING, check_in_step, paired, times_s_of
 
 # A source this far from the imager's still sees the target's surroundings alike.
 _MOST_TURN_DEG, _MOST_DISTANCE_SHARE = 1.5, 0.03
+# A log may round its angles to this.
+_SAME_ANGLE_DEG = 0.1
 
 
 class Session:
@@ -52,6 +54,9 @@ class Session:
             raise InputError(
                 f"name the frames of each of the tubes {self.tubes}, in that order, not of {len(frames)}"
             )
+        for name in {**(angles_deg or {}), **(usual_deg or {})}:
+            if name not in ANGLES:
+                raise InputError(f"{name!r} is no angle; they are {', '.join(ANGLES)}")
         recordings = [one if isinstance(one, Recording) else read_frames(one) for one in frames]
         profiles = [one and Profile.load(one).frames for one in self._for_each_tube("profile", profile)]
         self.converters = [
@@ -68,13 +73,14 @@ class Session:
                 times_s_of(one, table.get("time_s"), fps)
                 for one, table in zip(recordings, tables, strict=True)
             ],
-            keeps_clock="time_s" in tables[0],
+            keeps_clock=any("time_s" in table for table in tables),
         )
         if fps is not None:
             check_in_step(recordings)
         offset_deg = float(finite("the kV offset", kv_offset_deg, ()))
         self.has_own_geometry = all(one.has_geometry for one in recordings)
-        in_files = {*ANGLES} if self.has_own_geometry else {*tables[0]}
+        columns = self._logged_angles(paths, tables)
+        in_files = {*ANGLES} if self.has_own_geometry else {*columns}
         self.given = in_files.union(angles_deg or {})
         """Those of the angles that something states. The others are those of `usual_deg`, or 0."""
         if twice := in_files.intersection(angles_deg or {}):
@@ -82,7 +88,6 @@ class Session:
                 f"the frames state their own {min(twice).removesuffix('_deg')} angle; leave it out"
             )
 
-        columns = {name: values[self._nearest(0)] for name, values in tables[0].items() if name in ANGLES}
         if self.has_own_geometry or imager is None:
             own = self._stated_views(recordings, offset_deg, uses_isocenter)
             if columns:
@@ -100,6 +105,13 @@ class Session:
             gantry = np.zeros(len(self)) + gantry + offset_deg
             self.views = imager.views(gantry, couch, pitch, roll)
             own = [self.views[place :: len(self.tubes)] for place in range(len(self.tubes))]
+        for place, table in enumerate(tables):
+            # A tube that fires later than the first has turned a little further.
+            lags = {
+                name: table[name][self._nearest(place)] - columns[name] for name in columns if name in table
+            }
+            if any(lag_deg.any() for lag_deg in lags.values()):
+                own[place] = own[place].turned(**lags)
         own = [self._displaced(place, own[place], table) for place, table in enumerate(tables)]
         self.file_views = [
             converter.file_views(views, self.has_own_geometry)
@@ -141,6 +153,40 @@ class Session:
     def _nearest(self, place: int) -> NDArray[np.int64]:
         """The tube's frame at each step, or its last before."""
         return np.maximum.accumulate(self.frames[:, place]).clip(0)
+
+    def _logged_angles(self, paths: list[PathName], tables: list[Table]) -> dict[str, Floats]:
+        """Each step's, from the first tube that has a frame there and a log with that angle."""
+        columns = {}
+        for name in ANGLES:
+            places = [place for place, table in enumerate(tables) if name in table]
+            for place in places[1:]:
+                self._check_agreement(name, (places[0], place), paths, tables)
+            if places:
+                values = np.array([tables[place][name][self._nearest(place)] for place in places])
+                columns[name] = values[(self.frames[:, places] != MISSING).argmax(axis=1), range(len(self))]
+        return columns
+
+    def _check_agreement(
+        self, name: str, places: tuple[int, int], paths: list[PathName], tables: list[Table]
+    ) -> None:
+        """Tubes that fire in turn may differ by what the machine turns between two frames."""
+        frames = self.frames[:, places]
+        frames = frames[(frames != MISSING).all(axis=1)]
+        logs_deg = [tables[place][name] for place in places]
+        first_deg, second_deg = (log_deg[own] for log_deg, own in zip(logs_deg, frames.T, strict=True))
+        turns_deg = np.abs(
+            _shortest_deg(np.diff(logs_deg[0], prepend=logs_deg[0][0], append=logs_deg[0][-1]))
+        )
+        slack_deg = _SAME_ANGLE_DEG + np.maximum(turns_deg[:-1], turns_deg[1:]).clip(0, _MOST_TURN_DEG)
+        for step in np.flatnonzero(np.abs(_shortest_deg(second_deg - first_deg)) > slack_deg[frames[:, 0]])[
+            :1
+        ]:
+            first, second = (f"{paths[place]} gives tube {self.tubes[place]}" for place in places)
+            raise InputError(
+                f"at {self.converters[places[0]].recording.name(frames[step, 0])}, {first} a {name} of "
+                f"{first_deg[step]:g}, and {second} one of {second_deg[step]:g}. The tubes share one "
+                "gantry and one table, so give the machine's angle in each log, or in only one"
+            )
 
     def _stated_views(
         self, recordings: list[Recording], offset_deg: float, uses_isocenter: bool
@@ -190,3 +236,7 @@ class Session:
                     "it. Are the tubes in order?"
                 )
         return views
+
+
+def _shortest_deg(turns_deg: Floats) -> Floats:
+    return (turns_deg + 180) % 360 - 180

@@ -231,3 +231,45 @@ def test_frames_are_never_matched_by_guess(small_thorax, tmp_path):
         table.write_text(text)
         with pytest.raises(InputError, match=cause):
             Session([counted, counted], PAIR, small_thorax, geometry=table)
+
+
+def test_every_tubes_log_is_read(small_thorax, tmp_path):
+    folder = saved(tmp_path / "kv", np.zeros((3, 3, 3), np.uint8))
+
+    def session(*logs):
+        paths = [tmp_path / f"{tube}.csv" for tube in (1, 2)]
+        for path, log in zip(paths, logs, strict=True):
+            path.write_text(log)
+        return Session([folder, folder], PAIR, small_thorax, geometry=paths)
+
+    times, arc = "time_s\n0\n0.1\n0.2", "time_s,gantry_deg\n0,359\n0.1,0\n0.2,1"
+    both = session("time_s,couch_deg\n0,7\n0.1,7\n0.2,7", arc)
+    assert both.given == {"gantry_deg", "couch_deg"}
+    np.testing.assert_allclose(both.views.vectors, PAIR.views([359, 0, 1], 7).vectors, atol=1e-6)
+    np.testing.assert_allclose(session(times, arc).views.vectors, session(arc, times).views.vectors)
+
+    in_turn = session(arc, "time_s,gantry_deg\n0.04,-0.6\n0.14,0.4\n0.24,1.4")
+    for views, gantry_deg in zip(in_turn.file_views, ([-1, 0, 1], [89.4, 90.4, 91.4]), strict=True):
+        np.testing.assert_allclose(views.vectors[:, 0], PANEL.views(gantry_deg).vectors[:, 0], atol=1e-6)
+    for first, second, cause in (
+        (
+            arc,
+            "time_s,gantry_deg\n0,89\n0.1,90\n0.2,91",
+            "tube 1 a gantry_deg of 359, and .* tube 2 one of 89",
+        ),
+        (
+            "time_s,couch\n0,7\n0.1,7\n0.2,7",
+            "time_s,couch\n0,7\n0.1,7\n0.2,7.5",
+            r"kv_2.png, .*couch_deg of 7,",
+        ),
+    ):
+        with pytest.raises(InputError, match=cause):
+            session(first, second)
+    with pytest.raises(InputError, match="'gantry' is no angle"):
+        Session([folder, folder], PAIR, small_thorax, fps=1, angles_deg={"gantry": 30})
+
+
+def test_a_picture_between_narrow_blades_is_not_featureless(renderer):
+    hidden = np.full((1, 96, 128), np.nan, np.float32)
+    hidden[:, 38:58, 52:76] = renderer.project(PANEL.views())[:, 38:58, 52:76]
+    assert not is_featureless(hidden, np.ones((96, 128), bool))
