@@ -68,7 +68,7 @@ def calibrate(
     from drrsim.data.recipes.profile import SUFFIXES
     from drrsim.evaluation.calibration_plot import calibration_figure
     from drrsim.io import read_frames
-    from drrsim.io.output.staging import staged_file
+    from drrsim.io.output.staging import locked, staged_file
     from drrsim.io.paths import new_file, refuse_inputs
 
     started_s, path = time.perf_counter(), new_file(output, SUFFIXES, overwrite)
@@ -78,18 +78,20 @@ def calibrate(
     stored = {"polarity": polarity, "response": response, "zero_level": zero_level}
     turns = {"transpose": transpose, "flip_horizontal": flip_horizontal, "flip_vertical": flip_vertical}
     places = {"crop_px": crop and parsing.parse_counts("--crop", crop), "field_radius_px": field_radius_px}
-    profile, fitted, assumed = recorded.calibrate(
-        recording,
-        stored | turns | places,
-        model=model,
-        shape=None if size is None else parsing.parse_size(size),
-        pixel_mm=pixel_mm,
-        open_level=open_level,
-        max_gap=max_gap,
-        progress=with_progress,
-    )
-    gaps = fitted.gaps
     with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(locked(file))
+        profile, fitted, assumed = recorded.calibrate(
+            recording,
+            stored | turns | places,
+            model=model,
+            shape=None if size is None else parsing.parse_size(size),
+            pixel_mm=pixel_mm,
+            open_level=open_level,
+            max_gap=max_gap,
+            progress=with_progress,
+        )
+        gaps = fitted.gaps
         text, figure, maps = (stack.enter_context(staged_file(file)) for file in files)
         text.write_text(profile.to_yaml())
         calibration_figure(*fitted).savefig(figure, dpi=100)

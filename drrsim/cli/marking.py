@@ -51,7 +51,7 @@ def marker(
     from drrsim.evaluation import plots
     from drrsim.geometry import PATIENT_POSITIONS, Setup
     from drrsim.io import read_frames
-    from drrsim.io.output.staging import staged_file
+    from drrsim.io.output.staging import locked, staged_file
     from drrsim.io.paths import new_file, refuse_inputs
     from drrsim.io.trajectories import Positions, depth_columns, pixel_columns, write_track
     from drrsim.recorded import follow_marker
@@ -81,13 +81,15 @@ def marker(
     )
     refuse_inputs(files, stated.inputs(session))
 
-    track = follow_marker(session, pixels, diameter_mm, with_progress)
-    others = pixel_columns(
-        session.tubes, track.pixels, float(session.file_views[0][:1].pixel_at_isocenter_mm()[0])
-    )
-    if track.beams is not None and track.depth_sd_mm is not None:
-        others |= depth_columns(track.beams, track.depth_sd_mm)
     with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(locked(file))
+        track = follow_marker(session, pixels, diameter_mm, with_progress)
+        others = pixel_columns(
+            session.tubes, track.pixels, float(session.file_views[0][:1].pixel_at_isocenter_mm()[0])
+        )
+        if track.beams is not None and track.depth_sd_mm is not None:
+            others |= depth_columns(track.beams, track.depth_sd_mm)
         text, plot = (stack.enter_context(staged_file(file)) for file in files)
         write_track(text, Positions(track.time_s, track.position_mm, others), track.reasons)
         plots.trajectory(track.time_s, {"marker": track.position_mm}, None).savefig(plot, dpi=110)

@@ -1,6 +1,7 @@
 """A device's degradation, from its frames of a still phantom."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -29,6 +30,22 @@ class MisfitError(InputError):
     """The model cannot give the frames' noise, as they were read."""
 
 
+class _SaturationError(InputError):
+    """Frames that count down from their full scale seem so too."""
+
+
+@contextmanager
+def taken_as_they_are() -> Iterator[None]:
+    """For frames that nothing has decoded: a refusal names what would."""
+    try:
+        yield
+    except (MisfitError, _SaturationError) as error:
+        raise InputError(
+            f"{error}. The frames were taken to be air-bright, with no dose at 0; drrsim.recorded.calibrate "
+            "finds how files store the dose"
+        ) from None
+
+
 class Calibration(NamedTuple, Generic[Fitted]):
     """The maps are in the greys of 0 … 255 that a network would read."""
 
@@ -38,13 +55,14 @@ class Calibration(NamedTuple, Generic[Fitted]):
 
     @property
     def gaps(self) -> dict[str, float]:
-        """The largest share by which the simulated probability and amplitude miss the measured, in any bin."""
+        """The largest share in any bin by which the simulated probability and amplitude miss."""
         return self.measured.worst_gaps(self.simulated)
 
     def checked(self, max_gap: float) -> "Calibration[Fitted]":
         name, gap = max(self.gaps.items(), key=lambda item: item[1])
         if not gap <= positive("max_gap", max_gap, ()):
-            cause = f"the fitted noise misses the measured {name} by {gap:.1%}, past the limit of {100 * max_gap:g}%"
+            cause = f"the fitted noise misses the measured {name} by {gap:.1%}"
+            cause += f", past the limit of {100 * max_gap:g}%"
             is_faint = np.quantile(self.measured.amplitude[self.measured.inside], 0.1) < _FAINT_GREYS
             if is_faint and isinstance(self.degradation, Degradation):
                 cause += "; some of the noise is under one grey of 255, which 8-bit images cannot follow"
@@ -93,7 +111,7 @@ def calibrate_flat_panel(
     saturated = _SATURATED * (linear.mean.max() if is_stuck.mean() > _MOST_SATURATED_SHARE else 1)
     if open_level is None:
         if (linear.mean > saturated).mean() > _MOST_SATURATED_SHARE:
-            raise InputError(
+            raise _SaturationError(
                 "the open beam saturates the panel; give its level over the full scale with --open-level"
             )
         open_level = float(np.quantile(ndimage.uniform_filter(linear.mean, 5)[linear.inside], 0.99))

@@ -111,9 +111,10 @@ class Degradation:
     @classmethod
     def calibrate(cls, frames: "Sequence[ArrayLike] | ArrayLike") -> "Degradation":
         """The noise of a device, from its frames of a still phantom: uint8 or uint16, or floats in 0 … 1."""
-        from drrsim.fluoro.calibration import calibrate_intensifier
+        from drrsim.fluoro.calibration import calibrate_intensifier, taken_as_they_are
 
-        return calibrate_intensifier(frames).degradation
+        with taken_as_they_are():
+            return calibrate_intensifier(frames).degradation
 
     def with_field_of(self, imager: Imager | Views) -> "Degradation":
         """The same noise inside this imager's field, so that it blacks out nothing that has a label."""

@@ -69,9 +69,10 @@ class FlatPanel:
     @classmethod
     def calibrate(cls, frames: Sequence[ArrayLike] | ArrayLike, pixel_mm: ArrayLike) -> "FlatPanel":
         """The dose and the electronic noise, from linear frames of a still phantom in an open beam."""
-        from drrsim.fluoro.calibration import calibrate_flat_panel
+        from drrsim.fluoro.calibration import calibrate_flat_panel, taken_as_they_are
 
-        return calibrate_flat_panel(frames, pixel_mm).degradation
+        with taken_as_they_are():
+            return calibrate_flat_panel(frames, pixel_mm).degradation
 
     @property
     def photons(self) -> float:

@@ -141,7 +141,7 @@ def _fitted(
 
 
 def _filling_the_scale(shares: Sequence[Greys]) -> Sequence[Greys]:
-    """Deep frames that use little of their files' scale, or pass its ends, get the window that tracking gives."""
+    """Deep frames that use little of their files' scale, or pass its ends, get tracking's window."""
     low, high = np.quantile(shares[0], (0.005, 0.995)).tolist()
     if high == low or (high - low > _NARROW_SHARE and 0 <= low < high <= 1):
         return shares
@@ -156,8 +156,8 @@ def _advice(converter: Converter, trend: NoiseTrend, model: str | None) -> str:
     if trend.quiet_share is not None and converter.brightness(np.float32([trend.quiet_share]))[0] > 0:
         quiet_level = converter.recording.scale(0).value_of(trend.quiet_share)
         return (
-            f"The zero was taken as {converter.zero_level:g}, but the noise would vanish at {quiet_level:.5g}; "
-            "give the value at no dose with --zero-level"
+            f"The zero was taken as {converter.zero_level:g}, but the noise would vanish at "
+            f"{quiet_level:.5g}; give the value at no dose with --zero-level"
         )
     other_model = ", or try --model intensifier" * (converter.is_linear and model != INTENSIFIER)
     return f"To accept a looser fit, raise --max-gap{other_model}"

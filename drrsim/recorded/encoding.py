@@ -1,7 +1,8 @@
 """How frames of a still phantom store the dose, as far as their noise tells.
 
 A count of photons has a variance in proportion to it, so linear frames are noisiest in air. Its logarithm is
-noisiest behind the phantom, with a variance that is exponential in the level. Processed frames may be neither.
+noisiest behind the phantom, with a variance that is exponential in the level. Processed frames may be
+neither.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,8 @@
 """However a device stores the dose, frames give the same line integrals and the same profile."""
 
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,11 +14,13 @@ from drrsim import Degradation, Imager, InputError
 from drrsim.cli import main
 from drrsim.data import Profile
 from drrsim.errors import Notice
-from drrsim.fluoro.flat_panel import PHOTONS_PER_UGY_MM2
+from drrsim.fluoro.flat_panel import PHOTONS_PER_UGY_MM2, FlatPanel
 from drrsim.geometry import Setup
 from drrsim.io import read_frames
+from drrsim.io.output.staging import locked
 from drrsim.recorded import Session, calibrate
 from tests.io.builders import instance, save, store
+from tests.recorded.devices import with_spot
 
 TRUTH = 4 * np.exp(-(((np.indices((64, 64)) - 31.5) / 18) ** 2).sum(axis=0))
 COUNTS = np.rint(12000 * np.exp(-TRUTH))
@@ -88,7 +92,8 @@ def test_pictures_have_their_zero_found_too(tmp_path, stored, photometric, polar
 
 
 def test_a_profile_has_the_last_word_and_what_cannot_be_is_refused(tmp_path):
-    assert error(path := dicom(tmp_path, 30000 - COUNTS, **linear(-1)), zero_level=30000) < 2e-3
+    path = dicom(tmp_path, 30000 - COUNTS, **linear(-1))
+    assert error(path, zero_level=30000) < 2e-3
     with pytest.raises(InputError, match="zero_level cannot be 16383"):
         error(path, zero_level=16383)
     with pytest.raises(InputError, match="zero_level is for linear frames"):
@@ -184,6 +189,25 @@ def test_no_profile_is_written_that_does_not_fit(tmp_path, capsys):
     assert main([*line, "--zero-level", "30000"]) == 0
     with pytest.raises(InputError, match=r"the fitted noise misses.*under one grey"):
         Degradation.calibrate(np.uint16(still(COUNTS / 4)))
+    with pytest.raises(InputError, match=r"drrsim\.recorded\.calibrate finds"):
+        FlatPanel.calibrate(np.uint16(65535 - still(COUNTS / 4)), 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [("calibrate", "kv.yaml"), ("marker --pixel 32,32 --diameter-mm 5 --fps 5", "kv.csv")],
+)
+def test_the_outputs_have_one_writer_and_no_names(tmp_path, capsys, command, output):
+    tags = {"PatientName": "Doe^Jane", "GantryAngle": 0, "RadiationMachineSAD": 1000, "RTImageSID": 1500}
+    counts = still(3000 * np.exp(-with_spot(np.indices((64, 64))[0] / 30, 32, 32, 4)))
+    path, folder = dicom(tmp_path, counts, prefix="Doe", **tags), tmp_path / "out"
+    line = [*command.split(), str(path), "-o", str(folder / output)]
+    with locked(folder / "kv.png"), ThreadPoolExecutor(1) as other:
+        assert other.submit(main, line).result() != 0
+    assert "another drrsim process" in capsys.readouterr().err and not folder.exists()
+    assert main(line) == 0
+    for file in folder.iterdir():
+        assert file.stem == "kv" and not re.search(rb"Doe[_^\d]", file.read_bytes())
 
 
 def test_a_panel_of_14_bits_saturates_below_its_files_scale(tmp_path):
