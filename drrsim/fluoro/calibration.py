@@ -58,16 +58,17 @@ class Calibration(NamedTuple, Generic[Fitted]):
         """The largest share in any bin by which the simulated probability and amplitude miss."""
         return self.measured.worst_gaps(self.simulated)
 
-    def checked(self, max_gap: float) -> "Calibration[Fitted]":
-        name, gap = max(self.gaps.items(), key=lambda item: item[1])
-        if not gap <= positive("max_gap", max_gap, ()):
-            cause = f"the fitted noise misses the measured {name} by {gap:.1%}"
-            cause += f", past the limit of {100 * max_gap:g}%"
-            is_faint = np.quantile(self.measured.amplitude[self.measured.inside], 0.1) < _FAINT_GREYS
-            if is_faint and isinstance(self.degradation, Degradation):
-                cause += "; some of the noise is under one grey of 255, which 8-bit images cannot follow"
-            raise MisfitError(cause)
-        return self
+
+def _checked(fit: Calibration[Fitted], max_gap: float) -> Calibration[Fitted]:
+    name, gap = max(fit.gaps.items(), key=lambda item: item[1])
+    if not gap <= positive("max_gap", max_gap, ()):
+        cause = f"the fitted noise misses the measured {name} by {gap:.1%}"
+        cause += f", past the limit of {100 * max_gap:g}%"
+        is_faint = np.quantile(fit.measured.amplitude[fit.measured.inside], 0.1) < _FAINT_GREYS
+        if is_faint and isinstance(fit.degradation, Degradation):
+            cause += "; some of the noise is under one grey of 255, which 8-bit images cannot follow"
+        raise MisfitError(cause)
+    return fit
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def calibrate_intensifier(
     )
     measured = measure(greys, progress=progress)
     degradation = fit_intensifier(measured)
-    return Calibration(degradation, measured, simulated(degradation, measured, seed=1)).checked(max_gap)
+    return _checked(Calibration(degradation, measured, simulated(degradation, measured, seed=1)), max_gap)
 
 
 def calibrate_flat_panel(
@@ -139,7 +140,7 @@ def calibrate_flat_panel(
         for one in (measure(as_greys(steady), False, progress), measure(as_greys(drawn), False))
     ]
     rounded = {name: float(f"{getattr(panel, name):.4g}") for name in ("dose_ugy", "electronic_sd")}
-    return Calibration(FlatPanel(**rounded, pixel_mm=panel.pixel_mm), *maps).checked(max_gap)
+    return _checked(Calibration(FlatPanel(**rounded, pixel_mm=panel.pixel_mm), *maps), max_gap)
 
 
 def _variance_line(maps: NoiseMaps, is_usable: NDArray[np.bool_]) -> tuple[float, float]:

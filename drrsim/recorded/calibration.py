@@ -153,7 +153,10 @@ def _advice(converter: Converter, trend: NoiseTrend, model: str | None) -> str:
     read_as = converter.settings.polarity, converter.settings.response
     if trend.plain and trend.plain != read_as:
         return "The noise is that of --polarity {} --response {}".format(*trend.plain)
-    if trend.quiet_share is not None and converter.brightness(np.float32([trend.quiet_share]))[0] > 0:
+    if (
+        trend.quiet_share is not None
+        and converter.brightness(np.array([trend.quiet_share], np.float32))[0] > 0
+    ):
         quiet_level = converter.recording.scale(0).value_of(trend.quiet_share)
         return (
             f"The zero was taken as {converter.zero_level:g}, but the noise would vanish at "

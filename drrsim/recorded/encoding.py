@@ -73,7 +73,8 @@ def _variance_by_level(frames: Sequence[Greys]) -> tuple[Floats, Floats]:
     # The tube's flicker gives each frame its own gain and offset.
     terms = np.column_stack([mean, np.ones_like(mean)])
     variance = (stack.T - terms @ np.linalg.lstsq(terms, stack.T)[0]).var(axis=1)
-    bins = np.digitize(mean, np.linspace(*np.quantile(mean, (0.001, 0.999)), _LEVEL_BINS + 1)[1:-1])
+    low, high = np.quantile(mean, (0.001, 0.999))
+    bins = np.digitize(mean, np.linspace(low, high, _LEVEL_BINS + 1)[1:-1])
     masks = [bins == one for one in np.flatnonzero(np.bincount(bins) >= _LEAST_BIN_PIXELS)]
     levels, variances = (np.array([np.median(values[mask]) for mask in masks]) for values in (mean, variance))
     return levels[variances > 0], variances[variances > 0]

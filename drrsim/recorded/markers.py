@@ -195,7 +195,7 @@ class _Flow:
         reach_px = int(_FARTHEST_MM / pixel_mm) + click_px + self._half_px
         square = self._square(recording[0], pixel, reach_px)
         detail, corner_px = square.detail, square.corner_px
-        is_near = (np.abs(np.indices(detail.shape) - reach_px) <= click_px).all(axis=0)
+        is_near = np.abs(np.indices(detail.shape) - reach_px).max(axis=0) <= click_px
         is_wider = square.open_area_px > _LEAST_FIELD_AREA * np.pi * (diameter_mm / 2 / pixel_mm) ** 2
         self.is_in_small_field = is_wider and self._shade(recording[0], pixel) is not None
         self.relief = 0.0
