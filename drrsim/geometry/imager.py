@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.errors import InputError
-from drrsim.geometry.transforms import X, Y, Z, rotation
+from drrsim.geometry.transforms import Placement, X, Y, Z, lps_from_table, rotation
 from drrsim.geometry.views import ANGLES, POSE, Views, image_shape, on_table
 
 MAX_VIEWS = 10_000_000
@@ -17,6 +17,10 @@ MAX_VIEWS = 10_000_000
 MAX_DISTANCE_MM = 1e6
 # A panel this far short of the isocentre can still cut through a patient.
 _DEEPEST_PANEL_MM = 250
+_PARALLEL_SID_MM = 2000
+
+# Each tube's source, panel centre, and steps to the next column and the next row.
+_Beam = tuple[Floats, Floats, Floats, Floats]
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,33 +171,35 @@ class Imager:
         *,
         on_gantry: bool = False,
         field_radius_px: float | None = None,
+        patient: Placement | None = None,
     ) -> "Imager":
-        """A cone-beam system from `[3, 4]` or `[tubes, 3, 4]` maps of the fixed frame to (column, row).
+        """A system from `[3, 4]` or `[tubes, 3, 4]` maps of the fixed frame to (column, row).
+
+        With `patient`, they map that patient's LPS instead, as those of `views.matrices(patient)` do:
+        `Imager.from_matrices(views.matrices(patient), views.shape, patient=patient).views()` is `views`.
 
         A matrix does not say where its rays end. `sid_mm` does; it defaults to twice the isocentre's depth.
+        Matrices whose last row is (0, 0, 0, w) give a parallel beam, by default 2,000 mm long.
         """
         projections = finite("matrices", matrices)
         if projections.ndim not in (2, 3) or projections.shape[-2:] != (3, 4):
             raise InputError(f"matrices must be [3, 4] or [tubes, 3, 4], not of shape {projections.shape}")
-        projections = projections.reshape(-1, 3, 4)
-        if (np.linalg.matrix_rank(projections[..., :3]) < 3).any() or not projections[:, 2, 3].all():
+        projections = projections.reshape(-1, 3, 4) @ (
+            np.eye(4) if patient is None else lps_from_table(patient)
+        )
+        parallel = not projections[:, 2, :3].any()
+        if (np.linalg.matrix_rank(projections[..., :3]) < 3 - parallel).any() or not projections[
+            :, 2, 3
+        ].all():
             raise InputError("a matrix has no source point apart from the isocentre; use Imager.from_vectors")
-        # Scale and sign are free. Fix them so that w is the depth in mm, positive at the isocentre.
-        scale = np.linalg.norm(projections[:, 2, :3], axis=1) * np.sign(projections[:, 2, 3])
-        projections /= scale[:, None, None]
-        depth_mm = 2 * projections[:, 2:, 3:] if sid_mm is None else positive("sid_mm", sid_mm, ())
-        inverse = np.linalg.inv(projections[..., :3])
-        sources = -(inverse @ projections[..., 3:])[..., 0]
-        steps = inverse * depth_mm
         rows, columns = image_shape(shape)
-        centers = sources + steps @ ((columns - 1) / 2, (rows - 1) / 2, 1)
+        length_mm = None if sid_mm is None else float(positive("sid_mm", sid_mm, ()))
+        beam = _parallel_beam if parallel else _cone_beam
         return cls.from_vectors(
-            sources,
-            centers,
-            steps[..., 0],
-            steps[..., 1],
+            *beam(projections, np.array([columns - 1, rows - 1]) / 2, length_mm),
             shape,
             on_gantry=on_gantry,
+            parallel=parallel,
             field_radius_px=field_radius_px,
         )
 
@@ -248,6 +254,25 @@ class Imager:
             self.shape,
             center_px,
         )
+
+
+def _cone_beam(projections: Floats, center_px: Floats, sid_mm: float | None) -> _Beam:
+    # Scale and sign are free. Fix them so that w is the depth in mm, positive at the isocentre.
+    scale = np.linalg.norm(projections[:, 2, :3], axis=1) * np.sign(projections[:, 2, 3])
+    projections = projections / scale[:, None, None]
+    inverse = np.linalg.inv(projections[..., :3])
+    sources = -(inverse @ projections[..., 3:])[..., 0]
+    steps = inverse * (sid_mm or 2 * projections[:, 2:, 3:])
+    return sources, sources + steps @ (*center_px, 1), steps[..., 0], steps[..., 1]
+
+
+def _parallel_beam(projections: Floats, center_px: Floats, sid_mm: float | None) -> _Beam:
+    projections = projections[:, :2] / projections[:, 2:, 3:]
+    steps = np.linalg.pinv(projections[..., :3]).astype(np.float64)
+    middles = (steps @ (center_px - projections[..., 3])[..., None])[..., 0]
+    along = np.cross(steps[..., 0], steps[..., 1])
+    half_mm = along / np.linalg.norm(along, axis=1, keepdims=True) * (sid_mm or _PARALLEL_SID_MM) / 2
+    return middles - half_mm, middles + half_mm, steps[..., 0], steps[..., 1]
 
 
 def _pixel_size(pixel_mm: ArrayLike) -> Floats:

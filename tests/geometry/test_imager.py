@@ -115,7 +115,7 @@ def test_right_angles_are_exact():
         (lambda: Imager.from_vectors(**{**UPRIGHT, "row_step_mm": (1, 0, 0)}), "rows run along"),
         (lambda: Imager.from_vectors(**{**UPRIGHT, "source_mm": (0, 0)}), "source_mm must be"),
         (lambda: Imager.from_matrices(np.eye(4), (4, 4)), r"\[3, 4\]"),
-        (lambda: Imager.from_matrices(np.eye(4)[[0, 1, 3]], (4, 4)), "no source point"),
+        (lambda: Imager.from_matrices(np.eye(4)[[0, 0, 3]], (4, 4)), "no source point"),
         (lambda: Imager.from_matrices(np.eye(4)[:3], (4, 4)), "no source point"),
         (lambda: Imager.preset("synctrax").resized((64, 32)), "circular field"),
         (lambda: Imager.preset("synctrax").views(gantry=10), "fixed in the room"),
