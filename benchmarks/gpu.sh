@@ -81,7 +81,7 @@ if timeout 20 "${sanitize[@]}" "$python" -c 'import cupy; cupy.zeros(1).get()' &
   export PYTORCH_NO_CUDA_MEMORY_CACHING=1
   for tool in memcheck racecheck; do
     stage $tool 45 "${sanitize[@]}" --tool $tool --kernel-name kns=drrsim_ "$python" -m pytest -q -m gpu \
-      -k 'cuda and not cupy and (wild or batch_or_crop or match_scipy or every_pixel or percentiles)' "${kernel_tests[@]}"
+      -k 'cuda and not cupy and (wild or batch_or_crop or same_bits or match_scipy or every_pixel or percentiles)' "${kernel_tests[@]}"
   done
 else
   echo "== compute-sanitizer does not work here"

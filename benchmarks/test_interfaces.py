@@ -44,7 +44,14 @@ def timer(work, images):
 def test_the_loader(grid, shape, motion, report):
     """A sample has its label and noise. The peer only projects, after one warp for a hybrid."""
     patient, pose = patient_on(grid), {"gantry_deg": [0, 360], "couch_deg": [-90, 90]}
-    recipe = Recipe(imager="truebeam", size_px=shape, pose=pose, motion=motion, degradation="flat-panel")
+    recipe = Recipe(
+        imager="truebeam",
+        size_px=shape,
+        pose=pose,
+        motion=motion,
+        degradation="flat-panel",
+        render={"extend": False},
+    )
     loader = Loader(recipe, patient, batch_size=4, samples=64 if shape == SMALL else 8)
     views = Imager.preset("truebeam").resized(shape).views(gantry=[37, 200], couch=[-60, 20])
     arena = Arena(patient, CpuBackend())
@@ -62,6 +69,7 @@ def test_the_command(grid, shape, count, report, tmp_path):
     ours += [
         f"--size={shape[0]}x{shape[1]}",
         f"--gantry=37:397:{360 // count}",
+        "--no-extend",
         "--overwrite",
         "-o",
         "ours.mha",

@@ -3,13 +3,14 @@
 #include <pybind11/stl.h>
 
 #include "../kernels/cuda/launcher.h"
+#include "gil.h"
 
 namespace py = pybind11;
 
 PYBIND11_MODULE(DRRSIM_MODULE, module) {
   using namespace drrsim;
   // Launching blocks when the stream's queue is full.
-  const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  const auto unlocked = py::call_guard<ReleasedGil>();
   module.def(
       "launch",
       [](int kernel, const std::string& arguments, int blocks, int threads, uint64 stream, int device) {

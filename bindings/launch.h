@@ -75,6 +75,7 @@ inline Launch start_launch(Kernel kernel, const char* name, const pybind11::caps
 
 void bind_projection(pybind11::module_& module);
 void bind_deformation(pybind11::module_& module);
+void bind_crossings(pybind11::module_& module);
 void bind_imaging(pybind11::module_& module);
 void bind_flat_panel(pybind11::module_& module);
 void bind_augmentation(pybind11::module_& module);

@@ -4,6 +4,7 @@
 #include "../kernels/cpu/launcher.h"
 #include "../kernels/cuda/block_shapes.h"
 #include "../kernels/tiling.h"
+#include "gil.h"
 #include "launch.h"
 
 namespace py = pybind11;
@@ -34,23 +35,15 @@ void run_on_cpu(const Launch& launch, const std::string& instruction_set, int th
   if (!(launch.device == kHost) || launch.reads_texture) {
     throw py::value_error("the cpu backend cannot read a GPU's memory");
   }
-  std::exception_ptr error;
-  std::function<void()> guarded;
-  if (!meanwhile.is_none()) {
-    guarded = [&] {
-      const py::gil_scoped_acquire locked;
-      try {
-        meanwhile();
-      } catch (const std::exception&) {
-        error = std::current_exception();
-      }
-    };
-  }
+  bool has_failed = false;
+  const bool has_work = !meanwhile.is_none();
   {
-    const py::gil_scoped_release unlocked;
-    cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads, guarded);
+    ReleasedGil released;
+    std::function<void()> work;
+    if (has_work) work = [&] { has_failed = !released.call(meanwhile); };
+    cpu::launch(launch.kernel, launch.arguments.data(), launch.panel, instruction_set, threads, work);
   }
-  if (error) std::rethrow_exception(error);
+  if (has_failed) throw py::error_already_set();
 }
 
 // Sizes, and each last field's offset, for a test that NVRTC lays the structs out as this compiler does.
@@ -62,6 +55,7 @@ py::dict layout() {
   DRRSIM_LAYOUT(Grid, value_per_count)
   DRRSIM_LAYOUT(View, last_column)
   DRRSIM_LAYOUT(ProjectArguments, label_threshold_mm)
+  DRRSIM_LAYOUT(SpeckArguments, is_siddon)
   DRRSIM_LAYOUT(Fields, index_per_mm)
   DRRSIM_LAYOUT(Blend, shrinkage)
   DRRSIM_LAYOUT(ComposeArguments, mm_per_node)
@@ -92,6 +86,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("LAYOUT") = layout();
   bind_deformation(module);
   bind_projection(module);
+  bind_crossings(module);
   bind_imaging(module);
   bind_flat_panel(module);
   bind_augmentation(module);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "bound_fields.h"
+#include "speck_search.h"
 #include "view_reduction.h"
 
 namespace py = pybind11;
@@ -40,6 +41,11 @@ class BoundGrid {
     for (int slab = 0; slab < kHullSlabs; ++slab) {
       grid_.hull.low[slab] = float(hull[slab][0]);
       grid_.hull.high[slab] = float(hull[slab][1]);
+    }
+    for (int axis = 0; axis < 3; ++axis) {
+      const bool is_open[] = {axis == kZ && hull[kZ][0] < 0, axis == kZ && hull[kZ][1] > size[kZ]};
+      grid_.first_plane[axis] = is_open[0] ? -kMaxSide : kBorderBefore;
+      grid_.last_plane[axis] = is_open[1] ? 2 * kMaxSide : size[axis] - 1 - kBorderAfter;
     }
     grid_.value_per_count = float(value_per_count);
   }
@@ -93,6 +99,24 @@ class BoundGrid {
     return launch;
   }
 
+  Launch specks(const py::capsule& views, const BoundFields* fields, const py::capsule& specks,
+                const py::capsule& voxels, bool is_siddon, const py::capsule& integral,
+                const std::array<double, 2>& center_px) const {
+    Launch launch = start_launch(Kernel::specks, "integral", integral, kFloat32, {center_px, {}});
+    const Buffer listed = launch.use("specks", specks, kFloat32, {kAnySize, kWords<Speck>});
+    const Buffer taken = launch.use("voxels", voxels, kFloat32, {kAnySize, kWords<SpeckVoxel>});
+    SpeckArguments arguments{};
+    arguments.grid = grid_;
+    if (fields) arguments.fields = fields->for_launch(launch);
+    arguments.views = launch.use("views", views, kFloat32, {launch.panel.count, kWords<View>}).data<View>();
+    arguments.specks = listed.data<Speck>(), arguments.speck_count = int(listed.size(0));
+    arguments.voxels = taken.data<SpeckVoxel>(), arguments.voxel_count = int(taken.size(0));
+    arguments.integral = launch.use_images<float>("integral", integral, kFloat32);
+    arguments.is_siddon = is_siddon;
+    launch.set_arguments(arguments);
+    return launch;
+  }
+
   Launch locate(const BoundFields& fields, const py::capsule& locations) const {
     Launch launch{Kernel::locate, {}, {}, {}, {}};
     LocateArguments arguments{};
@@ -118,6 +142,23 @@ class BoundGrid {
   std::optional<py::capsule> voxels_;
 };
 
+template <class Struct>
+py::array_t<float> as_rows(const std::vector<Struct>& structs) {
+  return py::array_t<float>({py::ssize_t(structs.size()), py::ssize_t(kWords<Struct>)},
+                            reinterpret_cast<const float*>(structs.data()));
+}
+
+py::tuple take_specks(const py::capsule& bordered, const std::array<double, 3>& voxel_mm, int first_slice,
+                      int last_slice) {
+  const Buffer voxels("bordered", bordered, kUint16, {kAnySize, kAnySize, kAnySize});
+  const std::array<int, 3> size{int(voxels.size(1)), int(voxels.size(0)), int(voxels.size(2))};
+  if (!(voxels.device() == kHost) || first_slice < 0 || last_slice >= size[kZ]) {
+    throw py::value_error("the slices must lie in a grid on the host");
+  }
+  const Specks found = SpeckSearch(voxels.data<uint16>(), size, first_slice, last_slice).take(voxel_mm);
+  return py::make_tuple(as_rows(found.specks), as_rows(found.voxels));
+}
+
 }  // namespace
 
 void bind_projection(py::module_& module) {
@@ -126,11 +167,13 @@ void bind_projection(py::module_& module) {
   module.attr("BORDER_AFTER") = kBorderAfter;
   module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("TAIL_VOXELS") = kTailVoxels;
+  module.def("take_specks", &take_specks);
   py::class_<BoundGrid>(module, "Grid")
       .def(py::init<const std::array<int, 3>&, const Matrix<3, 3>&, const Matrix<kHullSlabs, 2>&,
                     const Matrix<2, 3>&, double, const std::optional<py::capsule>&, uint64>(),
            "size"_a, "mm_per_index"_a, "hull"_a, "roughness"_a, "value_per_count"_a, "voxels"_a, "texture"_a)
       .def("reduce_views", &BoundGrid::reduce_views)
+      .def("specks", &BoundGrid::specks)
       .def("locate", &BoundGrid::locate)
       .def("trilinear",
            [](const BoundGrid& grid, const py::capsule& views, const BoundFields* fields, const Field& field,

@@ -39,6 +39,12 @@ class Fields:
         self, nodes: _Capsule, first: _Table, node_from_index: _Table, index_per_mm: _Table, /
     ) -> None: ...
 
+class Sheets:
+    def __init__(self, sheets: Sequence[tuple[_Table, NDArray[np.bool_]]], /) -> None: ...
+    def crossings(
+        self, vectors: _Capsule, parallel: bool, offsets_px: _Capsule, shares: _Capsule, /
+    ) -> Launch: ...
+
 class Grid:
     def __init__(
         self,
@@ -60,6 +66,17 @@ class Grid:
         bends: NDArray[np.float64] | None,
         /,
     ) -> NDArray[np.float32]: ...
+    def specks(
+        self,
+        views: _Capsule,
+        fields: Fields | None,
+        specks: _Capsule,
+        voxels: _Capsule,
+        is_siddon: bool,
+        integral: _Capsule,
+        center_px: tuple[float, float],
+        /,
+    ) -> Launch: ...
     def locate(self, fields: Fields, locations: _Capsule, /) -> Launch: ...
     def trilinear(
         self, views: _Capsule, fields: Fields | None, field: Field, integral: _Capsule, /
@@ -154,6 +171,9 @@ def warp(source: _Capsule, warps: _Capsule, result: _Capsule, dtype: str, /) -> 
 def soften(
     source: _Capsule, softenings: _Capsule, result: _Capsule, seed: int, indices: _Capsule, /
 ) -> Launch: ...
+def take_specks(
+    bordered: _Capsule, voxel_mm: _Table, first_slice: int, last_slice: int, /
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...
 def instruction_sets() -> list[str]: ...
 def run_on_cpu(
     launch: Launch, instruction_set: str, threads: int, meanwhile: Callable[[], object] | None, /

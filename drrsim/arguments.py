@@ -69,3 +69,8 @@ def readable_version(holder: object, found: object, known: int) -> None:
         raise InputError(
             f"{holder} has format version {str(found)[:20]}, and this drrsim reads {known}; upgrade drrsim"
         )
+
+
+def point_text(point_mm: ArrayLike) -> str:
+    """As messages give a point of the patient."""
+    return "({:z.1f}, {:z.1f}, {:z.1f}) mm LPS".format(*np.ravel(point_mm))

@@ -12,7 +12,8 @@ using uint64 = unsigned long long;
 
 enum Axis : int { kX, kY, kZ };
 
-// Zeros around the data on every axis. Samplers clamp into them, and read one voxel further.
+// Zeros around the data on every axis. Samplers clamp into them, and read one voxel further. Past an extended
+// end of the scan they are copies of the end slice, so the same clamp repeats that slice without limit.
 constexpr int kBorderBefore = 1;
 constexpr int kBorderAfter = 2;
 // Spare voxels after the last row, which a SIMD load may run into.
@@ -33,6 +34,8 @@ struct Grid {
   uint64 texture;  // Read in place of `voxels` unless 0.
   int size[3];
   int stride[3];
+  int first_plane[3],
+      last_plane[3];  // Of those that may hold matter. An extended end's lie outside the array.
   float mm_per_index[3][3];
   Hull hull;
   float value_per_count;
@@ -90,6 +93,30 @@ struct ProjectArguments {
   float* integral;
   uint8* label;              // For the target kernel only.
   float label_threshold_mm;  // Negative: the label is where the mask reaches one half.
+};
+
+struct SpeckVoxel {
+  float center[3];
+  float counts;
+};
+
+// A few neighbouring voxels that have been taken out of a grid. Numbers are floats, as any library uploads
+// those.
+struct Speck {
+  float low[3], high[3];  // Beyond this box, the interpolated voxels are zero.
+  float first_voxel, end_voxel;
+  float chords;  // A bent ray crosses the box in this many straight pieces.
+};
+
+struct SpeckArguments {
+  Grid grid;
+  Fields fields;  // None, for straight rays.
+  Panel panel;
+  const View* views;
+  const Speck* specks;
+  const SpeckVoxel* voxels;
+  float* integral;
+  int speck_count, voxel_count, is_siddon;
 };
 
 constexpr int kMaxTerms = 16;
@@ -153,6 +180,23 @@ struct LocateArguments {
   Grid grid;
   Fields fields;
   Location* locations;
+};
+
+// A flat image of marks. Its indices are the column, the row, and the distance from its plane.
+struct Sheet {
+  float index_from_table[3][4];
+  int rows, columns;
+  int64 first_mark;
+};
+
+struct CrossingArguments {
+  Panel panel;
+  const float (*vectors)[4][3];  // Each view's source, panel centre, and steps to the next column and row.
+  const float* offsets_px;       // [2][ray_count]: right and down from the panel's centre.
+  const Sheet* sheets;
+  const uint8* marks;
+  float* shares;
+  int ray_count, sheet_count, parallel;
 };
 
 constexpr int kMaxElementPx = 25;
@@ -294,6 +338,7 @@ struct SoftenArguments {
   X(bent_trilinear, ProjectArguments) \
   X(bent_siddon, ProjectArguments)    \
   X(bent_target, ProjectArguments)    \
+  X(specks, SpeckArguments)           \
   X(compose, ComposeArguments)        \
   X(morphology, MorphologyArguments)  \
   X(tone, ToneArguments)              \
@@ -309,7 +354,8 @@ struct SoftenArguments {
 // These answer the host's questions, so they run there whatever the backend.
 #define DRRSIM_HOST_KERNELS(X) \
   X(survey, SurveyArguments)   \
-  X(locate, LocateArguments)
+  X(locate, LocateArguments)   \
+  X(crossings, CrossingArguments)
 
 #define DRRSIM_ENUMERATE(name, Arguments) name,
 enum class Kernel : int { DRRSIM_KERNELS(DRRSIM_ENUMERATE) DRRSIM_HOST_KERNELS(DRRSIM_ENUMERATE) count };

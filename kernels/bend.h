@@ -162,9 +162,8 @@ DRRSIM_INLINE void advance(const Bender& bender, const Ray& ray, Path& path, Mas
     segment.a_at_zero = fma(-path.knot[0], a_slope, fma(path.a_slope - a_slope, sag, path.knot[1]));
     segment.b_at_zero = fma(-path.knot[0], b_slope, fma(path.b_slope - b_slope, sag, path.knot[2]));
     segment.entry = segment.low_end = splat(-1e30f), segment.exit = segment.high_end = splat(1e30f);
-    segment.first_plane = max(first, splat(kBorderBefore));
-    segment.last_plane =
-        min(first + (bender.slab_planes - 1), splat(bender.grid.size[bender.axis] - 1 - kBorderAfter));
+    segment.first_plane = max(first, splat(bender.grid.first_plane[bender.axis]));
+    segment.last_plane = min(first + (bender.slab_planes - 1), splat(bender.grid.last_plane[bender.axis]));
     // Likewise the pace changes along the segment.
     segment.mm_taper = path.follows_whole ? ray.mm_per_plane * (pace - path.pace) * per_plane : splat(0.0f);
     const Float past_middle = to_float(segment.last_plane - first) + (1.5f - 0.5f * planes);

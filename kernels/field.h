@@ -29,6 +29,13 @@ DRRSIM_INLINE Float dot(const Triple& a, const Triple& b) {
   return fma(a[0], b[0], fma(a[1], b[1], a[2] * b[2]));
 }
 
+DRRSIM_INLINE Triple cross(const Triple& a, const Triple& b) {
+  return by_axis([&](int axis) {
+    const int next = (axis + 1) % 3, last = (axis + 2) % 3;
+    return fma(a[next], b[last], -a[last] * b[next]);
+  });
+}
+
 // start + row · vector, for one row of a matrix.
 DRRSIM_INLINE Float add_product(Float start, const float* row, const Triple& vector) {
   return fma(splat(row[0]), vector[0], fma(splat(row[1]), vector[1], fma(splat(row[2]), vector[2], start)));

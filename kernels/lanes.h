@@ -21,6 +21,11 @@ DRRSIM_INLINE T clamp(T value, T low, T high) {
 
 DRRSIM_INLINE Float saturate(Float value) { return clamp(value, splat(0.0f), splat(1.0f)); }
 
+DRRSIM_INLINE Int round_down(Float value) {
+  const Int whole = truncate(value);
+  return to_float(whole) > value ? whole - 1 : whole;
+}
+
 DRRSIM_INLINE Float lerp(Float from, Float to, Float share) { return fma(share, to - from, from); }
 
 // A kernel's share of a batch: one rectangle of one image.

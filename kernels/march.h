@@ -9,6 +9,9 @@ namespace drrsim::DRRSIM_TARGET {
 // on which other rays, or how many, are cast with it.
 constexpr int kSlabPlanes = 16;
 
+// The start of a plane's run of `planes`, which is a power of two. Planes may be negative.
+DRRSIM_INLINE int start_of_run(int plane, int planes) { return plane & -planes; }
+
 // The target is integrated as `trilinear` is, and its peak along the ray is kept too.
 enum class Rule { trilinear, siddon, target };
 

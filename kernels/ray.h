@@ -54,6 +54,27 @@ DRRSIM_INLINE void add_diagonals(Float (&vector)[kHullSlabs]) {
   }
 }
 
+// Finite, since a ray along a slab would otherwise give 0 × infinity on its face.
+DRRSIM_INLINE Float reciprocal(Float speed) { return 1.0f / (abs(speed) < 1e-20f ? splat(1e-20f) : speed); }
+
+// Narrows enter … leave to where start + t · speed lies between `low` and `high`.
+DRRSIM_INLINE void keep_between(Float low, Float high, Float start, Float per_speed, Float& enter,
+                                Float& leave) {
+  const Float low_t = (low - start) * per_speed, high_t = (high - start) * per_speed;
+  enter = max(min(low_t, high_t), enter), leave = min(max(low_t, high_t), leave);
+}
+
+DRRSIM_INLINE Float length_mm(const Grid& grid, const Float* step) {
+  Float length_squared = splat(0.0f);
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    const float* mm = grid.mm_per_index[axis];
+    const Float part = step[kX] * mm[kX] + step[kY] * mm[kY] + step[kZ] * mm[kZ];
+    length_squared = fma(part, part, length_squared);
+  }
+  return sqrt(length_squared);
+}
+
 // No other ray is marched.
 DRRSIM_INLINE Mask is_finite(const Ray& ray) {
   return abs(ray.a_at_zero) + abs(ray.b_at_zero) + ray.mm_per_plane < 1e30f;
@@ -83,12 +104,14 @@ DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float*
   ray.low_end = min(source, detector);
   ray.high_end = max(source, detector);
 
-  const Int size = on_axis(splat(grid.size[kX]), splat(grid.size[kY]), splat(grid.size[kZ]));
-  const Float first = splat(float(kBorderBefore)), last = to_float(size - 1 - kBorderAfter);
+  const auto plane_on_axis = [&](const int (&planes)[3]) {
+    return to_float(on_axis(splat(planes[kX]), splat(planes[kY]), splat(planes[kZ])));
+  };
+  const Float first = plane_on_axis(grid.first_plane), last = plane_on_axis(grid.last_plane);
   const Float entry = fma(enter_t, speed, depth), exit = fma(leave_t, speed, depth);
   ray.entry = min(entry, exit), ray.exit = max(entry, exit);
-  ray.first_plane = truncate(clamp(ray.entry, first, last));
-  ray.last_plane = truncate(clamp(ray.exit + 1.0f, first, last));
+  ray.first_plane = round_down(clamp(ray.entry, first, last));
+  ray.last_plane = round_down(clamp(ray.exit + 1.0f, first, last));
   const Mask hits = (enter_t < leave_t) & is_finite(ray);
   ray.axis = hits ? on_axis(splat(int(kX)), splat(int(kY)), splat(int(kZ))) : splat(kMissed);
   return ray;
@@ -109,25 +132,13 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
   Float enter_t = splat(view.source_t), leave_t = splat(view.detector_t);
   DRRSIM_UNROLL
   for (int slab = 0; slab < kHullSlabs; ++slab) {
-    // A ray along a slab would give 0 × infinity on its face.
-    const Float per_index = 1.0f / (abs(direction[slab]) < 1e-20f ? splat(1e-20f) : direction[slab]);
-    const Float low_t = (view.hull.low[slab] - point[slab]) * per_index;
-    const Float high_t = (view.hull.high[slab] - point[slab]) * per_index;
-    enter_t = max(min(low_t, high_t), enter_t);
-    leave_t = min(max(low_t, high_t), leave_t);
-  }
-
-  Float length_squared = splat(0.0f);
-  DRRSIM_UNROLL
-  for (int axis = 0; axis < 3; ++axis) {
-    const float* mm = grid.mm_per_index[axis];
-    const Float part = direction[kX] * mm[kX] + direction[kY] * mm[kY] + direction[kZ] * mm[kZ];
-    length_squared = fma(part, part, length_squared);
+    keep_between(splat(view.hull.low[slab]), splat(view.hull.high[slab]), point[slab],
+                 reciprocal(direction[slab]), enter_t, leave_t);
   }
 
   const auto favour = [&](int axis) { return axis == favoured_axis ? 1.03f : 1.0f; };
   return ray_between(grid, point, direction, {favour(kX), favour(kY), favour(kZ)}, splat(view.source_t),
-                     splat(view.detector_t), enter_t, leave_t, sqrt(length_squared));
+                     splat(view.detector_t), enter_t, leave_t, length_mm(grid, direction));
 }
 
 // Whether the source or the detector cuts into the ray's planes.

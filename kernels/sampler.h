@@ -1,6 +1,7 @@
 // What the marcher asks of a sampler, and the one that runs everywhere: plain loads.
 //
-// sampler.cell(plane, a, b) returns the 2×2 voxels around (a, b) on one voxel plane, zero outside the grid.
+// sampler.cell(plane, a, b) returns the 2×2 voxels around (a, b) on one voxel plane. Outside the grid it
+// reads the nearest voxels of the border.
 // A sampler that can interpolate faster than through its cell overloads `bilinear`.
 // kFilters says whether the hardware does that.
 #pragma once
@@ -42,7 +43,7 @@ DRRSIM_INLINE Float depth_of(const Sampler&, int, Float counted) {
   return counted;
 }
 
-// Moves a coordinate outside the grid onto its border of zeros.
+// Moves a coordinate outside the grid onto its border.
 DRRSIM_INLINE Float into_grid(Float coordinate, int size) {
   return clamp(coordinate, splat(0.0f), splat(float(size - kBorderAfter)));
 }
@@ -56,6 +57,7 @@ struct LoadSampler {
     a = into_grid(a, grid.size[a_axis(axis)]);
     b = into_grid(b, grid.size[b_axis(axis)]);
     const int a_stride = grid.stride[a_axis(axis)], b_stride = axis == kZ ? grid.stride[kY] : 1;
+    if constexpr (axis == kZ) plane = clamp(plane, 0, grid.size[kZ] - kBorderAfter);
     const uint16* voxels = grid.voxels + plane * grid.stride[axis];
     const Int index = truncate(a) * a_stride + truncate(b) * b_stride;
     Int corners[2][2];

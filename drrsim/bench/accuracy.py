@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim import phantoms
-from drrsim.anatomy import Volume
+from drrsim.anatomy import Patient, Volume
 from drrsim.bench.peers import numpy_degradation
 from drrsim.engine import METHODS, Renderer, bent_reference, reference
 from drrsim.engine.attenuation import Attenuation
@@ -22,6 +22,8 @@ ERROR_BOUNDS = {"trilinear": 1e-3, "siddon": 1e-4}
 BENT_ERROR_BOUND = 2e-3
 ANTIALIAS_ERROR_BOUND = 1e-2
 _NOISE_FRAMES = 16
+# These reach past the head-on view's source.
+_REPEATED_SLICES = 250
 
 
 def relative_rms(images: NDArray[Any], truth: NDArray[Any]) -> float:
@@ -39,6 +41,14 @@ def supersampled(
     return integrals.reshape(-1, rows, rays, columns, rays).mean(axis=(2, 4))
 
 
+def lengthened(patient: Patient, slices: int) -> Patient:
+    """With so many copies of each end slice, since the references read air beyond the array."""
+    ct = patient.ct.upright()
+    hu = np.pad(ct.array, ((slices, slices), (0, 0), (0, 0)), mode="edge")
+    longer = Volume(hu, ct.spacing, ct.to_lps((0, 0, -slices)), ct.direction)
+    return Patient(longer, None, patient.isocenter, patient.position)
+
+
 @dataclass(frozen=True)
 class Finding:
     backend: str
@@ -52,13 +62,17 @@ class Finding:
 
 
 class Examination:
-    """The thorax phantom from a gantry, an oblique and a head-on direction. The truth is found once."""
+    """The thorax phantom, with markers, from a gantry, an oblique and a head-on direction.
+
+    The truth is found once.
+    """
 
     def __init__(self) -> None:
-        self._patient = patient = phantoms.thorax(0, spacing_mm=(3, 3, 4), tumor_diameter_mm=50)
+        thorax = phantoms.thorax(0, spacing_mm=(3, 3, 4), tumor_diameter_mm=50)
+        self._patient = patient = phantoms.insert_markers(thorax, diameter_mm=2)
         imager = Imager.linac(shape=(64, 72), pixel_mm=3, field_radius_px=35)
         self._views = views = imager.views(gantry=(20, 50, 90), couch=(0, 35, 80))
-        attenuation = Attenuation().per_mm(patient.ct)
+        attenuation = Attenuation().per_mm(lengthened(patient, _REPEATED_SLICES).ct)
         self._integrals = {
             name: reference.line_integrals(attenuation, views, patient, name) for name in METHODS
         }

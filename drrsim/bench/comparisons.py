@@ -51,7 +51,10 @@ class Arena:
     def __init__(self, patient: Patient, backend: Backend, side_px: int = 256) -> None:
         self._patient, self._backend = patient, backend
         self._views = standard_views(side_px)
-        self._renderers = {method: Renderer(patient, method, backend) for method in ERROR_BOUNDS}
+        # The peers render the scan alone.
+        self._renderers = {
+            method: Renderer(patient, method, backend, extend=False) for method in ERROR_BOUNDS
+        }
         self._attenuation = self._renderers["trilinear"].attenuation.per_mm(patient.ct)
         self._threads = (backend if isinstance(backend, CpuBackend) else CpuBackend()).threads
         self._peers = _CPU_PEERS if isinstance(backend, CpuBackend) else _GPU_PEERS
@@ -158,7 +161,7 @@ class Arena:
 
     def _coarse_frames(self, breathing: Breathing) -> Contest:
         """Irregular breathing seen from the front in pixels of 8 mm. The peers take only a cone beam."""
-        renderer = Renderer(self._patient, backend=self._backend, antialias=True)
+        renderer = Renderer(self._patient, backend=self._backend, antialias=True, extend=False)
         views, seeds = Imager.linac(shape=(64, 64), pixel_mm=12).views(gantry=np.zeros(_FRAMES)), count()
 
         def make_frames() -> None:

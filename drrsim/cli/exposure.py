@@ -9,7 +9,7 @@ import numpy as np
 
 import drrsim
 from drrsim.anatomy import Patient, Volume
-from drrsim.arguments import MAX_SEED, one_of, whole
+from drrsim.arguments import MAX_SEED, one_of, point_text, whole
 from drrsim.cli.aiming import Aim
 from drrsim.cli.display import with_progress
 from drrsim.engine import Renderer
@@ -49,6 +49,7 @@ class Technique:
     colour: bool = False
     counts: bool = False
     """Whether to keep a flat panel's raw frames."""
+    extend: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "method", one_of("method", self.method, METHODS))
@@ -81,8 +82,19 @@ class Exposure:
         self.views = views = aim.views
         antialias = technique.method == "trilinear" if technique.antialias is None else technique.antialias
         self._renderer = Renderer(
-            patient, technique.method, backend, energy_kev=technique.energy_kev, antialias=antialias
+            patient,
+            technique.method,
+            backend,
+            energy_kev=technique.energy_kev,
+            antialias=antialias,
+            extend=technique.extend,
+            allow_blank=True,
         )
+        # All views are judged together, since one batch of them may well be blank.
+        if not self._renderer.sees_patient(views):
+            raise InputError(
+                f"no ray meets the patient; check --shift and the isocentre, {point_text(patient.isocenter)}"
+            )
         self._degradation = technique.noise[1].with_field_of(views) if technique.noise else None
         self.settings: dict[str, Any] = {
             "version": drrsim.__version__,
@@ -112,7 +124,6 @@ class Exposure:
         noise_index: int,
         fields: Sequence[Volume] | None = None,
         windows: Mapping[str, list[float]] | None = None,
-        truncated_share: float | None = None,
     ) -> Batch:
         """`noise_index` is that of the first view. `windows`, by their facts' names, serve unless the
         technique has one.
@@ -133,7 +144,7 @@ class Exposure:
             degraded, used = toned(backend, measured, views, (ends[0], ends[1]) if ends else None)
         else:
             degraded = degrade and degrade(frames.image, *keys, backend=backend)
-        batch = Batch.from_frames(frames, degraded, self.patient, backend, truncated_share)
+        batch = Batch.from_frames(frames, degraded, self.patient, backend)
         if isinstance(degrade, FlatPanel):
             batch.facts["degraded_window"] = backend.to_numpy(used)
             if technique.counts:

@@ -110,10 +110,7 @@ class _Tube:
         for name in facts[0].keys() & {"window", "degraded_window"}:
             whites, blacks = np.concatenate([part[name] for part in facts]).T
             self.windows[name] = [float(whites.min()), float(blacks.max())]
-        self._truncated_share = None if np.ptp(gantry_deg) else float(facts[0]["truncated_share"][0])
 
     def batch(self, frames: slice) -> Batch:
         noise_index = self.number * _NOISE_INDICES_PER_TUBE + frames.start
-        return self._exposure.batch(
-            self._views[frames], noise_index, self._course[frames], self.windows, self._truncated_share
-        )
+        return self._exposure.batch(self._views[frames], noise_index, self._course[frames], self.windows)

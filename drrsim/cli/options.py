@@ -68,7 +68,8 @@ Structures = Annotated[
     list[str] | None,
     typer.Option(
         "--structure",
-        help="A further label channel: a name, a mask file, or labels.nii.gz:2. Repeat it for more.",
+        help="A further label channel: a name, a mask file (heart=a.nii.gz names it), or labels.nii.gz:2. "
+        "Repeat it for more.",
     ),
 ]
 Plan = Annotated[
@@ -95,6 +96,9 @@ Files = Annotated[
 ]
 WithIdentity = Annotated[
     bool, typer.Option("--with-identity", help="Copy the CT's patient and study into DICOM output.")
+]
+Extend = Annotated[
+    bool, typer.Option(help="Continue the patient past the scan's ends, by repeating the end slices.")
 ]
 Series = Annotated[
     str | None,

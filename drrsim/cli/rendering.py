@@ -45,6 +45,7 @@ def render(
     antialias: Annotated[
         bool, typer.Option("--antialias", help="Average over each pixel, which coarse pixels need.")
     ] = False,
+    extend: options.Extend = True,
     energy_kev: options.EnergyKev = 50.0,
     window: Annotated[
         str | None,

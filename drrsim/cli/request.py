@@ -25,6 +25,7 @@ class Request:
     plan: str | None
     method: str
     antialias: bool | None
+    extend: bool
     energy_kev: float
     window: str | None
     label_threshold_mm: float | None
@@ -68,6 +69,7 @@ class Request:
             self.seed,
             colour,
             counts=str(self.layer).casefold() == "counts",
+            extend=self.extend,
         )
         backend = select_backend(self.backend, self.device, self.threads)
         named = opening.inputs(self.patient, target, self.plan, self.degrade, signal, *self.structures or ())

@@ -63,6 +63,7 @@ def simulate(
     antialias: Annotated[
         bool | None, typer.Option(help="Average over pixels that are coarser than the voxels. On by default.")
     ] = None,
+    extend: options.Extend = True,
     energy_kev: options.EnergyKev = 50.0,
     window: Annotated[
         str | None,

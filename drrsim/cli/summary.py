@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from drrsim.cli.display import print_json, printable
-from drrsim.errors import InputError
 
 if TYPE_CHECKING:
     from drrsim.arguments import Floats
@@ -26,16 +25,12 @@ class RenderSummary:
     def save(
         self, batches: Iterable["Batch"], destination: "Destination", signal_mm: "Floats | None" = None
     ) -> None:
-        """Takes note of the batches on their way. If all views are blank, nothing is saved."""
+        """Takes note of the batches on their way."""
 
         def noted() -> Iterator["Batch"]:
             for batch in batches:
                 self._add(batch)
                 yield batch
-            if self.blank_views == self.settings["views"]:
-                raise InputError(
-                    f"no ray meets the patient; check --shift and the isocentre, {self._isocenter()}"
-                )
 
         destination.save(noted(), self.settings, signal_mm)
 
@@ -55,10 +50,14 @@ class RenderSummary:
         if settings["structures"]:
             listed = ", ".join(f"{number} is {name}" for number, name in enumerate(settings["structures"], 1))
             print(printable(f"Structure {listed}."))
+        beyond = (
+            "Past its ends the end slices are repeated, and any tissue past its sides is missing"
+            if settings["extend"]
+            else "They miss tissue, and so look too bright"
+        )
         truncation = (
-            f"up to {self.max_truncated_share:.0%} of the rays cross the CT's cut ends inside the patient, "
-            "and so look too bright. A longer scan, or views more nearly square to the body's axis, would "
-            "have fewer; views.csv and NPZ files give each view's truncated_share"
+            f"up to {self.max_truncated_share:.0%} of the rays leave the scan inside the patient. {beyond}; "
+            "views.csv and NPZ files give each view's truncated_share"
         )
         for count, remark in (
             (self.blank_views, "no ray meets the patient"),
@@ -95,7 +94,9 @@ class RenderSummary:
             yield f"Look at {destination.path / SHEET_NAME}"
 
     def _isocenter(self) -> str:
-        return "({:z.1f}, {:z.1f}, {:z.1f}) mm LPS".format(*self.settings["isocenter_mm"])
+        from drrsim.arguments import point_text
+
+        return point_text(self.settings["isocenter_mm"])
 
 
 @dataclass

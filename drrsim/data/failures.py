@@ -67,6 +67,17 @@ def decoys(
         yield centers_px, radii_px, between(_DECOY_PEAKS, peak) * (chance < _DECOY_CHANCE)
 
 
+def anatomy_views(failures: Failures, draws: Draws, scenes: Numbers, views: Views) -> Views:
+    """The views that show all but the target, which a transplant shifts."""
+    if not failures.transplant.probability:
+        return views
+    chance, _, *place = draws.uniform(Purpose.TRANSPLANT, scenes, 5)
+    is_moved, vectors = chance < failures.transplant.probability, views.vectors.copy()
+    moves_mm = failures.transplant.max_shift_mm * in_unit_ball(*place) * is_moved[:, None]
+    vectors[:, :2] -= moves_mm.repeat(len(views) // len(scenes), axis=0)[:, None]
+    return replace(views, vectors=vectors)
+
+
 def cast_transplanted(
     failures: Failures,
     draws: Draws,
@@ -77,13 +88,10 @@ def cast_transplanted(
     fields: Sequence[Deformation] | None,
 ) -> tuple[Array, dict[str, Array]]:
     """As `Renderer.cast`. Line integrals add, so the target is taken out of each ray and put into another."""
-    chance, lung, *place = draws.uniform(Purpose.TRANSPLANT, scenes, 5)
+    chance, lung, *_ = draws.uniform(Purpose.TRANSPLANT, scenes, 5)
     is_moved, count = chance < failures.transplant.probability, len(views) // len(scenes)
-    vectors = views.vectors.copy()
-    moves_mm = failures.transplant.max_shift_mm * in_unit_ball(*place) * is_moved[:, None]
-    vectors[:, :2] -= moves_mm.repeat(count, axis=0)[:, None]
     integral, old = renderer.cast(
-        replace(views, vectors=vectors), fields, subject.label_options, field_only=True
+        anatomy_views(failures, draws, scenes, views), fields, subject.label_options, field_only=True
     )
     layers = renderer.cast_target(views, fields, subject.label_options)
     for scene in np.flatnonzero(is_moved).tolist():

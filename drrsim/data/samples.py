@@ -237,7 +237,8 @@ class Sampler:
         views = slice(None) if task == "regression" else 0
         facts: dict[str, NDArray[Any]] = {"index": numbers, "scene": origins.scene, "frame": origins.frame}
         facts |= {name: records[name] for name in ("patient", "phase", *ANGLES, "shift_mm", "isocenter_mm")}
-        facts |= {"tube": records["tube"][:, views], "matrix": matrices[:, views]}
+        facts |= {name: records[name][:, views] for name in ("tube", "truncated_share")}
+        facts["matrix"] = matrices[:, views]
         facts["inhale"] = np.array([scene.inhale[run] for scene, run in runs])[:, frames]
         if target_mm is not None and seen_mm is not None:
             position_mm = seen_mm - records["isocenter_mm"][:, None]

@@ -47,6 +47,7 @@ class Studio:
                 ("tube", np.int64, (self._views_per_frame,)),
                 *((name, float) for name in ANGLES),
                 *((name, float, (3,)) for name in ("shift_mm", "isocenter_mm")),
+                ("truncated_share", float, (self._views_per_frame,)),
                 ("matrix", float, (self._views_per_frame, 3, 4)),
             ]
         )
@@ -90,6 +91,8 @@ class Studio:
             layers, target_mm = self._render(subject, phase, numbers, own_views, moved)
             facts = self._facts(subject, own_views)
             facts["patient"], facts["phase"] = patient_number, phase
+            shown = failures.anatomy_views(self._recipe.failures, self._draws, numbers, own_views)
+            facts["truncated_share"] = subject.renderer(phase).truncated_share(shown).reshape(-1, per_frame)
             frames = self._recipe.frames_per_scene
             for place, number in enumerate(numbers.tolist()):
                 run = slice(place * frames, (place + 1) * frames)

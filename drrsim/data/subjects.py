@@ -99,6 +99,8 @@ class Subject:
                 self._backend,
                 energy_kev=render.energy_kev,
                 antialias=render.antialias,
+                extend=render.extend,
+                allow_blank=True,
             )
         return self._renderers[phase]
 

@@ -48,13 +48,16 @@ def trace(
     method: str,
     field: Volume,
     exact: FieldFunction | None = None,
+    refinement: int = 1,
 ) -> tuple[Floats, Floats]:
     """Each ray's integral in value × mm, and its peak, `[N, H, W]`.
 
-    `exact` is the function that `field` samples, to use in its place.
+    `exact` is the function that `field` samples, to use in its place. `refinement` multiplies the samples,
+    which an image of a few voxels needs.
     """
     function, reach_mm = exact or interpolated(field), np.linalg.norm(field.array, axis=-1).max() + 1
-    step_mm = volume.spacing.min() / _SAMPLES_PER_VOXEL[one_of("method", method, _SAMPLES_PER_VOXEL)]
+    samples = refinement * _SAMPLES_PER_VOXEL[one_of("method", method, _SAMPLES_PER_VOXEL)]
+    step_mm = volume.spacing.min() / samples
     pixels = np.moveaxis(np.indices(views.shape)[::-1], 0, -1).reshape(1, -1, 2).repeat(len(views), axis=0)
     starts, ends = (points.reshape(-1, 3) for points in views.rays(pixels, patient))
     lengths = np.linalg.norm(ends - starts, axis=1)

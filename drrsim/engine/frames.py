@@ -5,7 +5,7 @@ from functools import cached_property
 
 from drrsim.arguments import Floats
 from drrsim.engine.backends import Array
-from drrsim.engine.cut_ends import CutEnds
+from drrsim.engine.sheets import Sheets
 from drrsim.geometry import Views
 
 
@@ -14,7 +14,7 @@ class Frames:
     """Arrays of the renderer's backend. The four that describe the target are None without one."""
 
     views: Views
-    _cut_ends: CutEnds = field(repr=False)
+    _cuts: Sheets = field(repr=False)
     line_integral: Array
     """float32 `[N, H, W]`, without units."""
     image: Array
@@ -40,5 +40,5 @@ class Frames:
 
     @cached_property
     def truncated_share(self) -> Floats:
-        """NumPy `[N]`: the share of rays that cross the CT's cut ends in the patient, and so read too low."""
-        return self._cut_ends.share(self.views)
+        """NumPy `[N]`: the share of rays that leave the scan inside the patient, at its ends or its sides."""
+        return self._cuts.share(self.views)

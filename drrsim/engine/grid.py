@@ -1,7 +1,9 @@
 """A volume as the kernels read it: 16-bit counts, bordered by zeros, with the patient's long axis fastest."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,10 +29,16 @@ _SHARP_ROUGHNESS = 0.5
 _SIDDON_SHARES = 0.4, 0.55
 # A power of two, so that a mask's half is exact.
 _FULL_COUNTS = 32768
+# In voxels: farther than any ray goes.
+_UNBOUNDED = 1e9
 
 
 class PreparedGrid:
-    """`volume` is upright and cropped. `to_counts` converts it a plane at a time, so no full copy is made."""
+    """`volume` is upright and cropped. `to_counts` converts it a plane at a time, so no full copy is made.
+
+    `extended` says whether the first and the last slice are repeated without end. With `finds_specks`, beads
+    and markers are kept apart from the other voxels, and are integrated exactly.
+    """
 
     def __init__(
         self,
@@ -41,6 +49,8 @@ class PreparedGrid:
         backend: Backend,
         least_taps: int = 1,
         keeps_counts: bool = False,
+        extended: tuple[bool, bool] = (False, False),
+        finds_specks: bool = False,
     ) -> None:
         border = _native.BORDER_BEFORE
         nz, ny, nx = (side + border + _native.BORDER_AFTER for side in volume.array.shape)
@@ -64,44 +74,88 @@ class PreparedGrid:
         lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
         self.size_bytes = flat.nbytes
         self._backend, self._least_taps = backend, least_taps
-        self._least_chord_mm = 0.0
+        self._least_chord_mm, self.extended = 0.0, extended
         self._value_per_count, self._placement = value_per_count, placement
         counts = volume.with_array(np.moveaxis(voxels, 2, 0))
-        self.counts = counts if keeps_counts else None
+        self._counts = counts if keeps_counts else None
         self._index_per_mm: Floats = np.linalg.inv(lps_from_index[:3, :3]).astype(np.float64)
         self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
+        self._speck_voxels = np.zeros((0, 4), np.float32)
+        if finds_specks:
+            # One on an extended end is a line, and no speck.
+            slices = border + extended[0], border + depth - 1 - extended[1]
+            specks, self._speck_voxels = _native.take_specks(bordered.__dlpack__(), volume.spacing, *slices)
+        self._specks = [*map(backend.keep, (specks, self._speck_voxels))] if len(self._speck_voxels) else []
         bend_power, line_power = roughness = _roughness(bordered)
         is_sharp = least_taps > 1 or bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
+        if extended[0]:
+            bordered[..., :border] = bordered[..., border, None]
+        if extended[1]:
+            bordered[..., border + depth :] = bordered[..., border + depth - 1, None]
         self._stored = backend.store(flat, (ny, nx, nz), is_sharp)
-        self.kernels = _native.Grid(
+        self._hull = _hull(shadows)
+        self._kernels_within = partial(
+            _native.Grid,
             size=(nx, ny, nz),
             mm_per_index=lps_from_index[:3, :3],
-            hull=_hull(shadows),
             roughness=roughness,
             value_per_count=value_per_count,
             voxels=None if self._stored.array is None else backend.capsule(self._stored.array),
             texture=self._stored.texture,
         )
+        self.kernels = self._kernels_within(hull=_opened(self._hull, extended))
+
+    def counts(self) -> Volume:
+        """With the specks. The grid must have kept its counts."""
+        assert self._counts is not None
+        if not self._specks:
+            return self._counts
+        whole, taken = self._counts.array.copy(order="K"), self._speck_voxels.astype(int)
+        x, y, z = taken[:, :3].T - _native.BORDER_BEFORE
+        np.add.at(whole, (z, y, x), taken[:, 3].astype(np.uint16))
+        return self._counts.with_array(whole)
+
+    def within_scan(self) -> "PreparedGrid":
+        """The same voxels, on which a ray that misses the scanned slices reads zero."""
+        grid = copy(self)
+        grid.kernels = self._kernels_within(hull=self._hull)
+        return grid
 
     def with_counts(self, counts: Volume, least_chord_mm: float) -> "PreparedGrid":
         """A blurred grid in the same units and on the same device, on which rays need not bend as closely."""
-        grid = PreparedGrid(
-            counts, _rounded, self._value_per_count, self._placement, self._backend, self._least_taps
-        )
+        alike = self._value_per_count, self._placement, self._backend, self._least_taps
+        grid = PreparedGrid(counts, _rounded, *alike, extended=self.extended)
         grid._least_chord_mm = least_chord_mm
         return grid
 
-    def projection(
-        self, method: str, views: Views, bend: "Bend | None", integral: Array, field_only: bool = False
-    ) -> _native.Launch:
-        """`field_only` spares most rays outside the field, which then read zero."""
+    def project(
+        self,
+        method: str,
+        views: Views,
+        bend: "Bend | None",
+        integral: Array,
+        field_only: bool = False,
+        beside: Callable[[], object] | None = None,
+    ) -> None:
+        """Fills `integral`. `field_only` spares most rays outside the field. `beside` is called meanwhile."""
         if bend is not None:
             along, across = _SIDDON_SHARES if method == "siddon" else (1, 1)
             chord_mm = np.maximum(bend.chord_mm * along, self._least_chord_mm)
             bend = replace(bend, chord_mm=chord_mm, cell_mm=bend.cell_mm * across)
         kernel = self.kernels.siddon if method == "siddon" else self.kernels.trilinear
         field = _native.Field(views.center_px, views.field_radius_px if field_only else None)
-        return kernel(*self.rays(views, bend), field, self._backend.capsule(integral))
+        backend, rays = self._backend, self.rays(views, bend)
+        output = backend.capsule(integral)
+        launch = kernel(*rays, field, output)
+        if beside is None:
+            backend.run(launch)
+        else:
+            backend.run_beside(launch, beside)
+        if self._specks:
+            specks, voxels = (backend.capsule(kept.array) for kept in self._specks)
+            backend.run(
+                self.kernels.specks(*rays, specks, voxels, method == "siddon", output, views.center_px)
+            )
 
     def rays(self, views: Views, bend: "Bend | None") -> tuple[object, _native.Fields | None]:
         """The first two arguments of a ray-casting kernel."""
@@ -157,6 +211,13 @@ def _hull(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:
         axes.append((first.min() - 1, first.max() + 1))
         diagonals += [(values.min() - 2, values.max() + 2) for values in (first + second, first - second)]
     return np.array(axes + diagonals, np.float64)
+
+
+def _opened(hull: NDArray[np.float64], extended: tuple[bool, bool]) -> NDArray[np.float64]:
+    """Without the bounds that lie beyond an extended end."""
+    z_in_slab = np.array([0, 0, 1, 0, 0, 1, -1, 1, 1])
+    is_open = (np.outer(z_in_slab, (-1, 1))[..., None] == np.compress(extended, (-1, 1))).any(axis=-1)
+    return np.where(is_open, (-_UNBOUNDED, _UNBOUNDED), hull)
 
 
 def _roughness(bordered: NDArray[np.uint16]) -> NDArray[np.float64]:

@@ -44,13 +44,13 @@ def levels_of(grid: PreparedGrid) -> Callable[[float], PreparedGrid]:
 
 
 def _level(grid: PreparedGrid, pixel_mm: float) -> PreparedGrid:
-    assert grid.counts is not None
-    voxel_mm = np.cbrt(grid.counts.voxel_mm3)
+    counts = grid.counts()
+    voxel_mm = np.cbrt(counts.voxel_mm3)
     if pixel_mm < _FINEST_VOXELS * voxel_mm:
         return grid
     step_mm, box_mm = pixel_mm / _VOXELS_PER_PIXEL, pixel_mm
-    finest_mm = voxel_mm * min(np.cbrt(grid.counts.array.size / _SMALL_VOXELS), 1)
+    finest_mm = voxel_mm * min(np.cbrt(counts.array.size / _SMALL_VOXELS), 1)
     if step_mm < finest_mm:
         # Interpolating this level supplies the rest of the pixel's variance.
         step_mm, box_mm = finest_mm, np.sqrt(pixel_mm**2 - 2 * finest_mm**2)
-    return grid.with_counts(blurred(grid.counts, step_mm, (box_mm,)), _CHORD_PIXELS * pixel_mm)
+    return grid.with_counts(blurred(counts, step_mm, (box_mm,), grid.extended), _CHORD_PIXELS * pixel_mm)

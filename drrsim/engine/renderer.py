@@ -1,24 +1,25 @@
 """From a patient and views to radiographs and labels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from drrsim import _native
-from drrsim.anatomy import Patient
+from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU, TARGET_NAME
-from drrsim.arguments import finite, one_of, whole
+from drrsim.arguments import Floats, finite, one_of, point_text, whole
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
-from drrsim.engine.backends import Array, Backend, select_backend
+from drrsim.engine.backends import Array, Backend, CpuBackend, select_backend
 from drrsim.engine.bending import Bend, Composer, Displacement
-from drrsim.engine.cut_ends import CutEnds
 from drrsim.engine.frames import Frames
 from drrsim.engine.grid import PreparedGrid
 from drrsim.engine.levels import coarse_pixel_mm, levels_of
+from drrsim.engine.sheets import Sheet, Sheets
 from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.engine.tone import toned
+from drrsim.engine.truncation import cut_surfaces, ends_in_matter
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
 
@@ -34,6 +35,8 @@ class Renderer:
     GPU, and `threads` limits the CPU. `energy_kev` is the photon energy of the attenuation.
     `min_samples_per_voxel` makes `trilinear` sample more finely than it would choose to.
     `antialias` averages over each pixel, in place of casting one ray through its centre.
+    `extend` continues the patient past the scan's first and last slices by repeating them. Masks are not
+    extended. Views of which none sees the patient are refused, unless `allow_blank` is set.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Renderer:
         energy_kev: float = DEFAULT_ENERGY_KEV,
         min_samples_per_voxel: int = 1,
         antialias: bool = False,
+        extend: bool = True,
+        allow_blank: bool = False,
     ) -> None:
         if not isinstance(patient, Patient):
             raise InputError(f"a Renderer takes a drrsim.Patient, not {type(patient).__name__}")
@@ -58,19 +63,25 @@ class Renderer:
         self.backend = select_backend(backend, device, threads)
         self._placement = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
         ct = patient.ct.upright()
+        matter = ct.cropped(above=AIR_HU)
+        self.extend, self._allows_blank = bool(extend), bool(allow_blank)
         self._grid = PreparedGrid(
-            ct.cropped(above=AIR_HU),
+            matter,
             self.attenuation.counts,
             self.attenuation.per_mm_per_count,
             self._placement,
             self.backend,
             least_taps,
             keeps_counts=antialias,
+            extended=ends_in_matter(ct) if extend else (False, False),
+            finds_specks=True,
         )
         self._levels = levels_of(self._grid)
         self.antialias, self._voxel_mm = bool(antialias), float(np.cbrt(ct.voxel_mm3))
         self._composer = Composer(self.backend)
-        self._cut_ends = CutEnds(ct, self._placement)
+        host = self.backend if isinstance(self.backend, CpuBackend) else CpuBackend()
+        self._cuts = Sheets(cut_surfaces(ct), ct, self._placement, host)
+        self._middles = Sheets(_middle_slices(matter), matter, self._placement, host)
         self._has_target = patient.target is not None
         self.label_names = (*[TARGET_NAME] * self._has_target, *patient.structures)
         self._masks = [
@@ -92,7 +103,8 @@ class Renderer:
         integral = self.backend.empty((len(views), *views.shape), "float32")
         grid, pixel_mm = self._grid_for(views)
         for run, bend in self._runs(views, displacement, pixel_mm):
-            self.backend.run(grid.projection(self.method, views[run], bend, integral[run]))
+            grid.project(self.method, views[run], bend, integral[run])
+        self._refuse_blank(views, displacement)
         return integral
 
     def render(
@@ -116,12 +128,52 @@ class Renderer:
         if not self._masks and options != LabelOptions(None, 0, 0):
             raise InputError("the label options need a patient with a target")
         integral, target = self.cast(views, displacement, options)
+        self._refuse_blank(views, displacement)
         if self._has_target:
             centroids_mm = target["target_mm"]
             target["target_px"] = self.backend.upload(views.project_each(centroids_mm, self._placement))
             target["target_mm"] = self.backend.upload(centroids_mm)
         tones = toned(self.backend, integral, views, limits)
-        return Frames(views, self._cut_ends, integral, *tones, **target, label_names=self.label_names)
+        return Frames(views, self._cuts, integral, *tones, **target, label_names=self.label_names)
+
+    def truncated_share(self, views: Views) -> Floats:
+        """NumPy `[N]`: the share of each view's rays that leave the scan inside the patient.
+
+        It takes microseconds, since nothing is rendered: `views[renderer.truncated_share(views) < 0.01]`.
+        """
+        self._check_views(views, 0)
+        return self._cuts.share(views)
+
+    def sees_patient(self, views: Views, displacement: Displacement | None = None) -> bool:
+        """Whether any ray of any view meets the scanned patient, or a mask.
+
+        A crop counts with the rest of its panel, so that an image may be rendered in tiles.
+        """
+        self._check_views(views, 0)
+        panels = views.uncropped()
+        # This nearly always settles it, with nothing read back from a GPU.
+        if any(self._middles.share(some).any() for some in (panels[:2], panels)):
+            return True
+        grid, pixel_mm = self._grid_for(panels)
+        scan, integral = grid.within_scan(), self.backend.empty((1, *panels.shape), "float32")
+        for place in range(len(views)):
+            view = panels[place]
+            field = displacement[place] if isinstance(displacement, Sequence) else displacement
+            for _, bend in self._runs(view, field, pixel_mm):
+                scan.project(self.method, view, bend, integral)
+            if integral.any():
+                return True
+            if self._masks and self.cast_target(view, field, LabelOptions(None, 0, 0))["thicknesses"].any():
+                return True
+        return False
+
+    def _refuse_blank(self, views: Views, displacement: Displacement | None) -> None:
+        if not self._allows_blank and not self.sees_patient(views, displacement):
+            isocenter = point_text(self._placement.isocenter)
+            raise InputError(
+                f"no ray meets the patient; check the views' shift_mm and the isocentre, {isocenter}. "
+                "Matrices in LPS need Imager.from_matrices(..., patient=patient)"
+            )
 
     def cast(
         self, views: Views, displacement: Displacement | None, options: LabelOptions, field_only: bool = False
@@ -160,8 +212,8 @@ class Renderer:
                 cast_masks(run, some, bend)
             else:
                 # Much of the masks' work is for one thread, so the others start on the CT.
-                launch = grid.projection(self.method, some, bend, integral[run], field_only)
-                self.backend.run_beside(launch, partial(cast_masks, run, some, bend))
+                masks = partial(cast_masks, run, some, bend)
+                grid.project(self.method, some, bend, integral[run], field_only, beside=masks)
         arrays = {"thicknesses": thicknesses.swapaxes(0, 1), "labels": labels.swapaxes(0, 1)}
         if self._has_target:
             arrays |= {"thickness": thicknesses[0], "label": labels[0], "target_mm": centroids_mm[0]}
@@ -190,6 +242,12 @@ class Renderer:
                 f"{views} would take {size_bytes / 2**30:,.1f} GiB, but the {self.backend.name} backend has "
                 f"{self.backend.memory_bytes / 2**30:,.1f} GiB; render slices such as views[:100]"
             )
+
+
+def _middle_slices(ct: Volume) -> Iterator[Sheet]:
+    for axis, side in enumerate(ct.shape[::-1]):
+        # Less than this rounds to no attenuation.
+        yield Sheet.across(axis, side // 2, np.moveaxis(ct.array, 2 - axis, 0)[side // 2] >= AIR_HU + 1)
 
 
 def _check_window(window: ArrayLike) -> tuple[float, float]:

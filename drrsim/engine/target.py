@@ -104,7 +104,7 @@ class TargetRenderer:
             )
         if pixel_mm is not None:
             # A level is wider than the mask, so the range of the field over the mask does not bound it.
-            backend.run(self._levels(pixel_mm).projection("trilinear", views, bend, thickness))
+            self._levels(pixel_mm).project("trilinear", views, bend, thickness)
         return centroids_mm
 
 

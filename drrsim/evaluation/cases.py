@@ -141,9 +141,15 @@ class Cases:
     def traps(self, cases: list[Case]) -> Iterator[tuple[str, Case]]:
         """Versions of one patient's `cases` that hold no position."""
         with self.subjects.using(cases[0].place) as subject:
-            whole, energy_kev = subject.renderer(0), self.recipe.render.energy_kev
+            whole, render = subject.renderer(0), self.recipe.render
             still, _ = subject.shown(0)
-            cleared = Renderer(remove_tumor(still), backend=self._backend, energy_kev=energy_kev)
+            cleared = Renderer(
+                remove_tumor(still),
+                backend=self._backend,
+                energy_kev=render.energy_kev,
+                extend=render.extend,
+                allow_blank=True,
+            )
         beyond_mm = (
             np.linalg.norm(np.subtract(self._reach.high_mm, self._reach.low_mm)) + self._reach.margin_mm
         )

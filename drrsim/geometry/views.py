@@ -87,6 +87,17 @@ class Views:
         center_px = (self.center_px[0] - left, self.center_px[1] - top)
         return replace(self, shape=shape, center_px=center_px)
 
+    def uncropped(self) -> "Views":
+        """The smallest part of the panels that holds these pixels and has its centre where theirs is."""
+        column, row = (
+            max(center, side - 1 - center)
+            for center, side in zip(self.center_px, self.shape[::-1], strict=True)
+        )
+        if (column, row) == self.center_px and self.shape == (2 * row + 1, 2 * column + 1):
+            return self
+        rows, columns = (min(int(2 * half) + 1, MAX_PANEL_PX) for half in (row, column))
+        return replace(self, shape=(rows, columns), center_px=(column, row))
+
     def resized(self, shape: tuple[int, int]) -> "Views":
         """The same panels, divided into `shape` pixels."""
         row_scale, column_scale = np.divide(self.shape, image_shape(shape))

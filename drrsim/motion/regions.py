@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.anatomy import Volume
+from drrsim.anatomy.enclosure import between
 from drrsim.anatomy.resampling import reduced
 from drrsim.arguments import positive
-from drrsim.engine.cut_ends import between
 from drrsim.errors import InputError
 
 Mask = NDArray[np.bool_]

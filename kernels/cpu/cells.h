@@ -163,8 +163,8 @@ class Cells {
       return slot;
     };
     for (int slab = start(bender); guides_.cross<rule>(bender, slab); ++slab) {
-      const int start = slab * bender.slab_planes, first = max(start, kBorderBefore);
-      const int last = min(start + bender.slab_planes - 1, grid_.size[axis] - 1 - kBorderAfter);
+      const int start = slab * bender.slab_planes, first = max(start, grid_.first_plane[axis]);
+      const int last = min(start + bender.slab_planes - 1, grid_.last_plane[axis]);
       if (!judge(first, last)) continue;
       const auto for_each_crossing = [&](auto body) DRRSIM_INLINE_LAMBDA {
         for_each_block([&](Block& block) DRRSIM_INLINE_LAMBDA {

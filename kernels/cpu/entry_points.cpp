@@ -5,7 +5,9 @@
 #include "../degrade.h"
 #include "../flat_panel.h"
 #include "../morphology.h"
+#include "../specks.h"
 #include "../tone.h"
+#include "crossings.h"
 #include "kernel_table.h"
 #include "locate.h"
 #include "project.h"
@@ -16,7 +18,10 @@ namespace {
 
 // Large enough that redrawing the halo is cheap, small enough for the level 2 cache.
 constexpr int kImageTilePx = 128;
+// Each tile places every speck anew.
+constexpr int kSpeckTilePx = 256;
 
+int speck_tiles(const Panel& panel) { return tiles_per_image(panel, kSpeckTilePx, kSpeckTilePx); }
 int image_tiles(const Panel& panel) { return tiles_per_image(panel, kImageTilePx, kImageTilePx); }
 int whole_image(const Panel&) { return 1; }
 int each_row(const Panel& panel) { return panel.rows; }
@@ -45,10 +50,12 @@ constexpr auto target_entry = kEntry<tasks_per_view, project_tile<Rule::target, 
 constexpr auto bent_trilinear_entry = kEntry<tasks_per_view, project_tile<Rule::trilinear, BentScratch>>;
 constexpr auto bent_siddon_entry = kEntry<tasks_per_view, project_tile<Rule::siddon, BentScratch>>;
 constexpr auto bent_target_entry = kEntry<tasks_per_view, project_tile<Rule::target, BentScratch>>;
+constexpr auto specks_entry = kEntry<speck_tiles, add_specks<kSpeckTilePx>>;
 constexpr auto compose_entry =
     kEntry<image_tiles, without_scratch<ComposeArguments, compose_tile<kImageTilePx>>>;
 constexpr auto survey_entry = kEntry<each_row, survey_plane>;
 constexpr auto locate_entry = kEntry<whole_image, locate_mask>;
+constexpr auto crossings_entry = kEntry<whole_image, without_scratch<CrossingArguments, count_crossings>>;
 constexpr auto morphology_entry = kEntry<image_tiles, morph_tile<kImageTilePx>>;
 constexpr auto tone_entry = kEntry<whole_image, tone_image>;
 constexpr auto degrade_entry = kEntry<image_tiles, degrade_tile<kImageTilePx>>;

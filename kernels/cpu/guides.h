@@ -76,6 +76,23 @@ struct Guides {
     }
   }
 
+  // An extended hull has no end along z. A guide there is traced while a ray of its cells may be inside.
+  DRRSIM_INLINE void keep_beside_hull(Ray& ray) const {
+    float cell = 0;
+    for (int axis = 0; axis < 3; ++axis) {
+      const auto at_detector = [&](const float* point, const float* direction) {
+        return __builtin_fabsf(point[axis] + view.detector_t * direction[axis]);
+      };
+      cell += view.cell_px * (at_detector(view.point.per_column, view.direction.per_column) +
+                              at_detector(view.point.per_row, view.direction.per_row));
+    }
+    const auto keep_within = [&](int axis, Float at_zero, Float slope) {
+      keep_between(splat(view.hull.low[axis] - cell), splat(view.hull.high[axis] + cell), at_zero,
+                   reciprocal(slope), ray.entry, ray.exit);
+    };
+    keep_within(kX, ray.a_at_zero, ray.a_slope), keep_within(kY, ray.b_at_zero, ray.b_slope);
+  }
+
   // Returns the first slab.
   int start(const Bender& bender, const int* is_needed) const {
     float slab = 1e6f;
@@ -84,6 +101,7 @@ struct Guides {
       Path& path = scratch.paths[vector];
       const Mask is_traced = load_lanes<Int>(is_needed + vector * kLanes, kLanes) != 0;
       ray.entry = splat(view.hull.low[bender.axis]), ray.exit = splat(view.hull.high[bender.axis]);
+      if (bender.axis == kZ) keep_beside_hull(ray);
       path = any(is_traced) ? start_path(bender, ray, ray.low_end, ray.high_end) : Path{};
       path.leave = is_traced ? path.leave : splat(-1e30f);
       scratch.beyond[vector] = faces_beyond(arguments.grid.hull, bender.to_xyz(path.knot));

@@ -15,7 +15,8 @@ struct InstructionSet {
 };
 
 const std::vector<InstructionSet>& supported_sets() {
-  static const auto sets = [] {
+  // Never deleted, since a daemon thread may still launch while the process exits.
+  static const auto& sets = *new auto([] {
     std::vector<InstructionSet> found;
 #ifdef DRRSIM_HAS_X86_KERNELS
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -27,7 +28,7 @@ const std::vector<InstructionSet>& supported_sets() {
 #endif
     found.push_back({"baseline", &baseline::kKernels});
     return found;
-  }();
+  }());
   return sets;
 }
 

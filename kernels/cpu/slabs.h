@@ -40,7 +40,8 @@ class SlabMarcher {
                 grid.stride[axis],
                 grid.stride[a_axis(axis)],
                 grid.size[a_axis(axis)],
-                grid.size[b_axis(axis)]},
+                grid.size[b_axis(axis)],
+                grid.size[axis] - kBorderAfter},
         queue_(axis, planes_) {}
 
   // Prepares a slab. `for_each_footprint` gives its argument each footprint there, with its window.
@@ -112,7 +113,7 @@ class SlabMarcher {
 
 template <Rule rule>
 void march_straight(const Grid& grid, int axis, int taps, int count, ProjectScratch& scratch) {
-  int first_plane = grid.size[axis], last_plane = 0;
+  int first_plane = grid.last_plane[axis], last_plane = grid.first_plane[axis];
   for (int index = 0; index < count; ++index) {
     const Footprint& footprint = scratch.footprints[index] = footprint_of(scratch.packets[index].ray, axis);
     if (footprint.is_empty()) continue;
@@ -121,7 +122,7 @@ void march_straight(const Grid& grid, int axis, int taps, int count, ProjectScra
     scratch.windows[index] = window_for(footprint, grid.size[a_axis(axis)]);
   }
   SlabMarcher<rule> marcher(grid, axis, taps, scratch.staged);
-  for (int start = first_plane / kSlabPlanes * kSlabPlanes; start <= last_plane; start += kSlabPlanes) {
+  for (int start = start_of_run(first_plane, kSlabPlanes); start <= last_plane; start += kSlabPlanes) {
     marcher.cross(start, kSlabPlanes, count, scratch);
   }
   marcher.finish();

@@ -29,6 +29,8 @@ struct Box {
 DRRSIM_INLINE bool stage(const Grid& grid, const Box& box, int start, int count, uint16* buffer,
                          Planes& planes) {
   constexpr int run = 2 * kLanes;
+  const int last = clamp(start + count - 1, 0, planes.plane_limit);
+  start = clamp(start, 0, planes.plane_limit), count = last - start + 1;
   const int row_stride = (box.high_b - box.low_b + run - 1) / run * run;
   // An odd number of cache lines, so that the planes fall in different cache sets.
   const int plane_stride = ((box.high_a - box.low_a) * row_stride + 31) / 32 * 32 | 32;

@@ -6,13 +6,6 @@
 
 namespace drrsim::DRRSIM_TARGET {
 
-DRRSIM_INLINE Triple cross(const Triple& a, const Triple& b) {
-  return by_axis([&](int axis) {
-    const int next = (axis + 1) % 3, last = (axis + 2) % 3;
-    return fma(a[next], b[last], -a[last] * b[next]);
-  });
-}
-
 // Nodes are unpacked a patch at a time, with a rim of one. Beyond the grid they repeat its edge.
 constexpr int kPatchSide = 126;
 constexpr int kPatchStride = kPatchSide + 2 + kLanes;

@@ -44,6 +44,7 @@ struct Planes {
   const uint16* voxels;
   int origin, plane_stride, row_stride;
   int a_size, b_size;  // Those of the whole grid.
+  int plane_limit;     // The planes after it repeat it, as those before 0 repeat that.
   float a_limit = float(a_size - kBorderAfter), b_limit = float(b_size - kBorderAfter);
 };
 
@@ -78,7 +79,8 @@ DRRSIM_INLINE void place_window(const Planes& planes, const Footprint& footprint
     const Float a = low_edge(footprint.a, planes.a_limit);
     const Int row = min(truncate(a), splat(planes.a_size - shape.rows));
     const Int column = truncate(low_edge(footprint.b, planes.b_limit));
-    const Int offset = planes.origin + plane * planes.plane_stride + row * planes.row_stride + column;
+    const Int stored = clamp(plane, splat(0), splat(planes.plane_limit));
+    const Int offset = planes.origin + stored * planes.plane_stride + row * planes.row_stride + column;
     store_lanes(placement.offsets + step, offset, kLanes);
     if (shape.rows == 2)
       store(placement.a_shares + step, fraction(a)), store(placement.depths + step, to_float(plane));

@@ -22,6 +22,7 @@ constexpr BlockShape target_shape = trilinear_shape;
 constexpr BlockShape bent_trilinear_shape = trilinear_shape;
 constexpr BlockShape bent_siddon_shape = trilinear_shape;
 constexpr BlockShape bent_target_shape = trilinear_shape;
+constexpr BlockShape specks_shape{64, 256};
 constexpr BlockShape compose_shape{32, 256};
 constexpr BlockShape morphology_shape{32, 256};
 constexpr BlockShape tone_shape{kMaxSide, 1024};

@@ -7,6 +7,7 @@
 #include "../degrade.h"
 #include "../flat_panel.h"
 #include "../morphology.h"
+#include "../specks.h"
 #include "../tone.h"
 #include "project.cuh"
 
@@ -33,6 +34,11 @@ DRRSIM_ENTRY_POINT(bent_trilinear, ProjectArguments) {
 DRRSIM_ENTRY_POINT(bent_siddon, ProjectArguments) { project_tile<Rule::siddon, true>(arguments, blockIdx.x); }
 
 DRRSIM_ENTRY_POINT(bent_target, ProjectArguments) { project_tile<Rule::target, true>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(specks, SpeckArguments) {
+  __shared__ SpeckScratch scratch;
+  add_specks<specks_shape.tile_px>(arguments, blockIdx.x, scratch);
+}
 
 DRRSIM_ENTRY_POINT(compose, ComposeArguments) { compose_tile<compose_shape.tile_px>(arguments, blockIdx.x); }
 

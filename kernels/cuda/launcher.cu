@@ -66,7 +66,7 @@ Texture create_texture(const uint16* voxels, int depth, int height, int width, i
     resource.resType = cudaResourceTypeArray;
     resource.res.array.array = array;
     cudaTextureDesc sampling{};
-    for (auto& mode : sampling.addressMode) mode = cudaAddressModeBorder;
+    for (auto& mode : sampling.addressMode) mode = cudaAddressModeClamp;
     sampling.filterMode = cudaFilterModeLinear;
     sampling.readMode = cudaReadModeNormalizedFloat;
     cudaTextureObject_t object = 0;

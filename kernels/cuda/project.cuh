@@ -39,8 +39,8 @@ template <Rule rule>
 DRRSIM_INLINE Sums march_straight(const Grid& grid, const Ray& ray, int taps, int part) {
   Sums sums{};
   with_sampler(grid, ray.axis, [&](const auto& sampler) {
-    const int first_slab = ray.first_plane / kSlabPlanes / kRayParts * kRayParts + part;
-    for (int start = first_slab * kSlabPlanes; start <= ray.last_plane; start += kRayParts * kSlabPlanes) {
+    const int first = start_of_run(ray.first_plane, kRayParts * kSlabPlanes) + part * kSlabPlanes;
+    for (int start = first; start <= ray.last_plane; start += kRayParts * kSlabPlanes) {
       march_taps<rule>(ray, sampler, taps, max(start, ray.first_plane),
                        min(start + kSlabPlanes - 1, ray.last_plane), sums);
     }

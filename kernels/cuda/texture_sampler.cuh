@@ -1,5 +1,5 @@
 // Samples a resident 16-bit texture: one fetch in place of four loads.
-// The texture has linear filtering, normalised reads and a border of zeros; its x is the grid's z.
+// The texture has linear filtering, normalised reads and clamped addresses; its x is the grid's z.
 #pragma once
 
 #include "../sampler.h"

@@ -276,3 +276,20 @@ def test_shares_of_the_samples_stray_and_stay_clean(small_thorax):
     assert (distances_mm > 0).mean() == pytest.approx(0.2, abs=0.07)
     mixed = drawn(plain.changed(degradation="synctrax", degraded_share=0.7), [small_thorax], 300)
     assert (mixed["image"] != clean["image"]).any(axis=(1, 2, 3)).mean() == pytest.approx(0.7, abs=0.08)
+
+
+@pytest.mark.parametrize("extend", [True, False])
+def test_a_short_scan_is_extended_and_its_truncation_reported(extend, small_thorax):
+    ct = small_thorax.ct
+    first = int(ct.to_index(small_thorax.isocenter)[2]) - 12
+    patient = small_thorax.replace(
+        ct=Volume(ct.array[first : first + 24], ct.spacing, ct.to_lps((0, 0, first)))
+    )
+    batch = drawn(small(degradation=None, render={"extend": extend}), patient, 4)
+    for index in range(4):
+        imager = Imager.preset("synctrax", batch["tube"][index]).resized((32, 32))
+        views = imager.views(0, batch["couch_deg"][index], shift_mm=batch["shift_mm"][index])
+        frames = Renderer(patient, extend=extend).render(views)
+        assert np.abs(batch["image"][index] * 255 - frames.image).mean() < 0.1
+        assert batch["truncated_share"][index] == pytest.approx(frames.truncated_share[0], abs=0.01)
+    assert batch["truncated_share"].max() > 0.5

@@ -15,6 +15,7 @@ _RAY_CASTERS = [f"{shape}{rule}" for shape in ("", "bent_") for rule in ("trilin
 _AUGMENTERS = ("occlude", "relight", "warp", "soften")
 ENTRY_POINTS = (
     *_RAY_CASTERS,
+    "specks",
     "compose",
     "morphology",
     "tone",
@@ -96,7 +97,7 @@ class CudaArray:
 
 class TextureObject:
     def __init__(self, array, sampling):
-        assert sampling == (("border",) * 3, "linear", "normalized")
+        assert sampling == (("clamp",) * 3, "linear", "normalized")
         self._extension = emulated_extension()
         self.ptr, self._array = self._extension.create_texture(array.voxels, 0)
 
@@ -111,7 +112,7 @@ class EmulatedCupy(CupyBackend):
             getDeviceProperties=lambda index: {"name": b"emulated", "totalGlobalMem": MEMORY_BYTES},
             cudaChannelFormatKindUnsigned="unsigned",
             cudaResourceTypeArray="array",
-            cudaAddressModeBorder="border",
+            cudaAddressModeClamp="clamp",
             cudaFilterModeLinear="linear",
             cudaReadModeNormalizedFloat="normalized",
         )

@@ -4,6 +4,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -134,7 +135,7 @@ cudaError_t cudaFreeArray(cudaArray_t array) { return delete array, cudaSuccess;
 cudaError_t cudaCreateTextureObject(cudaTextureObject_t* object, const cudaResourceDesc* resource,
                                     const cudaTextureDesc* sampling, const void*) {
   for (const auto mode : sampling->addressMode) {
-    if (mode != cudaAddressModeBorder) return cudaErrorInvalidValue;
+    if (mode != cudaAddressModeClamp) return cudaErrorInvalidValue;
   }
   if (sampling->filterMode != cudaFilterModeLinear || sampling->readMode != cudaReadModeNormalizedFloat ||
       sampling->normalizedCoords) {
@@ -153,9 +154,9 @@ float emulate_fetch(cudaTextureObject_t object, float x, float y, float z) {
   int low[3];
   float weights[3][2];
   for (int axis = 0; axis < 3; ++axis) {
-    if (!(coordinates[axis] > -0.5f && coordinates[axis] < sizes[axis] + 0.5f)) return 0;
+    const double clamped = std::fmin(std::fmax(coordinates[axis], 0.5), sizes[axis] - 0.5);
     // The hardware keeps 8 bits of each weight.
-    const int fixed_point = int((coordinates[axis] + 0.5) * 256 + 0.5);
+    const int fixed_point = int((clamped + 0.5) * 256 + 0.5);
     low[axis] = fixed_point / 256 - 1;
     weights[axis][1] = fixed_point % 256 / 256.0f;
     weights[axis][0] = 1 - weights[axis][1];

@@ -36,7 +36,7 @@ def lumpy(shape=(26, 34, 30), seed=0):
 
 
 def project(patient, views, backend, method="trilinear"):
-    return backend.to_numpy(Renderer(patient, method, backend).project(views))
+    return backend.to_numpy(Renderer(patient, method, backend, extend=False, allow_blank=True).project(views))
 
 
 def truth(patient, views, method="trilinear"):
@@ -64,8 +64,9 @@ def waves(x, y, z):
     return 4 * np.sin(y / 22 + z / 40), 5 * np.cos(x / 30 + y / 25), 6 * np.sin(x / 25 + z / 30)
 
 
-def bent_truth(patient, views, field, method="trilinear"):
-    return bent_reference.trace(Attenuation().per_mm(patient.ct), views, patient, method, field)[0]
+def bent_truth(patient, views, field, method="trilinear", refinement=1):
+    attenuation = Attenuation().per_mm(patient.ct)
+    return bent_reference.trace(attenuation, views, patient, method, field, refinement=refinement)[0]
 
 
 def warped_centroid_mm(mask, field, step_mm):

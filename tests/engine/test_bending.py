@@ -57,7 +57,7 @@ def expected(field_name, method):
 
 
 def project(backend, field, method="trilinear", views=VIEWS, patient=PATIENT):
-    return backend.to_numpy(Renderer(patient, method, backend).project(views, field))
+    return backend.to_numpy(Renderer(patient, method, backend, extend=False).project(views, field))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -133,7 +133,7 @@ def test_guides_lie_close_enough_for_a_users_own_field(pixel_mm):
     field = field_of(lambda x, y, z: (4 * np.sin(z / 18 + 1), 0, 4 * np.sin((x + y) / 18 + 1)), step_mm=6)
     views = Imager.linac(1000, 1500, (round(32 / pixel_mm),) * 2, pixel_mm).views(gantry=45)
     assert (
-        relative_rms(Renderer(patient).project(views, field), bent_truth(patient, views, field))
+        relative_rms(Renderer(patient, extend=False).project(views, field), bent_truth(patient, views, field))
         < BENT_ERROR_BOUND
     )
 
@@ -155,7 +155,7 @@ def test_a_pixel_does_not_depend_on_its_batch_or_crop(backend, method, pixel_mm)
     """The two sizes give a CPU's two spacings of guides."""
     views = Imager.linac(300, 450, (21, 19), pixel_mm).views(**POSES)
     fields = [FIELDS[name] for name in ("waves", "waves", "swirl", "squeezed", "swirl")]
-    renderer = Renderer(PATIENT, method, backend)
+    renderer = Renderer(PATIENT, method, backend, extend=False)
     whole = backend.to_numpy(renderer.project(views, fields))
     for index, field in enumerate(fields):
         part = renderer.project(views[index].crop(3, 5, (13, 9)), field)
@@ -173,7 +173,7 @@ def test_a_field_along_the_beam_weights_a_columns_rays(backend):
 
 
 def test_the_field_surveyed_last_serves_no_other(backend):
-    renderer, (*_, first, second) = Renderer(PATIENT, backend=backend), blends()[0]
+    renderer, (*_, first, second) = Renderer(PATIENT, backend=backend, extend=False), blends()[0]
     expected = backend.to_numpy(renderer.project(VIEWS, first))
     for surveyed in (first, second):
         surveyed._survey = None
@@ -186,7 +186,7 @@ def test_the_target_is_deformed_too(backend):
         Imager.linac(300, 450, (40, 40), 1.5).views(gantry=[10, 100], couch=[0, 70]),
         FIELDS["waves"],
     )
-    frames = Renderer(PATIENT, backend=backend).render(views, field)
+    frames = Renderer(PATIENT, backend=backend, extend=False).render(views, field)
     thickness, peaks = target_truth()
     assert relative_rms(backend.to_numpy(frames.thickness), thickness) < 5e-3
     assert (backend.to_numpy(frames.label) != (peaks >= 0.5)).sum() < 0.01 * (peaks >= 0.5).sum()
@@ -224,7 +224,7 @@ def blends():
 
 def test_blends_are_evaluated_on_the_device_as_on_the_host(backend):
     lazy, integrals = blends()
-    frames = Renderer(PATIENT, backend=backend).render(VIEWS, lazy)
+    frames = Renderer(PATIENT, backend=backend, extend=False).render(VIEWS, lazy)
     assert relative_rms(backend.to_numpy(frames.line_integral), integrals) < BENT_ERROR_BOUND
     arrays = [Volume(item.array, item.spacing, item.origin) for item in lazy]
     np.testing.assert_allclose(
@@ -237,7 +237,8 @@ def test_wild_fields_stay_in_bounds(backend, method):
     """Such fields are refused, so they are slipped past the checks."""
     rng = np.random.default_rng(0)
     views = Imager.linac(60, 90, (3, 5), 3).views(**POSES)[2:]
-    renderer = Renderer(at_origin(lumpy((9, 20, 11))), method, backend)
+    # Such a field can send a ray through thousands of repeated slices, which siddon crosses sooner.
+    renderer = Renderer(at_origin(lumpy((9, 20, 11))), method, backend, extend=method == "siddon")
     for wild in (30, 1e30, np.nan, np.inf):
         basis = FieldBasis([Volume(rng.normal(0, 4, (3, 4, 5, 3)), (4, 5, 3), (-8, -8, -3))])
         field = Deformation(basis, np.eye(3))

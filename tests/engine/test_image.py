@@ -7,7 +7,7 @@ from tests.engine.scenes import AIR, at_origin, lumpy
 
 
 def render(hu, views, backend, **options):
-    frames = Renderer(at_origin(hu), backend=backend).render(views, **options)
+    frames = Renderer(at_origin(hu), backend=backend, extend=False, allow_blank=True).render(views, **options)
     return [backend.to_numpy(array) for array in (frames.line_integral, frames.image, frames.window)]
 
 

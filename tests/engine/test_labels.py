@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
-from drrsim import Imager, InputError, Patient, Renderer, Volume
+from drrsim import Imager, InputError, Renderer
 from drrsim.bench.accuracy import relative_rms
 from drrsim.engine import reference
 from drrsim.engine.target import ellipse_rows
@@ -119,7 +119,7 @@ def test_bad_label_options(options, cause):
 
 
 def test_without_a_target():
-    renderer, views = Renderer(Patient(Volume(NOTHING, (1, 1, 1)))), Imager.linac(shape=(4, 4)).views()
+    renderer, views = Renderer(at_origin(np.zeros((4, 4, 4)))), Imager.linac(shape=(4, 4)).views()
     frames = renderer.render(views)
     assert frames.thickness is frames.label is frames.target_px is frames.target_mm is None
     with pytest.raises(InputError, match="need a patient with a target"):

@@ -174,17 +174,6 @@ def test_crops_are_identical_where_rays_end_inside(backend, samples):
         )
 
 
-def test_lone_bead_alone_and_beside_a_block(backend):
-    hu = np.full((9, 9, 60), AIR)
-    hu[4, 4, 30] = 3000
-    views = Imager.linac(shape=(24, 24), pixel_mm=0.3).views(gantry=(45, 30), couch=(35, 0))
-    assert relative_rms(project(at_origin(hu), views, backend), truth(at_origin(hu), views)) < 1e-3
-    # The block is out of view, but it dominates the estimate of how finely to sample.
-    hu[..., :15] = 0
-    finer = Renderer(at_origin(hu), backend=backend, min_samples_per_voxel=32)
-    assert relative_rms(backend.to_numpy(finer.project(views)), truth(at_origin(hu), views)) < 1e-3
-
-
 @both_methods
 def test_air_and_padding_change_nothing(backend, method):
     body = centred(lumpy((12, 14, 16)))

@@ -34,7 +34,7 @@ def test_within_the_bounds_of_the_reference(backend, lung_patient, case):
 @pytest.mark.parametrize("name", VIEWS)
 def test_agrees_with_rtk(lung_patient, name):
     theirs, _ = Rtk(Attenuation().per_mm(lung_patient.ct), lung_patient, VIEWS[name], threads=2).run()
-    assert relative_rms(Renderer(lung_patient).project(VIEWS[name]), theirs) < 1e-3
+    assert relative_rms(Renderer(lung_patient, extend=False).project(VIEWS[name]), theirs) < 1e-3
 
 
 def test_thickness_adds_up_to_the_tumour(lung_patient):

@@ -32,19 +32,6 @@ def test_bone_has_its_tabulated_attenuation_at_another_energy():
     assert bone.array.item() == pytest.approx(0.6655 * 1.92 / 10, rel=0.02)
 
 
-def test_share_of_rays_through_the_cut_ends():
-    hu = np.full((20, 100, 100), AIR)
-    hu[:, 30:70, 30:70] = 0
-    hu[:, 40:60, 40:60] = -850
-    views = Imager.linac(shape=(100, 100), pixel_mm=1, parallel=True).views(gantry=90, couch=(0, 90, 45))
-    frames = Renderer(at_origin(hu)).render(views)
-    # Head on, the 40 mm square with its lung. At 45°, the shadows of both ends, which overlap by half.
-    assert_allclose(frames.truncated_share, [0, 0.16, 0.4 * 0.6 / np.sqrt(2)], atol=0.004)
-    assert frames.line_integral[1:, 50, 50].all()
-    hu[[0, -1]] = AIR
-    assert not Renderer(at_origin(hu)).render(views).truncated_share.any()
-
-
 @pytest.mark.parametrize("method", ["trilinear", "siddon"])
 def test_threads_do_not_change_the_bytes(method):
     one, *others = (Renderer(at_origin(lumpy()), method, threads=count).render(VIEWS) for count in (1, 2, 7))
@@ -163,5 +150,47 @@ def test_an_error_beside_a_launch_comes_after_the_launch_has_ended(threads, kind
         raise kind("beside")
 
     with pytest.raises(kind, match="beside"):
-        renderer.backend.run_beside(renderer._grid.projection("trilinear", VIEWS, None, integral), fail)
+        renderer._grid.project("trilinear", VIEWS, None, integral, beside=fail)
     assert_array_equal(integral, renderer.project(VIEWS))
+
+
+def test_python_exits_while_a_daemon_thread_is_in_a_kernel():
+    program = """
+import threading, time, drrsim
+renderer = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=8), threads=2)
+views = drrsim.Imager.preset("orthogonal").resized((64, 64)).views(gantry=range(8))
+def work(call):
+    while True:
+        call(views)
+for call in (renderer.project, renderer.render):
+    threading.Thread(target=work, args=[call], daemon=True).start()
+time.sleep(0.1)
+"""
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (finished.returncode, finished.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("position", ["HFS", "FFP"])
+def test_the_matrices_of_views_render_the_same_images(position, parallel):
+    patient = Patient(Volume(lumpy(), (1, 1.2, 1.7), (200, -150, 900)), position=position)
+    views = Imager.linac(shape=(20, 24), pixel_mm=3, parallel=parallel).views(gantry=(0, 33), couch=(0, 20))
+    rebuilt = Imager.from_matrices(views.matrices(patient), views.shape, patient=patient).views()
+    renderer = Renderer(patient)
+    assert_allclose(renderer.project(rebuilt), renderer.project(views), atol=1e-3)
+
+
+def test_a_blank_render_is_refused(backend):
+    patient = Patient(Volume(lumpy(), (1, 1, 1), (200, -150, 900)))
+    renderer, imager = Renderer(patient, backend=backend), Imager.linac(shape=(20, 24), pixel_mm=3)
+    mistaken = Imager.from_matrices(imager.views().matrices(patient), imager.shape).views()
+    # The last of these sees only repeated slices.
+    for views in (mistaken, imager.views(shift_mm=(300, 0, 0)), imager.views(shift_mm=(0, 300, 0))):
+        for call in (renderer.project, renderer.render):
+            with pytest.raises(InputError, match="no ray meets the patient"):
+                call(views)
+    one_blank = backend.to_numpy(renderer.project(imager.views(shift_mm=[(300, 0, 0), (38, 0, 0)])))
+    assert one_blank.any(axis=(1, 2)).tolist() == [False, True]
+    assert not backend.to_numpy(renderer.project(imager.views().crop(0, 0, (20, 2)))).any()
+    allowing = Renderer(patient, backend=backend, allow_blank=True)
+    assert not backend.to_numpy(allowing.project(imager.views(shift_mm=(300, 0, 0)))).any()

@@ -97,6 +97,9 @@ def test_kernels_under_address_sanitizer(sanitized):
     suites = [
         "engine/test_projection.py",
         "engine/test_bending.py",
+        "engine/test_scan_ends.py",
+        "engine/test_specks.py",
+        "engine/test_truncation.py",
         "engine/test_fields.py",
         "engine/test_labels.py",
         "engine/test_image.py",
@@ -105,7 +108,16 @@ def test_kernels_under_address_sanitizer(sanitized):
         "kernels/test_wild_input.py",
     ]
     # The emulated cupy backend runs the same code as the cuda one.
-    options = ["-qx", "--capture=sys", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "not cupy"]
+    options = [
+        "-qx",
+        "--capture=sys",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not gpu",
+        "-k",
+        "not cupy and not real_chest",
+    ]
     command = [sys.executable, "-m", "pytest", *options, *(f"tests/{suite}" for suite in suites)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:6000]

@@ -41,7 +41,10 @@ def spoiling(backend, rng):
 
 def scene(rng):
     shape = rng.integers(1, 24, 3)
-    patient = at_origin(lumpy(shape), rng.uniform(0.5, 3, 3), sphere(2))
+    hu = lumpy(shape)
+    # A marker, so that its kernel runs too.
+    hu[tuple(shape // 2)] = 20_000
+    patient = at_origin(hu, rng.uniform(0.5, 3, 3), sphere(2))
     imager = Imager.linac(60, 90, rng.integers(1, 22, 2), rng.uniform(0.2, 4, 2), parallel=rng.random() < 0.3)
     return patient, imager.views(*rng.uniform(0, 360, (4, 3)) * (rng.random((4, 1)) < 0.6))
 
@@ -56,7 +59,9 @@ def test_wild_poses_and_fields_give_a_refusal_or_finite_images(backend, method):
         field.array[:] = spoilt(field.array, rng, rng.choice([0, 0, 0.01]))
         with suppress(InputError):
             images = backend.to_numpy(
-                Renderer(patient, method, backend).project(views, field if seed % 3 else None)
+                Renderer(patient, method, backend, allow_blank=True).project(
+                    views, field if seed % 3 else None
+                )
             )
             assert np.isfinite(images).all() and (images >= 0).all(), seed
             rendered += 1
@@ -68,7 +73,7 @@ def test_any_bits_in_a_launch_leave_the_next_render_right(backend, method):
     for seed in range(CASES):
         rng = np.random.default_rng(seed)
         (patient, views), field = scene(rng), field_of(waves, (20, 20, 20), 10) if seed % 2 else None
-        renderer = Renderer(patient, method, backend)
+        renderer = Renderer(patient, method, backend, allow_blank=True)
         before = backend.to_numpy(renderer.project(views, field))
         with suppress(ValueError, TypeError):
             Renderer(patient, method, spoiling(backend, rng)).render(views, field)

@@ -99,6 +99,8 @@ class Render(Section):
     method: Annotated[str, named("method", METHODS)] = "trilinear"
     antialias: bool = False
     """average over each pixel, for those much coarser than the voxels"""
+    extend: bool = True
+    """continue the patient past the scan's ends, by repeating the end slices"""
     energy_kev: float = DEFAULT_ENERGY_KEV
     slice_mm: float | None = Field(default=None, ge=0.25, le=10)
     """interpolate thicker slices to this"""

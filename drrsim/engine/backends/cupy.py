@@ -91,7 +91,7 @@ class CupyBackend(GpuBackend):
             array.copy_from(voxels)
             resource = textures.ResourceDescriptor(runtime.cudaResourceTypeArray, cuArr=array)
             sampling = textures.TextureDescriptor(
-                (runtime.cudaAddressModeBorder,) * 3,
+                (runtime.cudaAddressModeClamp,) * 3,
                 runtime.cudaFilterModeLinear,
                 runtime.cudaReadModeNormalizedFloat,
             )

@@ -28,15 +28,8 @@ class Batch:
 
     @classmethod
     def from_frames(
-        cls,
-        frames: Frames,
-        degraded: Array | None,
-        patient: Placement,
-        backend: Backend,
-        truncated_share: float | None = None,
+        cls, frames: Frames, degraded: Array | None, patient: Placement, backend: Backend
     ) -> "Batch":
-        """Where all views have one pose, its `truncated_share` saves finding that for each."""
-
         def on_host(names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
             arrays = {name: degraded if name == "degraded" else getattr(frames, name, None) for name in names}
             return {name: backend.to_numpy(array) for name, array in arrays.items() if array is not None}
@@ -46,9 +39,7 @@ class Batch:
         facts = {
             **{name: views.poses[name] for name in views.poses.dtype.names or ()},
             **on_host(_PER_VIEW),
-            "truncated_share": (
-                frames.truncated_share if truncated_share is None else np.full(len(views), truncated_share)
-            ),
+            "truncated_share": frames.truncated_share,
             **dict(zip(("source_mm", "detector_mm", "column_step_mm", "row_step_mm"), vectors, strict=True)),
             "matrix": views.matrices(patient),
         }

@@ -1,0 +1,222 @@
+// Specks are beads, markers and clips of a few voxels, which the marcher's samples and chords are too coarse
+// for. They are taken out of the grid, and this kernel adds each of their voxels' exact integral to the
+// image.
+#pragma once
+
+#include "field.h"
+#include "ray.h"
+
+namespace drrsim::DRRSIM_TARGET {
+
+constexpr int kSpecksAtOnce = 256;
+constexpr int kMostChords = 96;
+
+// For each of a few specks, the box that holds it once it is deformed, and the pixels that this box shades.
+struct SpeckScratch {
+  float low[3][kSpecksAtOnce], high[3][kSpecksAtOnce];
+  float first_px[2][kSpecksAtOnce], last_px[2][kSpecksAtOnce];  // Right and down from the panel's centre.
+};
+
+DRRSIM_INLINE Triple spread(const float* vector) {
+  return by_axis([&](int axis) { return splat(vector[axis]); });
+}
+
+DRRSIM_INLINE Triple advanced(const Triple& point, const Triple& step, Float count) {
+  return by_axis([&](int axis) { return fma(step[axis], count, point[axis]); });
+}
+
+// The weights with which three vectors add up to `sum`.
+DRRSIM_INLINE Triple solve(const Triple& first, const Triple& second, const Triple& third,
+                           const Triple& sum) {
+  const Float per_volume = reciprocal(dot(first, cross(second, third)));
+  return {{dot(sum, cross(second, third)) * per_volume, dot(sum, cross(third, first)) * per_volume,
+           dot(sum, cross(first, second)) * per_volume}};
+}
+
+// The point that the field takes to `goal`, by Newton's method. A step that does not help is halved.
+DRRSIM_INLINE Triple preimage(const Fields& fields, const float* nodes, const Triple& goal, Triple point) {
+  constexpr float kNearSquared = 0.05f * 0.05f, kProbe = 0.25f;
+  Triple miss = goal - displaced(fields, nodes, point);
+  Float trust = splat(1.0f);
+  for (int round = 0; round < 64; ++round) {
+    const Mask is_far = dot(miss, miss) > kNearSquared;
+    if (!any(is_far)) break;
+    const auto change = [&](int probed) {
+      const Triple probe = by_axis([&](int axis) { return point[axis] + (axis == probed ? kProbe : 0.0f); });
+      return displaced(fields, nodes, probe) - (goal - miss);
+    };
+    const Triple next = advanced(point, solve(change(kX), change(kY), change(kZ), miss), trust * kProbe);
+    const Triple next_miss = goal - displaced(fields, nodes, next);
+    const Mask helps = is_far & (dot(next_miss, next_miss) < dot(miss, miss));
+    point = by_axis([&](int axis) { return helps ? next[axis] : point[axis]; });
+    miss = by_axis([&](int axis) { return helps ? next_miss[axis] : miss[axis]; });
+    trust = helps ? min(2.0f * trust, splat(1.0f)) : 0.5f * trust;
+  }
+  return point;
+}
+
+DRRSIM_INLINE Triple corner_of(const Triple& low, const Triple& high, int corner) {
+  return by_axis([&](int axis) { return corner >> axis & 1 ? high[axis] : low[axis]; });
+}
+
+// Widens a box of the grid to the points that the field takes into it.
+DRRSIM_INLINE void deform_box(const Fields& fields, const float* nodes, Triple& low, Triple& high) {
+  const Triple from = low, to = high, center = lerp(from, to, splat(0.5f));
+  const Triple middle = low = high = preimage(fields, nodes, center, center);
+  for (int corner = 0; corner < 8; ++corner) {
+    const Triple goal = corner_of(from, to, corner);
+    const Triple found = preimage(fields, nodes, goal, middle - (center - goal));
+    low = by_axis([&](int axis) { return min(found[axis], low[axis]); });
+    high = by_axis([&](int axis) { return max(found[axis], high[axis]); });
+  }
+  // The box's faces may bulge between its corners.
+  const Triple size = high - low;
+  low = advanced(low, size, splat(-0.0625f)), high = advanced(high, size, splat(0.0625f));
+}
+
+// Fills the scratch from `slot` on, for a lane's worth of specks.
+DRRSIM_INLINE void place_specks(const SpeckArguments& arguments, const View& view, int first, int slot,
+                                SpeckScratch& scratch) {
+  const Int place = min(first + lane_index(), splat(arguments.speck_count - 1)) * int(sizeof(Speck) / 4);
+  Triple low = by_axis([&](int axis) { return gather(arguments.specks->low + axis, place); });
+  Triple high = by_axis([&](int axis) { return gather(arguments.specks->high + axis, place); });
+  if (arguments.fields.count) deform_box(arguments.fields, nodes_of(arguments.fields, view.field), low, high);
+
+  const float* fan = view.direction.per_column;
+  const bool is_parallel = fan[kX] == 0 && fan[kY] == 0 && fan[kZ] == 0;
+  const PanelVector& steps = is_parallel ? view.point : view.direction;
+  const Triple along = spread(view.direction.center);
+  const Triple origin = advanced(spread(view.point.center), along, splat(is_parallel ? 0.0f : view.source_t));
+  Float first_px[2] = {splat(1e6f), splat(1e6f)}, last_px[2] = {splat(-1e6f), splat(-1e6f)};
+  for (int corner = 0; corner < 8; ++corner) {
+    const Triple seen =
+        solve(spread(steps.per_column), spread(steps.per_row), along, corner_of(low, high, corner) - origin);
+    const Float depth = is_parallel ? splat(1.0f) : seen[2];
+    DRRSIM_UNROLL
+    for (int axis = 0; axis < 2; ++axis) {
+      // A box that reaches behind the source can shade any pixel.
+      first_px[axis] = depth > 0.0f ? min(seen[axis] / depth, first_px[axis]) : splat(-1e6f);
+      last_px[axis] = depth > 0.0f ? max(seen[axis] / depth, last_px[axis]) : splat(1e6f);
+    }
+  }
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    store(scratch.low[axis] + slot, low[axis]), store(scratch.high[axis] + slot, high[axis]);
+    if (axis < 2)
+      store(scratch.first_px[axis] + slot, first_px[axis]),
+          store(scratch.last_px[axis] + slot, last_px[axis]);
+  }
+}
+
+// The mean of a constant voxel over a chord that starts at `offset` from its centre.
+DRRSIM_INLINE Float box_mean(const Triple& offset, const Triple& span, const Triple& per_span) {
+  Float enter = splat(0.0f), leave = splat(1.0f), weight = splat(1.0f);
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    // A ray along a face takes half, as it does in the grid.
+    const Mask is_level = abs(span[axis]) < 1e-12f;
+    weight *= is_level ? saturate(fma(0.5f - abs(offset[axis]), splat(1e12f), splat(0.5f))) : splat(1.0f);
+    const Float reach = is_level ? splat(1.0f) : splat(0.5f);
+    keep_between(-reach, reach, offset[axis], per_span[axis], enter, leave);
+  }
+  return weight * max(leave - enter, splat(0.0f));
+}
+
+// The same of an interpolated voxel. Between the three tents' peaks it is a cubic, which Gauss's rule solves.
+DRRSIM_INLINE Float tent_mean(const Triple& offset, const Triple& span, const Triple& per_span) {
+  Float enter = splat(0.0f), leave = splat(1.0f), mean = splat(0.0f);
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis)
+    keep_between(splat(-1.0f), splat(1.0f), offset[axis], per_span[axis], enter, leave);
+  if (!any(enter < leave)) return mean;
+  const Triple peaks = by_axis([&](int axis) { return clamp(-offset[axis] * per_span[axis], enter, leave); });
+  const Float lesser = min(peaks[0], peaks[1]), greater = max(peaks[0], peaks[1]);
+  const Float cuts[] = {enter, min(lesser, peaks[2]), clamp(peaks[2], lesser, greater),
+                        max(greater, peaks[2]), leave};
+  DRRSIM_UNROLL
+  for (int piece = 0; piece < 4; ++piece) {
+    const auto value_at = [&](float share) {
+      const Triple at = advanced(offset, span, lerp(cuts[piece], cuts[piece + 1], splat(share)));
+      return (1.0f - abs(at[kX])) * (1.0f - abs(at[kY])) * (1.0f - abs(at[kZ]));
+    };
+    mean = fma(value_at(0.21132487f) + value_at(0.78867513f), 0.5f * (cuts[piece + 1] - cuts[piece]), mean);
+  }
+  return enter < leave ? max(mean, splat(0.0f)) : splat(0.0f);
+}
+
+// One speck's line integrals. `low` and `high` bound it as it is deformed.
+DRRSIM_INLINE Float speck_integral(const SpeckArguments& arguments, const View& view, const Speck& speck,
+                                   const Triple& low, const Triple& high, Float down, Float right) {
+  const Triple point = by_axis([&](int axis) { return component_at(view.point, axis, down, right); });
+  const Triple direction = by_axis([&](int axis) { return component_at(view.direction, axis, down, right); });
+  Float enter = splat(view.source_t), leave = splat(view.detector_t), sum = splat(0.0f);
+  DRRSIM_UNROLL
+  for (int axis = 0; axis < 3; ++axis) {
+    keep_between(low[axis], high[axis], point[axis], reciprocal(direction[axis]), enter, leave);
+  }
+  if (!any(enter < leave)) return sum;
+
+  const Fields& fields = arguments.fields;
+  const int chords = fields.count ? int(clamp(speck.chords, 1.0f, float(kMostChords))) : 1;
+  const int first = int(clamp(speck.first_voxel, 0.0f, float(arguments.voxel_count)));
+  const int end = int(clamp(speck.end_voxel, 0.0f, float(arguments.voxel_count)));
+  const Float step = (leave - enter) / float(chords);
+  const auto knot = [&](int index) {
+    const Triple straight = advanced(point, direction, fma(step, splat(float(index)), enter));
+    return fields.count ? displaced(fields, nodes_of(fields, view.field), straight) : straight;
+  };
+  Triple from = knot(0);
+  for (int chord = 1; chord <= chords; ++chord) {
+    const Triple to = knot(chord), span = to - from;
+    const Triple per_span = by_axis([&](int axis) { return reciprocal(span[axis]); });
+    for (int index = first; index < end; ++index) {
+      const SpeckVoxel& voxel = arguments.voxels[index];
+      const Triple offset = from - spread(voxel.center);
+      const Float mean =
+          arguments.is_siddon ? box_mean(offset, span, per_span) : tent_mean(offset, span, per_span);
+      sum = fma(mean, splat(voxel.counts), sum);
+    }
+    from = to;
+  }
+  const Float integral =
+      sum * step * length_mm(arguments.grid, direction.parts) * arguments.grid.value_per_count;
+  return (enter < leave) & (integral < 1e30f) ? integral : splat(0.0f);
+}
+
+// Specks are added in order, so that a pixel's sum does not depend on its tile.
+template <int tile_px>
+DRRSIM_INLINE void add_specks(const SpeckArguments& arguments, int index, SpeckScratch& scratch) {
+  const Panel& panel = arguments.panel;
+  const Tile tile = tile_at(panel, tile_px, tile_px, index);
+  const View& view = arguments.views[tile.image];
+  for (int first = 0; first < arguments.speck_count; first += kSpecksAtOnce) {
+    const int count = min(arguments.speck_count - first, kSpecksAtOnce);
+    for_each_run(1, count,
+                 [&](int, int slot) { place_specks(arguments, view, first + slot, slot, scratch); });
+    for (int slot = 0; slot < count; ++slot) {
+      const auto in_tile = [](float pixel, int start, int size) {
+        return int(clamp(pixel, float(start), float(start + size)));
+      };
+      const int left = in_tile(scratch.first_px[0][slot] + panel.center_column, tile.left, tile.columns);
+      const int top = in_tile(scratch.first_px[1][slot] + panel.center_row, tile.top, tile.rows);
+      const int columns =
+          in_tile(scratch.last_px[0][slot] + panel.center_column + 2, tile.left, tile.columns) - left;
+      const int rows = in_tile(scratch.last_px[1][slot] + panel.center_row + 2, tile.top, tile.rows) - top;
+      if (rows <= 0 || columns <= 0) continue;
+      const Triple low = by_axis([&](int axis) { return splat(scratch.low[axis][slot]); });
+      const Triple high = by_axis([&](int axis) { return splat(scratch.high[axis][slot]); });
+      for_each_run(rows, columns, [&](int row, int column) {
+        const Float down = splat(float(top + row) - panel.center_row);
+        const Float right = to_float(left + column + lane_index()) - panel.center_column;
+        const Float added =
+            speck_integral(arguments, view, arguments.specks[first + slot], low, high, down, right);
+        float* integral = arguments.integral + pixel_offset(panel, tile.image, top + row, left + column);
+        store(integral, load(integral, columns - column) + added, columns - column);
+      });
+    }
+    // No member of the team may refill the scratch while another still reads it.
+    for_each_run(0, 0, [](int, int) {});
+  }
+}
+
+}  // namespace drrsim::DRRSIM_TARGET
