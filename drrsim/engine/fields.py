@@ -57,7 +57,7 @@ def as_deformation(name: str, field: object, host: CpuBackend | None = None) -> 
 
 def smallest_jacobian(field: Volume) -> float:
     """The least local ratio of volumes, at any corner of any cell. The field folds unless it is positive."""
-    return GivenField("the field", field).survey.jacobian
+    return (field if isinstance(field, Deformation) else GivenField("the field", field)).survey.jacobian
 
 
 def deformed_centroids_mm(mask: Volume, fields: Sequence[Volume]) -> Floats:

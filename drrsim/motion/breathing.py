@@ -16,12 +16,14 @@ from drrsim.motion.following import Follower
 from drrsim.motion.hybrid import HybridDraws
 from drrsim.motion.regions import body_mask
 from drrsim.motion.single_ct import single_ct_model
+from drrsim.motion.solid import solid_model
 from drrsim.motion.timeline import Signal
 
 
 class Breathing:
     """Render its fields with a `Renderer` of the same patient. A single CT needs no `patient.motion`.
 
+    `model` is the patient's, changed round the target so that the target keeps its volume.
     `threads` limits the CPU, as it does for a renderer.
     """
 
@@ -33,8 +35,8 @@ class Breathing:
         if patient.motion is None:
             patient.check_cycle()
         self.patient = patient
-        self.model = patient.motion or single_ct_model(patient)
         self._host, self._lock = CpuBackend(threads), Lock()
+        self.model = solid_model(patient.motion or single_ct_model(patient), patient.target, self._host)
 
     def __reduce__(self) -> tuple[object, ...]:
         still = self.patient

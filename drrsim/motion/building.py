@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import one_of
 from drrsim.errors import InputError
@@ -12,6 +14,7 @@ from drrsim.motion.phase_models import end_exhale_model, mid_position_model
 from drrsim.motion.registration import Registration
 from drrsim.motion.retargeting import with_carried_targets
 from drrsim.motion.single_ct import single_ct_model
+from drrsim.motion.solid import SolidTarget
 from drrsim.progress import Progress, unreported
 
 _PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
@@ -65,7 +68,7 @@ def build(
     else:
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
-    target = _target_on(ct, patient, motion.fields)
+    target = _target_on(ct, patient, motion)
     structures = _structures_on(ct, patient, motion.fields)
     return with_carried_targets(patient.replace(ct=ct, target=target, structures=structures, motion=motion))
 
@@ -84,7 +87,7 @@ def _field_to_own_ct(ct: Volume, patient: Patient, fields: list[Volume]) -> Volu
     return Registration(ct, fields[0]).field_of(patient.ct)
 
 
-def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | None:
+def _target_on(ct: Volume, patient: Patient, motion: MotionModel) -> Volume | None:
     """A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say."""
     drawn = {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}
     is_carried = bool(drawn) and patient.target in patient.carried_targets
@@ -93,7 +96,13 @@ def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | N
         if scan is ct and mask is not None:
             return mask
     if drawn:
-        return carried_target(list(drawn.values()), [fields[index] for index in drawn])
-    if patient.target is None:
+        masks, fields = list(drawn.values()), [motion.fields[index] for index in drawn]
+    elif patient.target is None:
         return None
-    return carried_target([patient.target], [_field_to_own_ct(ct, patient, fields)])
+    else:
+        masks, fields = [patient.target], [_field_to_own_ct(ct, patient, motion.fields)]
+    # The fields swell the tumour with the lung round it, so this tells only where it lies.
+    rough = carried_target(masks, fields)
+    solid = SolidTarget(rough, fields[0])
+    zone = solid.zone(fields, np.zeros((0, 3)))
+    return carried_target(masks, [solid.held(field, zone) for field in fields])

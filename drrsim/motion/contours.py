@@ -6,12 +6,15 @@ import numpy as np
 
 from drrsim.anatomy import Volume
 from drrsim.anatomy.resampling import resampled
+from drrsim.engine.deformation import Deformation
 from drrsim.engine.fields import deformed_centroids_mm
+from drrsim.engine.locator import REACH, Locator
 from drrsim.motion.warping import empty_grid, inverted, nodes_mm, warped
 
 # A small mask is subdivided to about this many voxels a side, so that interpolating it does not wear it down.
 _FINE_SIDE = 48
 _MOST_SUBDIVISIONS = 4
+_VOLUME_POINTS = 100_000
 
 
 def carried_target(masks: Sequence[Volume], fields: Sequence[Volume]) -> Volume:
@@ -34,6 +37,16 @@ def deformed_target(target: Volume, field: Volume) -> Volume:
     box = _bordered(target)
     grid = _grid_around([box], [inverted(field)])
     return grid.with_array(warped(box, field, grid).array.clip(0, 1)).compacted()
+
+
+def volume_ratio(target: Volume, field: Deformation, locator: Locator) -> float:
+    """The deformed target's volume over its own. `locator` is the target's."""
+    box, (least_mm, most_mm) = _bordered(target), locator.find([field])[0, REACH]
+    corners_mm, volume_mm3 = box.corners_mm(), box.array.sum(dtype=np.float64) * box.voxel_mm3
+    low_mm, high_mm = corners_mm.min(axis=0) - most_mm, corners_mm.max(axis=0) - least_mm
+    step_mm = np.cbrt(np.prod(high_mm - low_mm) / _VOLUME_POINTS)
+    lattice = empty_grid(np.ceil((high_mm - low_mm) / step_mm).astype(int) + 1, (step_mm,) * 3, low_mm)
+    return float(warped(box, field, lattice).array.sum(dtype=np.float64) * step_mm**3 / volume_mm3)
 
 
 def _bordered(mask: Volume) -> Volume:

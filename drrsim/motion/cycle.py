@@ -1,6 +1,6 @@
 """From the target's height and the breath's direction to a blend of a model's fields."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,6 @@ from drrsim.arguments import Floats
 from drrsim.engine.fields import as_deformation
 from drrsim.engine.locator import Locator
 from drrsim.errors import InputError
-from drrsim.motion.warping import unfolded
 
 # A phase that takes the target less far than this along its branch is left out.
 _LEAST_STEP_MM = 0.005
@@ -18,14 +17,15 @@ _LEAST_STEP_MM = 0.005
 _DEEPER = (1.5, 2, 3, 4, 6, 8, 12, 16)
 # But no tissue goes further than this from its mean place, unless that is less than twice the model's stroke.
 _DEEPEST_INHALE_MM, _DEEPEST_EXHALE_MM = 30, 11
-# This leaves room for a baseline shift.
-_DEEP_JACOBIAN = 0.4
 
 
 class Cycle:
-    """`fields` starts as the model's, and gains deeper breaths as they are asked for."""
+    """`fields` starts as the model's, and gains deeper breaths as they are asked for.
 
-    def __init__(self, fields: list[Volume], locator: Locator) -> None:
+    `settled` makes a usable field of such a breath. `deepest_mm` is about where the last two take the target.
+    """
+
+    def __init__(self, fields: list[Volume], locator: Locator, settled: Callable[[Volume], Volume]) -> None:
         self.fields, self._locator = list(fields), locator
         self.path_mm = np.array([self._centroid_mm(field) for field in fields])
         self._heights_mm = self.path_mm[:, 2].tolist()
@@ -39,10 +39,12 @@ class Cycle:
             )
             for way in (-1, 1)
         ]
-        self._deeper = {
-            0: _scaled(fields[inhale], mean, _DEEPEST_INHALE_MM),
-            -1: _scaled(fields[exhale], mean, _DEEPEST_EXHALE_MM),
-        }
+        self._deeper: dict[int, Iterator[Volume]] = {}
+        mean_mm, self.deepest_mm = self.path_mm.mean(axis=0), np.empty((2, 3))
+        for end, phase, deepest_mm in ((0, inhale, _DEEPEST_INHALE_MM), (-1, exhale, _DEEPEST_EXHALE_MM)):
+            most = float(np.clip(deepest_mm / max(np.abs(fields[phase].array - mean).max(), 1e-6), 2, 20))
+            self._deeper[end] = map(settled, _scaled(fields[phase], mean, most))
+            self.deepest_mm[end] = mean_mm + most * (self.path_mm[phase] - mean_mm)
 
     @property
     def _range_mm(self) -> tuple[float, float]:
@@ -66,14 +68,24 @@ class Cycle:
         return heights_mm.clip(*self._range_mm)
 
     def shares(self, heights_mm: Floats, inhaling: Floats) -> Floats:
-        """`[N, fields]`. `inhaling` is each frame's share of the inhale branch."""
+        """`[N, fields]`. `inhaling` is each frame's share of the inhale branch.
+
+        A frame blends at most three fields, which leaves the kernel terms for a shift and the heartbeat.
+        """
+        # The branches are climbed together, in pairs of fields. Each pair differs from the last in one field.
+        steps_mm = np.take(self._heights_mm, [phase for branch in self._branches for phase in branch[1:]])
+        is_first = np.argsort(steps_mm, kind="stable") < len(self._branches[0]) - 1
+        climbed = np.vstack([(0, 0), np.column_stack([is_first, ~is_first]).cumsum(axis=0)])
+        pairs = np.column_stack([*map(np.take, self._branches, climbed.T)])
+        weights = np.column_stack([inhaling, 1 - inhaling])
+        knots_mm = (weights[:, None] * np.take(self._heights_mm, pairs)).sum(axis=2)
+
         shares, frames = np.zeros((len(heights_mm), len(self.fields))), np.arange(len(heights_mm))
-        for branch, weight in zip(map(np.array, self._branches), (inhaling, 1 - inhaling), strict=True):
-            knots_mm = np.take(self._heights_mm, branch)
-            upper = np.searchsorted(knots_mm, heights_mm).clip(1, len(branch) - 1)
-            along = ((heights_mm - knots_mm[upper - 1]) / np.diff(knots_mm)[upper - 1]).clip(0, 1)
-            shares[frames, branch[upper - 1]] += weight * (1 - along)
-            shares[frames, branch[upper]] += weight * along
+        upper = (knots_mm < heights_mm[:, None]).sum(axis=1).clip(1, len(pairs) - 1)
+        low_mm, high_mm = knots_mm[frames, upper - 1], knots_mm[frames, upper]
+        along = ((heights_mm - low_mm) / np.maximum(high_mm - low_mm, 1e-12)).clip(0, 1)
+        for pair, share in ((pairs[upper - 1], 1 - along), (pairs[upper], along)):
+            np.add.at(shares, (frames[:, None], pair), share[:, None] * weights)
         return shares
 
     def _centroid_mm(self, field: Volume) -> Floats:
@@ -91,9 +103,7 @@ class Cycle:
         return kept + phases[-1:] * (top_mm > self._heights_mm[phases[0]] + _LEAST_STEP_MM)
 
 
-def _scaled(extreme: Volume, mean: NDArray[np.float32], deepest_mm: float) -> Iterator[Volume]:
-    """Where scaling would fold the field, it is smoothed."""
+def _scaled(extreme: Volume, mean: NDArray[np.float32], most: float) -> Iterator[Volume]:
     stroke = extreme.array.astype(np.float32) - mean
-    most = max(deepest_mm / max(np.abs(stroke).max(), 1e-6), 2)
-    for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), min(most, 20)]:
-        yield unfolded(extreme.with_array(mean + np.float32(factor) * stroke), _DEEP_JACOBIAN)
+    for factor in [*(factor for factor in _DEEPER if factor < 0.9 * most), most]:
+        yield extreme.with_array(mean + np.float32(factor) * stroke)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +10,20 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import Floats
 from drrsim.engine.backends import CpuBackend
-from drrsim.engine.deformation import Deformation, FieldBasis, Shrinkage
+from drrsim.engine.deformation import FieldBasis, Shrinkage
 from drrsim.engine.fields import refuse_folding
 from drrsim.engine.locator import CENTROID, Locator
 from drrsim.errors import InputError
 from drrsim.motion.baseline import mobility
+from drrsim.motion.contours import volume_ratio
 from drrsim.motion.course import Course
 from drrsim.motion.cycle import Cycle
 from drrsim.motion.heartbeat import heartbeat_field
 from drrsim.motion.model import MotionModel
+from drrsim.motion.shifting import Shifter
+from drrsim.motion.solid import ROOM_MM, SolidTarget, Zone
 from drrsim.motion.timeline import Signal
-from drrsim.motion.warping import empty_grid
+from drrsim.motion.warping import LEAST_JACOBIAN, Trial, empty_grid, relaxed, unfolded
 
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
@@ -31,13 +34,17 @@ _BLOCK_FRAMES = 512
 # The path passes from one branch of the cycle to the other over this time, so that it never jumps.
 _TURN_S = 0.6
 _MAX_SHIFT_MM = 50
+_MAX_VOLUME_CHANGE = 0.05
+# Within these, one frame vouches for all that are like it.
+_SAFE_JACOBIAN, _SAFE_VOLUME_CHANGE = 0.25, 0.02
 
 
 class Follower:
     def __init__(self, patient: Patient, model: MotionModel, host: CpuBackend) -> None:
         self._patient, self._model, self._host = patient, model, host
-        self._locator = Locator(patient.target or _most_mobile_node(model), host)
-        self._cycle = Cycle(model.fields, self._locator)
+        self._solid = patient.target and SolidTarget(patient.target, model.fields[0], host)
+        self._locator = self._solid.locator if self._solid else Locator(_most_mobile_node(model), host)
+        self._cycle = Cycle(model.fields, self._locator, self._settled)
         self._bases: dict[tuple[int, bool, bool], FieldBasis] = {}
         self._safe_motions: set[bytes] = set()
         self.path_mm = self._cycle.path_mm
@@ -64,11 +71,47 @@ class Follower:
             shares, advice = np.column_stack([shares, beats_mm]), f"{advice}, or the heartbeat"
         course = self._course(shares, shifts_mm, shrinkage)
         motions_mm = np.column_stack([levels_mm, 2 * inhaling, shifts_mm, beats_mm])
-        for frame in course.riskiest(motions_mm, set() if shrinkage else self._safe_motions):
-            refuse_folding(f"the motion at {signal.time_s[frame]:g} s", course[frame].survey, advice)
+        volume_change = self._volume_gauge(course, beats_mm)
+
+        def is_risky(frame: int) -> bool:
+            return (
+                course[frame].survey.jacobian < _SAFE_JACOBIAN or volume_change(frame) > _SAFE_VOLUME_CHANGE
+            )
+
+        for frame in course.riskiest(motions_mm, set() if shrinkage else self._safe_motions, is_risky):
+            name = f"the motion at {signal.time_s[frame]:g} s"
+            refuse_folding(name, course[frame].survey, advice)
+            if (change := volume_change(frame)) > _MAX_VOLUME_CHANGE:
+                raise InputError(f"{name} changes the target's volume by {100 * change:.1f} %; {advice}")
         # Unless the target has moved since, a renderer need not find it again.
         is_current = self._patient.target is not None and not beats_mm.any()
         return replace(course, places={self._locator.key: places}) if is_current else course
+
+    def _volume_gauge(self, course: Course, beats_mm: Floats) -> Callable[[int], float]:
+        """Gives the share by which a frame changes the target's volume, apart from any shrinkage.
+
+        Only a target that is pushed beyond the zone in which it is solid has to be measured.
+        """
+        target, whole, pushes_mm = self._patient.target, replace(course, shrinkage=None), course.shifts_mm
+        if target is None:
+            return lambda frame: 0
+        if beats_mm.any():
+            pushes_mm = pushes_mm + np.outer(beats_mm, self._jog_mm)
+        is_beyond = (np.abs(pushes_mm) > ROOM_MM).any(axis=1)
+        return lambda frame: (
+            abs(volume_ratio(target, whole[frame], self._locator) - 1) if is_beyond[frame] else 0
+        )
+
+    def _settled(self, breath: Volume) -> Volume:
+        """A breath deeper than the model's, smoothed where it would fold with a solid target or with a shift."""
+        breath = unfolded(breath)
+        hold = self._solid.holder(breath) if self._solid else lambda source: source
+
+        def trials(source: Volume) -> list[Trial]:
+            field = hold(source)
+            return [(field, LEAST_JACOBIAN), self._shifter.trial(field)]
+
+        return hold(relaxed(breath, trials))
 
     def _breathe(self, goals_mm: Floats, inhaling: Floats, places: Floats) -> Floats:
         """The levels of the cycle that come nearest to these heights. It fills `places`."""
@@ -103,7 +146,7 @@ class Follower:
             misses_mm = wanted_mm[frames] - found_mm
             is_off = np.abs(misses_mm).max(axis=1) > _TOLERANCE_MM
             if is_off.any():
-                better_mm = shifts_mm[frames] + misses_mm / self._target_mobility
+                better_mm = shifts_mm[frames] + misses_mm
                 shifts_mm[frames[is_off]] = better_mm[is_off].clip(-_MAX_SHIFT_MM, _MAX_SHIFT_MM)
             return is_off
 
@@ -137,29 +180,36 @@ class Follower:
         if key not in self._bases:
             self._bases = {old: basis for old, basis in self._bases.items() if old[0] == count}
             grid = fields[0]
-            window = self._mobility if shifts else empty_grid(grid.shape[::-1], grid.spacing, grid.origin)
+            unused = [empty_grid(grid.shape[::-1], grid.spacing, grid.origin)] * 2
+            planes = self._shifter.planes if shifts else unused
             self._bases[key] = FieldBasis(
-                [*fields, *([self._heartbeat] if beats else []), window], self._host
+                [*fields, *([self._heartbeat] if beats else []), *planes], self._host
             )
-        return Course(self._bases[key], shares, shifts_mm, shrinkage, range(len(shares)))
+        weights = self._shifter.weights(shifts_mm) if shifts else np.zeros((len(shares), 2, 3))
+        return Course(self._bases[key], shares, weights, shrinkage, range(len(shares)))
+
+    @cached_property
+    def _zone(self) -> Zone:
+        """Everywhere that a breath takes the target."""
+        assert self._solid is not None
+        return self._solid.zone(self._model.fields, self._cycle.deepest_mm)
 
     @cached_property
     def _heartbeat(self) -> Volume:
-        return self._model.heartbeat or heartbeat_field(self._patient, self._model.fields[0])
+        field = self._model.heartbeat or heartbeat_field(self._patient, self._model.fields[0])
+        return self._solid.held(field, self._zone) if self._solid else field
 
     @cached_property
-    def _mobility(self) -> Volume:
-        return self._model.mobility or mobility(self._patient, self._model.fields[0])
+    def _jog_mm(self) -> Floats:
+        """How far the target goes for each mm of heartbeat."""
+        assert self._solid is not None
+        return self._solid.move_mm(self._heartbeat)
 
     @cached_property
-    def _target_mobility(self) -> float:
-        """How far the target goes for each mm of shift."""
-        if self._patient.target is None:
-            return 1.0
-        basis = FieldBasis([self._mobility])
-        shifted = [Deformation(basis, sign * np.eye(3)[[axis]]) for sign in (-1, 1) for axis in range(3)]
-        ahead_mm, behind_mm = self._locator.centroids_mm(shifted).reshape(2, 3, 3)
-        return max(float(np.trace(ahead_mm - behind_mm)) / 6, 0.1)
+    def _shifter(self) -> Shifter:
+        shares = self._model.mobility or mobility(self._patient, self._model.fields[0])
+        split = partial(self._solid.shift_planes, zone=self._zone) if self._solid else lambda one: [one, one]
+        return Shifter(self._model, shares.with_array(shares.array.astype(np.float32)), split, self._host)
 
 
 def _most_mobile_node(model: MotionModel) -> Volume:

@@ -19,7 +19,10 @@ _ADULT_LUNG_HEIGHT_MM = 180.0
 _BONE_HU = (80, 230)
 _VERTEBRA_RADIUS_MM = 24.0
 _SPINE_FROM_MIDLINE_MM = 45.0
-_VERTEBRA_LENGTH_MM = 72.0
+_LEAST_BONE = 0.2
+# Forwards from the hindmost bone: the arch and the canal lie within the first two, and all of a vertebra
+# within the third.
+_ARCH_DEPTH_MM, _CANAL_DEPTH_MM, _VERTEBRA_LENGTH_MM = 45.0, 54.0, 84.0
 # Bone is still only if the nodes on both sides of its surface are.
 _SPINE_MARGIN_MM = 8.0
 
@@ -142,18 +145,24 @@ class Landmarks:
         bone = self._read(hu.with_array(np.interp(hu.array, _BONE_HU, (0, 1))))
         bone = smoothed(bone * self.body, (12, 0, 6))
         center_x, center_y, _ = self._regions.body.centroid_mm() if self.body.any() else self.grid.center_mm
-        # The densest bone near the middle of the back is the arch or the body of a vertebra.
-        is_near = (np.abs(self.x - center_x) < _SPINE_FROM_MIDLINE_MM) & (self.y > center_y - 15)
-        density = smoothed(bone, (6, 15, 9)) * is_near
-        rows, columns = np.divmod(density.reshape(len(bone), -1).argmax(axis=1), bone.shape[2])
-        x, y = self.x.ravel(), self.y.ravel()
-        is_spine = bone[np.arange(len(bone)), :, columns] > 0.2
-        is_spine &= y >= y[rows, None] - _VERTEBRA_LENGTH_MM
-        found = np.flatnonzero(is_spine.any(axis=1) & density.any(axis=(1, 2)))
+        bone *= (np.abs(self.x - center_x) < _SPINE_FROM_MIDLINE_MM) & (
+            self.y > center_y - _VERTEBRA_LENGTH_MM
+        )
+        x, y, slices = self.x.ravel(), self.y.ravel(), np.arange(len(bone))
+        # Contrast agent makes the heart and the aorta as dense as bone, but nothing dense lies behind the spine.
+        back_y = np.where(bone > _LEAST_BONE, self.y, y[0]).max(axis=(1, 2))
+        depth_mm = median_filter(back_y, 7, mode="nearest")[:, None] - y
+        arches = smoothed(bone * (depth_mm < _ARCH_DEPTH_MM)[..., None], (6, 0, 9)).sum(axis=1)
+        columns = median_filter(arches.argmax(axis=1), 7, mode="nearest")
+        is_spine = (bone[slices, :, columns] > _LEAST_BONE) & (depth_mm <= _VERTEBRA_LENGTH_MM)
+        # Beyond the spinal canal, the first gap ends the vertebra.
+        is_gap = ~is_spine & (depth_mm > _CANAL_DEPTH_MM)
+        is_spine &= ~np.logical_or.accumulate(is_gap[:, ::-1], axis=1)[:, ::-1]
+        found = np.flatnonzero(is_spine.any(axis=1))
         if not found.size:
             return np.full(self.z.shape, center_x), np.full(self.z.shape, y[-1])
         spine_x, front_y = (
-            np.interp(np.arange(len(bone)), found, median_filter(line[found], 7, mode="nearest"))
+            np.interp(slices, found, median_filter(line[found], 7, mode="nearest"))
             for line in (x[columns], y[is_spine.argmax(axis=1)] - _SPINE_MARGIN_MM)
         )
         # A few vertebrae that are porous, or streaked by metal, must not dent the line.

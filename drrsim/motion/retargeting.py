@@ -10,6 +10,7 @@ from drrsim.motion.assessment import follows_phases
 from drrsim.motion.contours import deformed_target
 from drrsim.motion.model import MotionModel
 from drrsim.motion.single_ct import single_ct_model
+from drrsim.motion.solid import solid_model
 
 
 def refitted(patient: Patient, old_target: Volume | None) -> Patient:
@@ -41,7 +42,7 @@ def with_carried_targets(patient: Patient) -> Patient:
     """`patient`, with its target deformed into each scanned phase that has no drawn contour."""
     if patient.motion is None or patient.target is None or not follows_phases(patient):
         return patient
-    pairs = zip(patient.phase_targets, patient.motion.fields, strict=True)
+    pairs = zip(patient.phase_targets, solid_model(patient.motion, patient.target).fields, strict=True)
     carried = [None if drawn else deformed_target(patient.target, field) for drawn, field in pairs]
     return patient.replace(carried_targets=carried)
 

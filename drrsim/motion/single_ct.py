@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from drrsim.anatomy import Patient
+from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import Floats, positive
 from drrsim.errors import InputError
 from drrsim.motion.landmarks import STEP_MM, Landmarks, ramp, smoothed
 from drrsim.motion.model import MotionModel
+from drrsim.motion.warping import LEAST_JACOBIAN, relaxed
 
 QUIET_BREATH_MM = 16.0
+# Up to this, the breath of any chest is well clear of folding.
+_SAFE_BREATH_MM = 24.0
 _PHASES = 10
 # As shares of the diaphragm's travel:
 _FRONT_RISE = 0.2
@@ -26,17 +29,29 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
     amplitude = float(positive("amplitude_mm", QUIET_BREATH_MM if amplitude_mm is None else amplitude_mm, ()))
     landmarks = Landmarks(patient)
     landmarks.require_lungs("a breathing model")
-    inhaling, loop = _patterns(landmarks)
 
     angles = np.pi * np.arange(_PHASES) / _PHASES
     # The power makes the breath rest at exhale.
     depths = np.abs(np.cos(angles)) ** 3
     # With these, each point runs round an ellipse.
     sways = np.sqrt(depths * (1 - depths)) * np.sign(np.cos(angles))
-    fields = [
-        landmarks.placed(-amplitude * (depth * inhaling + sway * loop))
-        for depth, sway in zip(depths - depths.mean(), sways, strict=True)
-    ]
+
+    def breath(inhaling: Volume, travel_mm: float) -> list[Volume]:
+        # On the way out the lung lies further forward, since the chest wall falls later than the diaphragm rises.
+        loop = inhaling.array[..., 2:] * np.float32((0, _LOOP_WIDTH, 0))
+        return [
+            inhaling.with_array(
+                np.float32(-travel_mm * depth) * inhaling.array - np.float32(travel_mm * sway) * loop
+            )
+            for depth, sway in zip(depths - depths.mean(), sways, strict=True)
+        ]
+
+    # The landmarks of an unusual chest may crowd each other. This does not depend on the amplitude asked for.
+    inhaling = relaxed(
+        landmarks.placed(_inhaling(landmarks)),
+        lambda pattern: [(field, LEAST_JACOBIAN) for field in breath(pattern, _SAFE_BREATH_MM)],
+    )
+    fields = breath(inhaling, amplitude)
     try:
         return MotionModel(fields, "single-ct")
     except InputError:
@@ -46,8 +61,8 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
         ) from None
 
 
-def _patterns(at: Landmarks) -> tuple[Floats, Floats]:
-    """For each mm of the diaphragm: the move from exhale to inhale, and from the way in to the way out."""
+def _inhaling(at: Landmarks) -> Floats:
+    """The move from exhale to inhale, for each mm of the diaphragm."""
     dome, apex = at.lung_span_mm
     spine_x, spine_front = at.spine_mm
     height = smoothed(np.clip((apex - at.z) / (apex - dome), 0, 1), (9, 0, 0))
@@ -64,10 +79,7 @@ def _patterns(at: Landmarks) -> tuple[Floats, Floats]:
     # A prone patient's front lies on the couch.
     rise = (0 if at.is_prone else _FRONT_RISE) * expansion
     free = ramp(at.from_spine_mm, 0, 18) * ramp(at.from_couch_mm, STEP_MM, 24)
-    inhaling = np.stack([spread, -rise, -descent], axis=-1)
-    # On the way out the lung lies further forward, since the chest wall falls later than the diaphragm rises.
-    loop = descent[..., None] * (0, -_LOOP_WIDTH, 0)
-    return free[..., None] * inhaling, free[..., None] * loop
+    return free[..., None] * np.stack([spread, -rise, -descent], axis=-1)
 
 
 def _abdomen_fade(at: Landmarks) -> Floats:

@@ -1,5 +1,6 @@
 """Warping, composing and inverting on the host, for the work that is done once for a patient."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ from numpy.typing import NDArray
 from drrsim.anatomy import Volume
 from drrsim.arguments import Floats
 from drrsim.engine.fields import smallest_jacobian
+
+Trial = tuple[Volume, float]
+"""A field, and the least Jacobian that it must have."""
 
 # Frames blend and extrapolate fields, so those that we make stay well clear of folding.
 LEAST_JACOBIAN = 0.4
@@ -71,18 +75,31 @@ def inverted(field: Volume) -> Volume:
 
 def unfolded(field: Volume, least: float = LEAST_JACOBIAN) -> Volume:
     """`field`, smoothed where its Jacobian is below `least` until it is so nowhere."""
+    return relaxed(field, lambda source: [(source, least)])
+
+
+def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volume:
+    """`volume`, smoothed wherever a field that `trials` makes from it is short of its Jacobian, until none is.
+
+    If even a uniform volume would not pass, it is returned as it came.
+    """
     from scipy.ndimage import gaussian_filter
 
-    sigma = 0.7
-    while smallest_jacobian(field) < least:
-        tight = np.zeros(field.shape, np.float32)
-        _mark_tight(field, tight, least)
-        share = np.minimum(2 * gaussian_filter(tight, sigma, mode="nearest"), 1)[..., None]
-        smooth = gaussian_filter(field.array, (sigma, sigma, sigma, 0), mode="nearest")
-        field = field.with_array(field.array + share * (smooth - field.array))
+    result, sigma = volume, 0.7
+    while sigma < 4 * max(volume.shape):
+        tight = np.zeros(volume.shape, np.float32)
+        for field, least in trials(result):
+            if smallest_jacobian(field) < least:
+                _mark_tight(field.with_array(field.array), tight, least)
+        if not tight.any():
+            return result
+        share = np.minimum(2 * gaussian_filter(tight, sigma, mode="nearest"), 1)
+        parts = result.array.reshape(*volume.shape, -1)
+        smooth = gaussian_filter(parts, (sigma, sigma, sigma, 0), mode="nearest")
+        result = volume.with_array((parts + share[..., None] * (smooth - parts)).reshape(volume.array.shape))
         # The blur keeps widening, so that even a long fold is gone in a few dozen rounds.
         sigma *= 1.1
-    return field
+    return volume
 
 
 def _mark_tight(field: Volume, marks: NDArray[np.float32], least: float) -> None:
