@@ -23,7 +23,7 @@ from drrsim.motion.timeline import Signal
 class Breathing:
     """Render its fields with a `Renderer` of the same patient. A single CT needs no `patient.motion`.
 
-    `model` is the patient's, changed round the target so that the target keeps its volume.
+    `model` is the patient's, changed round the target if it would not keep the target's volume.
     `threads` limits the CPU, as it does for a renderer.
     """
 
@@ -36,7 +36,8 @@ class Breathing:
             patient.check_cycle()
         self.patient = patient
         self._host, self._lock = CpuBackend(threads), Lock()
-        self.model = solid_model(patient.motion or single_ct_model(patient), patient.target, self._host)
+        stored = patient.motion and solid_model(patient.motion, patient.target, self._host)
+        self.model = stored or single_ct_model(patient)
 
     def __reduce__(self) -> tuple[object, ...]:
         still = self.patient

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import one_of
 from drrsim.errors import InputError
@@ -14,7 +12,7 @@ from drrsim.motion.phase_models import end_exhale_model, mid_position_model
 from drrsim.motion.registration import Registration
 from drrsim.motion.retargeting import with_carried_targets
 from drrsim.motion.single_ct import single_ct_model
-from drrsim.motion.solid import SolidTarget
+from drrsim.motion.solid import SolidTarget, solid_model
 from drrsim.progress import Progress, unreported
 
 _PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
@@ -68,7 +66,8 @@ def build(
     else:
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
-    target = _target_on(ct, patient, motion)
+    target, motion = _target_on(ct, patient, motion)
+    motion = solid_model(motion, target)
     structures = _structures_on(ct, patient, motion.fields)
     return with_carried_targets(patient.replace(ct=ct, target=target, structures=structures, motion=motion))
 
@@ -87,22 +86,26 @@ def _field_to_own_ct(ct: Volume, patient: Patient, fields: list[Volume]) -> Volu
     return Registration(ct, fields[0]).field_of(patient.ct)
 
 
-def _target_on(ct: Volume, patient: Patient, motion: MotionModel) -> Volume | None:
-    """A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say."""
+def _target_on(ct: Volume, patient: Patient, motion: MotionModel) -> tuple[Volume | None, MotionModel]:
+    """The target, and the model that carried it there.
+
+    A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say.
+    """
     drawn = {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}
     is_carried = bool(drawn) and patient.target in patient.carried_targets
     own = None if is_carried else patient.target
     for scan, mask in zip([patient.ct, *patient.phases], [own, *patient.phase_targets], strict=True):
         if scan is ct and mask is not None:
-            return mask
+            return mask, motion
+    if not drawn and patient.target is not None and patient.ct in patient.phases:
+        drawn = {patient.phases.index(patient.ct): patient.target}
+    # Registered fields swell the tumour with the lung round it, so carrying it tells at first only its place.
     if drawn:
-        masks, fields = list(drawn.values()), [motion.fields[index] for index in drawn]
-    elif patient.target is None:
-        return None
-    else:
-        masks, fields = [patient.target], [_field_to_own_ct(ct, patient, motion.fields)]
-    # The fields swell the tumour with the lung round it, so this tells only where it lies.
-    rough = carried_target(masks, fields)
-    solid = SolidTarget(rough, fields[0])
-    zone = solid.zone(fields, np.zeros((0, 3)))
-    return carried_target(masks, [solid.held(field, zone) for field in fields])
+        masks = list(drawn.values())
+        motion = solid_model(motion, carried_target(masks, [motion.fields[index] for index in drawn]))
+        return carried_target(masks, [motion.fields[index] for index in drawn]), motion
+    if patient.target is None:
+        return None, motion
+    field = _field_to_own_ct(ct, patient, motion.fields)
+    solid = SolidTarget(carried_target([patient.target], [field]), field)
+    return carried_target([patient.target], [solid.holder(field)(field)]), motion

@@ -18,9 +18,6 @@ class MotionModel:
     All lie on one grid.
     """
 
-    solid_target_key: bytes | None = None
-    """That of the `Locator` of a target whose volume the fields are known to keep."""
-
     def __init__(
         self,
         fields: Sequence[Volume],

@@ -12,6 +12,8 @@ from drrsim.motion.model import MotionModel
 from drrsim.motion.single_ct import single_ct_model
 from drrsim.motion.solid import solid_model
 
+_MOVING_SHARE = 0.1
+
 
 def refitted(patient: Patient, old_target: Volume | None) -> Patient:
     """`patient`, whose motion was made for `old_target`, with the same breath for its own target."""
@@ -19,11 +21,11 @@ def refitted(patient: Patient, old_target: Volume | None) -> Patient:
     if motion is None or patient.target is None:
         return patient
     if motion.kind != "single-ct":
-        return with_carried_targets(patient.replace(motion=_freed_for(patient.target, motion)))
-    # This model is stiffened round its target. Its fields are in proportion to its amplitude.
+        motion = solid_model(_freed_for(patient.target, motion), patient.target)
+        return with_carried_targets(patient.replace(motion=motion))
+    # Away from its target, this model's fields are in proportion to its amplitude.
     unit = single_ct_model(patient.replace(target=old_target), 1)
-    amplitude_mm = _stroke_mm(motion) / _stroke_mm(unit)
-    return patient.replace(motion=single_ct_model(patient, amplitude_mm))
+    return patient.replace(motion=single_ct_model(patient, _usual_ratio(motion.fields[0], unit.fields[0])))
 
 
 def _freed_for(target: Volume, motion: MotionModel) -> MotionModel:
@@ -42,10 +44,12 @@ def with_carried_targets(patient: Patient) -> Patient:
     """`patient`, with its target deformed into each scanned phase that has no drawn contour."""
     if patient.motion is None or patient.target is None or not follows_phases(patient):
         return patient
-    pairs = zip(patient.phase_targets, solid_model(patient.motion, patient.target).fields, strict=True)
+    pairs = zip(patient.phase_targets, patient.motion.fields, strict=True)
     carried = [None if drawn else deformed_target(patient.target, field) for drawn, field in pairs]
     return patient.replace(carried_targets=carried)
 
 
-def _stroke_mm(motion: MotionModel) -> float:
-    return float(np.linalg.norm(motion.fields[0].array, axis=-1).max())
+def _usual_ratio(field: Volume, unit: Volume) -> float:
+    lengths_mm, units_mm = (np.linalg.norm(one.array, axis=-1) for one in (resampled(field, unit), unit))
+    moves = units_mm > _MOVING_SHARE * units_mm.max()
+    return float(np.median(lengths_mm[moves] / units_mm[moves]))

@@ -7,6 +7,7 @@ from drrsim.arguments import Floats, positive
 from drrsim.errors import InputError
 from drrsim.motion.landmarks import STEP_MM, Landmarks, ramp, smoothed
 from drrsim.motion.model import MotionModel
+from drrsim.motion.solid import solid_model
 from drrsim.motion.warping import LEAST_JACOBIAN, relaxed
 
 QUIET_BREATH_MM = 16.0
@@ -53,7 +54,7 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
     )
     fields = breath(inhaling, amplitude)
     try:
-        return MotionModel(fields, "single-ct")
+        return solid_model(MotionModel(fields, "single-ct"), patient.target)
     except InputError:
         raise InputError(
             f"a diaphragm that travels {amplitude:g} mm folds this patient's tissue; "

@@ -21,6 +21,7 @@ from drrsim.engine.fields import GivenField
 from drrsim.engine.locator import Locator
 from drrsim.motion.landmarks import ramp
 from drrsim.motion.model import MotionModel
+from drrsim.motion.regions import Mask
 from drrsim.motion.warping import relaxed
 
 Zone = NDArray[np.float32]
@@ -32,6 +33,7 @@ ROOM_MM = np.array([5.0, 5.0, 12.0])
 _FADE_MM = np.array([24.0, 24.0, 48.0])
 # Of the mask's largest value. Fainter voxels are the tails of an interpolation.
 _FAINT = 0.02
+_NO_STRAIN = 1e-4
 _LEAST_JACOBIAN, _SHARE_OF_JACOBIAN = 0.3, 0.75
 # A deep breath is blended with the next, which takes the target further.
 _TOWARDS_NEXT_BREATH = 1.25
@@ -57,10 +59,13 @@ class SolidTarget:
 
     def model(self, model: MotionModel) -> MotionModel:
         """`model` with the same path, and with the target's volume kept in every blend of its phases."""
-        if model.solid_target_key == self.locator.key:
-            return model
         solids = [self._solid(field) for field in model.fields]
-        zone = self._zone(np.array([self._moves(solid) for solid in solids]))
+        moves = np.array([self._moves(solid) for solid in solids])
+        # Less room is asked than is given, so that a model that has been through this comes back unchanged.
+        core = self._core(moves, ROOM_MM / 2)
+        if all(self._is_solid(field, core) for field in model.fields):
+            return model
+        zone = self._zone(moves)
 
         def held(field: Volume, solid: _Solid, jacobian: float) -> Volume:
             least = min(_LEAST_JACOBIAN, _SHARE_OF_JACOBIAN * jacobian)
@@ -68,12 +73,10 @@ class SolidTarget:
             return self._held(source, solid, zone)
 
         fields = [*map(held, model.fields, solids, model.smallest_jacobians)]
-        result = MotionModel(fields, model.kind, mobility=model.mobility, heartbeat=model.heartbeat)
-        result.solid_target_key = self.locator.key
-        return result
+        return MotionModel(fields, model.kind, mobility=model.mobility, heartbeat=model.heartbeat)
 
     def holder(self, breath: Volume) -> Callable[[Volume], Volume]:
-        """What makes the target solid in `breath`, which is deeper than the model's, or in a smoothed copy."""
+        """What makes the target solid in `breath`, which is none of the model's, or in a smoothed copy."""
         zone = self._zone(_TOWARDS_NEXT_BREATH * self._moves(self._solid(breath)))
         return lambda source: self._held(source, self._solid(source), zone)
 
@@ -114,15 +117,29 @@ class SolidTarget:
         slides = self._at_target(solid.slides, solid.move)
         return solid.move + np.outer((slides.min(), slides.max()), (0, 0, 1))
 
-    def _zone(self, moves: Floats) -> Zone:
-        """For a target that is anywhere from its rest to `moves`, `[..., 3]` in nodes, and is then shifted."""
-        from scipy.ndimage import distance_transform_edt
+    def _is_solid(self, field: Volume, core: Mask) -> bool:
+        values = field.upright().array
+        for axis in range(3):
+            inside, along = np.moveaxis(core, axis, 0), np.moveaxis(values, axis, 0)
+            pairs = inside[1:] & inside[:-1]
+            strains = (along[1:][pairs] - along[:-1][pairs]) @ self._to_nodes.T
+            # Only the slide along the body may vary, and only across it.
+            if np.abs(strains[:, : 2 if axis else 3]).max(initial=0) > _NO_STRAIN:
+                return False
+        return True
 
+    def _core(self, moves: Floats, room_mm: Floats) -> Mask:
+        """The nodes that a target reads anywhere from its rest to `moves`, `[..., 3]` in nodes, and beyond."""
         grid, points, moves = self._grid, self._points[0], np.vstack([moves.reshape(-1, 3), np.zeros(3)])
         half_voxel = np.abs(self._to_nodes @ self._mask.affine[:3, :3]).sum(axis=1) / 2
-        room = ROOM_MM / grid.spacing + half_voxel
-        inside = _boxes(points + moves.min(axis=0) - room, points + moves.max(axis=0) + room, grid.shape)
-        return ramp(distance_transform_edt(~inside, (grid.spacing / _FADE_MM)[::-1]), 1, 0).astype(np.float32)
+        room = room_mm / grid.spacing + half_voxel
+        return _boxes(points + moves.min(axis=0) - room, points + moves.max(axis=0) + room, grid.shape)
+
+    def _zone(self, moves: Floats) -> Zone:
+        from scipy.ndimage import distance_transform_edt
+
+        fades = distance_transform_edt(~self._core(moves, ROOM_MM), (self._grid.spacing / _FADE_MM)[::-1])
+        return ramp(fades, 1, 0).astype(np.float32)
 
     def _lines(self, volume: Volume, rise_nodes: float) -> Floats:
         """`[y, x, ...]`: the mean of each line of nodes along the body, over the risen target's heights."""
@@ -164,7 +181,7 @@ def _blended(volume: Volume, inside: Floats | float, zone: Zone) -> Volume:
     return result
 
 
-def _boxes(low: Floats, high: Floats, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+def _boxes(low: Floats, high: Floats, shape: tuple[int, ...]) -> Mask:
     """The nodes of every cell that one of the boxes touches. Their corners are indices `[n, 3]` as (x, y, z)."""
     last = np.subtract(shape, 1)
     ends = (
