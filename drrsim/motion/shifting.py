@@ -10,12 +10,14 @@ from drrsim.arguments import Floats
 from drrsim.engine.backends import CpuBackend
 from drrsim.engine.deformation import Deformation, FieldBasis
 from drrsim.motion.model import MotionModel
-from drrsim.motion.warping import Trial, relaxed
+from drrsim.motion.warping import Trial, relaxed, zero_field
 
 # Every breath takes a shift of this length in any direction.
 _SAFE_SHIFT_MM = 4.0
 # This leaves room for a blend of two breaths.
 _SHIFTED_JACOBIAN = 0.1
+# The shift alone keeps this, so that smoothing a deeper breath can always bring it to the above.
+_UNBREATHED_JACOBIAN = 0.3
 # The Jacobian is linear in the sideways shift, and in that along the body. So within this prism, which holds
 # the unit ball, it is least at a corner.
 _CORNERS = np.array(
@@ -36,6 +38,7 @@ class Shifter:
 
         def trials(shares: Volume) -> Iterator[Trial]:
             planes = split(shares)
+            yield self._worst_shifted(zero_field(shares), planes), _UNBREATHED_JACOBIAN
             for field, jacobian in zip(model.fields, model.smallest_jacobians, strict=True):
                 yield self._worst_shifted(field, planes), min(_SHIFTED_JACOBIAN, jacobian / 2)
 

@@ -1,6 +1,7 @@
 """Warping, composing and inverting on the host, for the work that is done once for a patient."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _INVERSE_TOLERANCE_MM = 0.01
 _INVERSE_ROUNDS = 60
 # Full steps would diverge where a field more than doubles lengths.
 _INVERSE_STEP = 0.6
-_SMALLEST_BOX_NODES = 4
+_ROUNDING = 1e-4
 
 
 def empty_grid(size: Any, spacing: Any, origin: Any, direction: Any = None) -> Volume:
@@ -83,34 +84,40 @@ def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volu
 
     If even a uniform volume would not pass, it is returned as it came.
     """
-    from scipy.ndimage import gaussian_filter
+    from scipy.ndimage import gaussian_filter, maximum_filter
 
     result, sigma = volume, 0.7
-    while sigma < 4 * max(volume.shape):
-        tight = np.zeros(volume.shape, np.float32)
+    while sigma < max(volume.shape):
+        tight = np.zeros(volume.shape, bool)
         for field, least in trials(result):
             if smallest_jacobian(field) < least:
-                _mark_tight(field.with_array(field.array), tight, least)
+                tight |= node_jacobians(field) < least + _ROUNDING
         if not tight.any():
             return result
-        share = np.minimum(2 * gaussian_filter(tight, sigma, mode="nearest"), 1)
+        # The patch widens with the blur, which would otherwise thin a small one to nothing.
+        patch = maximum_filter(tight, 2 * round(sigma) + 1).astype(np.float32)
+        share = np.minimum(2 * gaussian_filter(patch, sigma, mode="nearest"), 1)
         parts = result.array.reshape(*volume.shape, -1)
         smooth = gaussian_filter(parts, (sigma, sigma, sigma, 0), mode="nearest")
         result = volume.with_array((parts + share[..., None] * (smooth - parts)).reshape(volume.array.shape))
         # The blur keeps widening, so that even a long fold is gone in a few dozen rounds.
-        sigma *= 1.1
+        sigma *= 1.15
     return volume
 
 
-def _mark_tight(field: Volume, marks: NDArray[np.float32], least: float) -> None:
-    """Halves the grid again and again, to find the few cells that are short of the margin."""
-    if smallest_jacobian(field) >= least:
-        return
-    axis = int(np.argmax(field.shape))
-    if field.shape[axis] <= _SMALLEST_BOX_NODES:
-        marks[...] = 1
-        return
-    middle = field.shape[axis] // 2
-    for half in (slice(middle + 1), slice(middle, None)):
-        box = (*(slice(None),) * axis, half)
-        _mark_tight(field.with_array(field.array[box]), marks[box], least)
+def node_jacobians(field: Volume) -> NDArray[np.float32]:
+    """At each node, the least Jacobian in the cells that meet there. The kernels give only the least of all."""
+    to_nodes = np.linalg.inv(field.affine[:3, :3]).astype(np.float32)
+    moves = np.einsum("ij,...j->i...", to_nodes, field.array.astype(np.float32), order="C", optimize=True)
+    edges = []
+    for part, axis in enumerate((3, 2, 1)):
+        side = moves.shape[axis]
+        steps = np.diff(moves, axis=axis) if side > 1 else np.zeros_like(moves)
+        steps[part] += 1
+        edges.append([steps.take(np.arange(side) - back, axis, mode="clip") for back in (0, 1)])
+    least = np.full(field.shape, np.inf, np.float32)
+    for a, b in product(*edges[:2]):
+        normal = a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+        for c in edges[2]:
+            np.minimum(least, normal[0] * c[0] + normal[1] * c[1] + normal[2] * c[2], out=least)
+    return least
