@@ -19,6 +19,7 @@ _FRONT_RISE = 0.2
 _FLANK_SPREAD = 0.08
 _LOOP_WIDTH = 0.16
 _DESCENT_AT_STERNUM = 0.5
+_LEAST_TARGET_DESCENT = 0.03
 _TARGET_STIFFNESS = 0.75
 # A step in the descent along z folds a deep breath unless it is spread over this length.
 _LEAST_FADE_MM = 36.0
@@ -80,7 +81,7 @@ def _inhaling(at: Landmarks) -> Floats:
     # A prone patient's front lies on the couch.
     rise = (0 if at.is_prone else _FRONT_RISE) * expansion
     free = ramp(at.from_spine_mm, 0, 18) * ramp(at.from_couch_mm, STEP_MM, 24)
-    return free[..., None] * np.stack([spread, -rise, -descent], axis=-1)
+    return np.stack([free * spread, -free * rise, -_never_still(free * descent, at)], axis=-1)
 
 
 def _abdomen_fade(at: Landmarks) -> Floats:
@@ -101,3 +102,10 @@ def _held_together(descent: Floats, at: Landmarks) -> Floats:
     # The hold lets go slowly along z, where a step would fold, and quickly at the ribs, where it only shears.
     hold = smoothed(ramp(at.from_path_mm, 18, 3), (15, 0, 0)) * ramp(at.inside_ribs_mm, -8, 4)
     return descent + _TARGET_STIFFNESS * hold * (at.target_mean(descent) - descent)
+
+
+def _never_still(descent: Floats, at: Landmarks) -> Floats:
+    """A signal gives the target's height, so one at the apex or on the spine must move a little too."""
+    if not at.target_points[1].size:
+        return descent
+    return descent + max(_LEAST_TARGET_DESCENT - at.target_mean(descent), 0) * ramp(at.from_target_mm, 30, 12)
