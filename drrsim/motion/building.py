@@ -66,9 +66,10 @@ def build(
     else:
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
-    target, motion = _target_on(ct, patient, motion)
-    motion = solid_model(motion, target)
-    structures = _structures_on(ct, patient, motion.fields)
+    target, carrier = _target_on(ct, patient, motion)
+    if motion.kind != "custom":
+        motion = solid_model(carrier, target)
+    structures = _structures_on(ct, patient, carrier.fields)
     return with_carried_targets(patient.replace(ct=ct, target=target, structures=structures, motion=motion))
 
 

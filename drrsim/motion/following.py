@@ -103,7 +103,7 @@ class Follower:
         )
 
     def _settled(self, breath: Volume) -> Volume:
-        """A breath deeper than the model's, smoothed where it would fold with a solid target or with a shift."""
+        """A breath deeper than the model's, smoothed where a solid target or a shift would fold it."""
         breath = unfolded(breath)
         hold = self._solid.holder(breath) if self._solid else lambda source: source
 

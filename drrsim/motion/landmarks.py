@@ -149,7 +149,7 @@ class Landmarks:
             self.y > center_y - _VERTEBRA_LENGTH_MM
         )
         x, y, slices = self.x.ravel(), self.y.ravel(), np.arange(len(bone))
-        # Contrast agent makes the heart and the aorta as dense as bone, but nothing dense lies behind the spine.
+        # Contrast agent makes the heart as dense as bone, but nothing dense lies behind the spine.
         back_y = np.where(bone > _LEAST_BONE, self.y, y[0]).max(axis=(1, 2))
         depth_mm = median_filter(back_y, 7, mode="nearest")[:, None] - y
         arches = smoothed(bone * (depth_mm < _ARCH_DEPTH_MM)[..., None], (6, 0, 9)).sum(axis=1)

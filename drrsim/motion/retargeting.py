@@ -21,8 +21,9 @@ def refitted(patient: Patient, old_target: Volume | None) -> Patient:
     if motion is None or patient.target is None:
         return patient
     if motion.kind != "single-ct":
-        motion = solid_model(_freed_for(patient.target, motion), patient.target)
-        return with_carried_targets(patient.replace(motion=motion))
+        # A user's own fields stay as they were given.
+        motion = motion if motion.kind == "custom" else solid_model(motion, patient.target)
+        return with_carried_targets(patient.replace(motion=_freed_for(patient.target, motion)))
     # Away from its target, this model's fields are in proportion to its amplitude.
     unit = single_ct_model(patient.replace(target=old_target), 1)
     return patient.replace(motion=single_ct_model(patient, _usual_ratio(motion.fields[0], unit.fields[0])))
@@ -44,7 +45,7 @@ def with_carried_targets(patient: Patient) -> Patient:
     """`patient`, with its target deformed into each scanned phase that has no drawn contour."""
     if patient.motion is None or patient.target is None or not follows_phases(patient):
         return patient
-    pairs = zip(patient.phase_targets, patient.motion.fields, strict=True)
+    pairs = zip(patient.phase_targets, solid_model(patient.motion, patient.target).fields, strict=True)
     carried = [None if drawn else deformed_target(patient.target, field) for drawn, field in pairs]
     return patient.replace(carried_targets=carried)
 

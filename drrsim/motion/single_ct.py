@@ -39,7 +39,7 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
     sways = np.sqrt(depths * (1 - depths)) * np.sign(np.cos(angles))
 
     def breath(inhaling: Volume, travel_mm: float) -> list[Volume]:
-        # On the way out the lung lies further forward, since the chest wall falls later than the diaphragm rises.
+        # On the way out the lung lies further forward, since the chest wall lags the diaphragm.
         loop = inhaling.array[..., 2:] * np.float32((0, _LOOP_WIDTH, 0))
         return [
             inhaling.with_array(

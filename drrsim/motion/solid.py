@@ -2,8 +2,8 @@
 
 In a zone that holds every place where the target may be, each line of nodes along the body moves as one, and
 all lines move alike sideways. The field's gradient is then strictly triangular, so its Jacobian is exactly 1.
-Any weighted sum of such fields has the same form, so nothing is left to do for each frame. The lines may still
-slide past each other, which lets a tumour on the chest wall move while the ribs beside it stay.
+Any weighted sum of such fields has the same form, so nothing is left to do for each frame. The lines may
+still slide past each other, which lets a tumour on the chest wall move while the ribs beside it stay.
 """
 
 from collections.abc import Callable
@@ -129,7 +129,7 @@ class SolidTarget:
         return True
 
     def _core(self, moves: Floats, room_mm: Floats) -> Mask:
-        """The nodes that a target reads anywhere from its rest to `moves`, `[..., 3]` in nodes, and beyond."""
+        """The nodes round the target anywhere from its rest to `moves`, which are `[..., 3]` in nodes."""
         grid, points, moves = self._grid, self._points[0], np.vstack([moves.reshape(-1, 3), np.zeros(3)])
         half_voxel = np.abs(self._to_nodes @ self._mask.affine[:3, :3]).sum(axis=1) / 2
         room = room_mm / grid.spacing + half_voxel
@@ -182,7 +182,7 @@ def _blended(volume: Volume, inside: Floats | float, zone: Zone) -> Volume:
 
 
 def _boxes(low: Floats, high: Floats, shape: tuple[int, ...]) -> Mask:
-    """The nodes of every cell that one of the boxes touches. Their corners are indices `[n, 3]` as (x, y, z)."""
+    """The nodes of every cell that a box touches. The corners are indices `[n, 3]` as (x, y, z)."""
     last = np.subtract(shape, 1)
     ends = (
         np.floor(low[:, ::-1]).clip(0, last).astype(int),

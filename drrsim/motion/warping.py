@@ -80,7 +80,7 @@ def unfolded(field: Volume, least: float = LEAST_JACOBIAN) -> Volume:
 
 
 def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volume:
-    """`volume`, smoothed wherever a field that `trials` makes from it is short of its Jacobian, until none is.
+    """`volume`, smoothed until no field that `trials` makes from it is short of its Jacobian.
 
     If even a uniform volume would not pass, it is returned as it came.
     """
@@ -106,7 +106,7 @@ def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volu
 
 
 def node_jacobians(field: Volume) -> NDArray[np.float32]:
-    """At each node, the least Jacobian in the cells that meet there. The kernels give only the least of all."""
+    """At each node, the least Jacobian in the cells that meet there. Kernels give only the least of all."""
     to_nodes = np.linalg.inv(field.affine[:3, :3]).astype(np.float32)
     moves = np.einsum("ij,...j->i...", to_nodes, field.array.astype(np.float32), order="C", optimize=True)
     edges = []

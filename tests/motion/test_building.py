@@ -46,7 +46,8 @@ def test_the_mid_position_is_where_each_point_lies_on_average(mid):
     assert mid.motion.kind == "mid-position"
     assert np.linalg.norm(mid.target.centroid_mm() - PATH_MM.mean(axis=0)) < 0.4
     start = chests.points_of(chests.like(breaths.GRID, abs(breaths.scan(0)[0].array + 770) < 170))[::7]
-    start = start[(abs(start[:, 0]) < 60) & (abs(start[:, 1]) < 35)]
+    # The formulas swell the tumour in the other lung, which the model does not follow.
+    start = start[(start[:, 0] > 0) & (start[:, 0] < 60) & (abs(start[:, 1]) < 35)]
     arrivals = [breaths.arrival_mm(start, depth) for depth in DEPTHS]
     mean = np.mean(arrivals, axis=0)
     for arrival, field in zip(arrivals, mid.motion.fields, strict=True):
@@ -217,7 +218,7 @@ def test_the_target_is_carried_to_phases_without_a_contour(scanned, mid, tmp_pat
     for index in (1, 2, 3):
         for still in (mid.phase(index), load(tmp_path, phase=index, still=True)):
             np.testing.assert_allclose(still.target.centroid_mm(), PATH_MM[index], atol=0.5)
-            assert millilitres(still.target) == pytest.approx(millilitres(scanned.target), rel=0.15)
+            assert millilitres(still.target) == pytest.approx(millilitres(scanned.target), rel=0.03)
     assert [fit.contour_distance_mm is None for fit in assess(load(tmp_path))] == [False, True, True, True]
     # Built again from a phase whose mask was carried, the target still comes from the drawn one.
     loaded = load(tmp_path, phase=2)
@@ -228,6 +229,9 @@ def test_the_target_is_carried_to_phases_without_a_contour(scanned, mid, tmp_pat
 def test_an_amplitude_replaces_no_other_model_unasked(mid):
     with pytest.raises(InputError, match=r"has a mid-position model.*--model single-ct"):
         build(mid, amplitude_mm=8)
-    invented = build(mid.replace(cycle_problem="a phase is missing"), "single-ct", amplitude_mm=4)
+    # Round a target, which is kept solid, the fields are not in proportion to the amplitude.
+    invented = build(
+        mid.replace(target=None, cycle_problem="a phase is missing"), "single-ct", amplitude_mm=4
+    )
     deeper = build(invented, amplitude_mm=8)
     np.testing.assert_allclose(deeper.motion.fields[0].array, 2 * invented.motion.fields[0].array, atol=1e-5)

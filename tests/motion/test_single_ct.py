@@ -34,15 +34,20 @@ def deep_jacobian(model):
     return min(smallest_jacobian(like(field, 2 * field.array)) for field in model.fields[::EXHALE])
 
 
-def test_the_diaphragm_of_the_warped_ct_travels_the_amplitude(chest, model):
+def test_the_diaphragm_of_the_warped_ct_travels_the_amplitude(chest):
+    # Just below a solid tumour it is held back, so this one lies in the other lung.
+    model = single_ct_model(Patient(chest.ct, ball((80, 25, -120), 12)), amplitude_mm=20)
     column = [(-75, 25, z) for z in np.arange(-240, -140, 0.25)]
     exhale, inhale = (read(warped(chest.ct, model.fields[phase]), column) for phase in (EXHALE, INHALE))
     assert 0.25 * ((inhale < -400).sum() - (exhale < -400).sum()) == pytest.approx(20, abs=1.5)
 
 
-def test_the_ct_is_the_mid_position(model):
+def test_the_ct_is_the_mid_position(chest, model):
     assert (model.kind, len(model.fields)) == ("single-ct", 10)
-    assert np.abs(np.mean([field.array for field in model.fields], axis=0)).max() < 1e-4
+    plain = single_ct_model(Patient(chest.ct), amplitude_mm=20)
+    assert np.abs(np.mean([field.array for field in plain.fields], axis=0)).max() < 1e-4
+    # Round a solid target, each phase moves as the target does where that phase takes it.
+    assert np.abs(np.mean([field.array for field in model.fields], axis=0)).max() < 0.3
 
 
 def test_motion_grows_from_the_apex_to_the_base_and_takes_the_liver_along(model):

@@ -1,4 +1,4 @@
-"""A solid target keeps its volume however the patient breathes, and every chest takes a breath and a shift."""
+"""A solid target keeps its volume however the patient breathes, and every chest breathes and shifts."""
 
 import pickle
 
@@ -41,8 +41,8 @@ def swelling_field(depth):
 
 @pytest.fixture(scope="module")
 def swelling():
-    """As a user may make one, and as release 17cb84c stored them."""
-    model = MotionModel([swelling_field(depth) for depth in (1, 0.2, -0.7, -0.4)])
+    """As release 17cb84c stored them."""
+    model = MotionModel([swelling_field(depth) for depth in (1, 0.2, -0.7, -0.4)], "mid-position")
     patient = Patient(*breaths.scan(0), motion=model)
     assert worst_change(patient.target, model.fields) > 0.25
     return patient
@@ -87,6 +87,18 @@ def test_an_inserted_tumour_is_solid_and_its_model_changes_no_more(swelling, tmp
     assert Breathing(stored).model is stored.motion
     sent = pickle.loads(pickle.dumps(Breathing(patient)))
     np.testing.assert_array_equal(sent.model.fields[0].array, patient.motion.fields[0].array)
+
+
+def test_your_own_fields_are_kept_as_given_and_breathe_with_a_solid_target():
+    scanned = breaths.four_d()
+    exhale = Patient(scanned.phases[2], breaths.scan(0)[1], phases=scanned.phases)
+    grid = Volume(np.zeros((26, 25, 33)), (6, 6, 6), breaths.GRID.origin)
+    fields = [breaths.field(depth, grid) for depth in breaths.DEPTHS]
+    built = build(exhale, fields=fields)
+    np.testing.assert_array_equal(built.motion.fields[0].array, fields[0].array)
+    assert worst_change(built.target, Breathing(built).model.fields) < 0.01
+    carried = built.phase(0).target
+    assert carried.array.sum() * carried.voxel_mm3 == pytest.approx(built.target.array.sum() * 4**3, rel=0.02)
 
 
 def test_a_turned_second_day_is_solid(swelling):
