@@ -21,9 +21,9 @@ from drrsim.motion.cycle import Cycle
 from drrsim.motion.heartbeat import heartbeat_field
 from drrsim.motion.model import MotionModel
 from drrsim.motion.shifting import Shifter
-from drrsim.motion.solid import ROOM_MM, SolidTarget, Zone
+from drrsim.motion.solid import ROOM_MM, SOLID_JACOBIAN, SolidTarget, Zone
 from drrsim.motion.timeline import Signal
-from drrsim.motion.warping import LEAST_JACOBIAN, Trial, empty_grid, relaxed, unfolded
+from drrsim.motion.warping import Trial, empty_grid, relaxed, unfolded
 
 Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
@@ -42,7 +42,7 @@ _SAFE_JACOBIAN, _SAFE_VOLUME_CHANGE = 0.25, 0.02
 class Follower:
     def __init__(self, patient: Patient, model: MotionModel, host: CpuBackend) -> None:
         self._patient, self._model, self._host = patient, model, host
-        self._solid = patient.target and SolidTarget(patient.target, model.fields[0], host)
+        self._solid = None if patient.target is None else SolidTarget(patient.target, model.fields[0], host)
         self._locator = self._solid.locator if self._solid else Locator(_most_mobile_node(model), host)
         self._cycle = Cycle(model.fields, self._locator, self._settled)
         self._bases: dict[tuple[int, bool, bool], FieldBasis] = {}
@@ -97,7 +97,7 @@ class Follower:
             return lambda frame: 0
         if beats_mm.any():
             pushes_mm = pushes_mm + np.outer(beats_mm, self._jog_mm)
-        is_beyond = (np.abs(pushes_mm) > ROOM_MM).any(axis=1)
+        is_beyond = (np.abs(pushes_mm) - ROOM_MM).max(axis=1) > 0
         return lambda frame: (
             abs(volume_ratio(target, whole[frame], self._locator) - 1) if is_beyond[frame] else 0
         )
@@ -109,7 +109,7 @@ class Follower:
 
         def trials(source: Volume) -> list[Trial]:
             field = hold(source)
-            return [(field, LEAST_JACOBIAN), self._shifter.trial(field)]
+            return [(field, SOLID_JACOBIAN), self._shifter.trial(field)]
 
         return hold(relaxed(breath, trials))
 

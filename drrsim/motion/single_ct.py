@@ -40,7 +40,7 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
 
     def breath(inhaling: Volume, travel_mm: float) -> list[Volume]:
         # On the way out the lung lies further forward, since the chest wall lags the diaphragm.
-        loop = inhaling.array[..., 2:] * np.float32((0, _LOOP_WIDTH, 0))
+        loop = inhaling.array[..., 2:] * np.array([0, _LOOP_WIDTH, 0], np.float32)
         return [
             inhaling.with_array(
                 np.float32(-travel_mm * depth) * inhaling.array - np.float32(travel_mm * sway) * loop

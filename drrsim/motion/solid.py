@@ -34,7 +34,8 @@ _FADE_MM = np.array([24.0, 24.0, 48.0])
 # Of the mask's largest value. Fainter voxels are the tails of an interpolation.
 _FAINT = 0.02
 _NO_STRAIN = 1e-4
-_LEAST_JACOBIAN, _SHARE_OF_JACOBIAN = 0.3, 0.75
+# A field that is made solid keeps this Jacobian, or this share of what it had.
+SOLID_JACOBIAN, _SHARE_OF_JACOBIAN = 0.3, 0.75
 # A deep breath is blended with the next, which takes the target further.
 _TOWARDS_NEXT_BREATH = 1.25
 _LEAST_TARGET_SHARE = 0.1
@@ -68,7 +69,7 @@ class SolidTarget:
         zone = self._zone(moves)
 
         def held(field: Volume, solid: _Solid, jacobian: float) -> Volume:
-            least = min(_LEAST_JACOBIAN, _SHARE_OF_JACOBIAN * jacobian)
+            least = min(SOLID_JACOBIAN, _SHARE_OF_JACOBIAN * jacobian)
             source = relaxed(field, lambda source: [(self._held(source, solid, zone), least)])
             return self._held(source, solid, zone)
 

@@ -23,6 +23,7 @@ _INVERSE_ROUNDS = 60
 # Full steps would diverge where a field more than doubles lengths.
 _INVERSE_STEP = 0.6
 _ROUNDING = 1e-4
+_REACH_SIGMAS = 6
 
 
 def empty_grid(size: Any, spacing: Any, origin: Any, direction: Any = None) -> Volume:
@@ -84,8 +85,6 @@ def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volu
 
     If even a uniform volume would not pass, it is returned as it came.
     """
-    from scipy.ndimage import gaussian_filter, maximum_filter
-
     result, sigma = volume, 0.7
     while sigma < max(volume.shape):
         tight = np.zeros(volume.shape, bool)
@@ -94,15 +93,24 @@ def relaxed(volume: Volume, trials: Callable[[Volume], Iterable[Trial]]) -> Volu
                 tight |= node_jacobians(field) < least + _ROUNDING
         if not tight.any():
             return result
-        # The patch widens with the blur, which would otherwise thin a small one to nothing.
-        patch = maximum_filter(tight, 2 * round(sigma) + 1).astype(np.float32)
-        share = np.minimum(2 * gaussian_filter(patch, sigma, mode="nearest"), 1)
-        parts = result.array.reshape(*volume.shape, -1)
-        smooth = gaussian_filter(parts, (sigma, sigma, sigma, 0), mode="nearest")
-        result = volume.with_array((parts + share[..., None] * (smooth - parts)).reshape(volume.array.shape))
+        result = _smoothed_round(result, tight, sigma)
         # The blur keeps widening, so that even a long fold is gone in a few dozen rounds.
         sigma *= 1.15
     return volume
+
+
+def _smoothed_round(volume: Volume, nodes: NDArray[np.bool_], sigma: float) -> Volume:
+    from scipy.ndimage import gaussian_filter, maximum_filter
+
+    margin = round(_REACH_SIGMAS * sigma)
+    box = tuple(slice(max(at.min() - margin, 0), at.max() + margin + 1) for at in np.nonzero(nodes))
+    # The patch widens with the blur, which would otherwise thin a small one to nothing.
+    patch = maximum_filter(nodes[box], 2 * round(sigma) + 1).astype(np.float32)
+    share = np.minimum(2 * gaussian_filter(patch, sigma, mode="nearest"), 1)[..., None]
+    values = volume.array.astype(np.float32, order="C")
+    parts = values.reshape(*volume.shape, -1)[box]
+    parts += share * (gaussian_filter(parts, (sigma, sigma, sigma, 0), mode="nearest") - parts)
+    return volume.with_array(values)
 
 
 def node_jacobians(field: Volume) -> NDArray[np.float32]:
