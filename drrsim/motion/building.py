@@ -12,6 +12,7 @@ from drrsim.motion.phase_models import end_exhale_model, mid_position_model
 from drrsim.motion.registration import Registration
 from drrsim.motion.retargeting import with_carried_targets
 from drrsim.motion.single_ct import single_ct_model
+from drrsim.motion.solid import SolidTarget, solid_model
 from drrsim.progress import Progress, unreported
 
 _PHASE_MODELS = {"mid-position": mid_position_model, "end-exhale": end_exhale_model}
@@ -65,8 +66,10 @@ def build(
     else:
         ct, fields = _PHASE_MODELS[model](patient.phases, progress)
         motion = MotionModel(fields, model)
-    target = _target_on(ct, patient, motion.fields)
-    structures = _structures_on(ct, patient, motion.fields)
+    target, carrier = _target_on(ct, patient, motion)
+    if motion.kind != "custom":
+        motion = solid_model(carrier, target)
+    structures = _structures_on(ct, patient, carrier.fields)
     return with_carried_targets(patient.replace(ct=ct, target=target, structures=structures, motion=motion))
 
 
@@ -84,16 +87,26 @@ def _field_to_own_ct(ct: Volume, patient: Patient, fields: list[Volume]) -> Volu
     return Registration(ct, fields[0]).field_of(patient.ct)
 
 
-def _target_on(ct: Volume, patient: Patient, fields: list[Volume]) -> Volume | None:
-    """A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say."""
+def _target_on(ct: Volume, patient: Patient, motion: MotionModel) -> tuple[Volume | None, MotionModel]:
+    """The target, and the model that carried it there.
+
+    A contour drawn on `ct` itself is kept as it is. Otherwise every drawn contour has a say.
+    """
     drawn = {index: mask for index, mask in enumerate(patient.phase_targets) if mask is not None}
     is_carried = bool(drawn) and patient.target in patient.carried_targets
     own = None if is_carried else patient.target
     for scan, mask in zip([patient.ct, *patient.phases], [own, *patient.phase_targets], strict=True):
         if scan is ct and mask is not None:
-            return mask
+            return mask, motion
+    if not drawn and patient.target is not None and patient.ct in patient.phases:
+        drawn = {patient.phases.index(patient.ct): patient.target}
+    # Registered fields swell the tumour with the lung round it, so carrying it tells at first only its place.
     if drawn:
-        return carried_target(list(drawn.values()), [fields[index] for index in drawn])
+        masks = list(drawn.values())
+        motion = solid_model(motion, carried_target(masks, [motion.fields[index] for index in drawn]))
+        return carried_target(masks, [motion.fields[index] for index in drawn]), motion
     if patient.target is None:
-        return None
-    return carried_target([patient.target], [_field_to_own_ct(ct, patient, fields)])
+        return None, motion
+    field = _field_to_own_ct(ct, patient, motion.fields)
+    solid = SolidTarget(carried_target([patient.target], [field]), field)
+    return carried_target([patient.target], [solid.holder(field)(field)]), motion

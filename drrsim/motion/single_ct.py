@@ -2,19 +2,24 @@
 
 import numpy as np
 
-from drrsim.anatomy import Patient
+from drrsim.anatomy import Patient, Volume
 from drrsim.arguments import Floats, positive
 from drrsim.errors import InputError
 from drrsim.motion.landmarks import STEP_MM, Landmarks, ramp, smoothed
 from drrsim.motion.model import MotionModel
+from drrsim.motion.solid import solid_model
+from drrsim.motion.warping import LEAST_JACOBIAN, relaxed
 
 QUIET_BREATH_MM = 16.0
+# Up to this, the breath of any chest is well clear of folding.
+_SAFE_BREATH_MM = 24.0
 _PHASES = 10
 # As shares of the diaphragm's travel:
 _FRONT_RISE = 0.2
 _FLANK_SPREAD = 0.08
 _LOOP_WIDTH = 0.16
 _DESCENT_AT_STERNUM = 0.5
+_LEAST_TARGET_DESCENT = 0.03
 _TARGET_STIFFNESS = 0.75
 # A step in the descent along z folds a deep breath unless it is spread over this length.
 _LEAST_FADE_MM = 36.0
@@ -26,19 +31,31 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
     amplitude = float(positive("amplitude_mm", QUIET_BREATH_MM if amplitude_mm is None else amplitude_mm, ()))
     landmarks = Landmarks(patient)
     landmarks.require_lungs("a breathing model")
-    inhaling, loop = _patterns(landmarks)
 
     angles = np.pi * np.arange(_PHASES) / _PHASES
     # The power makes the breath rest at exhale.
     depths = np.abs(np.cos(angles)) ** 3
     # With these, each point runs round an ellipse.
     sways = np.sqrt(depths * (1 - depths)) * np.sign(np.cos(angles))
-    fields = [
-        landmarks.placed(-amplitude * (depth * inhaling + sway * loop))
-        for depth, sway in zip(depths - depths.mean(), sways, strict=True)
-    ]
+
+    def breath(inhaling: Volume, travel_mm: float) -> list[Volume]:
+        # On the way out the lung lies further forward, since the chest wall lags the diaphragm.
+        loop = inhaling.array[..., 2:] * np.array([0, _LOOP_WIDTH, 0], np.float32)
+        return [
+            inhaling.with_array(
+                np.float32(-travel_mm * depth) * inhaling.array - np.float32(travel_mm * sway) * loop
+            )
+            for depth, sway in zip(depths - depths.mean(), sways, strict=True)
+        ]
+
+    # The landmarks of an unusual chest may crowd each other. This does not depend on the amplitude asked for.
+    inhaling = relaxed(
+        landmarks.placed(_inhaling(landmarks)),
+        lambda pattern: [(field, LEAST_JACOBIAN) for field in breath(pattern, _SAFE_BREATH_MM)],
+    )
+    fields = breath(inhaling, amplitude)
     try:
-        return MotionModel(fields, "single-ct")
+        return solid_model(MotionModel(fields, "single-ct"), patient.target)
     except InputError:
         raise InputError(
             f"a diaphragm that travels {amplitude:g} mm folds this patient's tissue; "
@@ -46,8 +63,8 @@ def single_ct_model(patient: Patient, amplitude_mm: float | None = None) -> Moti
         ) from None
 
 
-def _patterns(at: Landmarks) -> tuple[Floats, Floats]:
-    """For each mm of the diaphragm: the move from exhale to inhale, and from the way in to the way out."""
+def _inhaling(at: Landmarks) -> Floats:
+    """The move from exhale to inhale, for each mm of the diaphragm."""
     dome, apex = at.lung_span_mm
     spine_x, spine_front = at.spine_mm
     height = smoothed(np.clip((apex - at.z) / (apex - dome), 0, 1), (9, 0, 0))
@@ -64,10 +81,7 @@ def _patterns(at: Landmarks) -> tuple[Floats, Floats]:
     # A prone patient's front lies on the couch.
     rise = (0 if at.is_prone else _FRONT_RISE) * expansion
     free = ramp(at.from_spine_mm, 0, 18) * ramp(at.from_couch_mm, STEP_MM, 24)
-    inhaling = np.stack([spread, -rise, -descent], axis=-1)
-    # On the way out the lung lies further forward, since the chest wall falls later than the diaphragm rises.
-    loop = descent[..., None] * (0, -_LOOP_WIDTH, 0)
-    return free[..., None] * inhaling, free[..., None] * loop
+    return np.stack([free * spread, -free * rise, -_never_still(free * descent, at)], axis=-1)
 
 
 def _abdomen_fade(at: Landmarks) -> Floats:
@@ -88,3 +102,10 @@ def _held_together(descent: Floats, at: Landmarks) -> Floats:
     # The hold lets go slowly along z, where a step would fold, and quickly at the ribs, where it only shears.
     hold = smoothed(ramp(at.from_path_mm, 18, 3), (15, 0, 0)) * ramp(at.inside_ribs_mm, -8, 4)
     return descent + _TARGET_STIFFNESS * hold * (at.target_mean(descent) - descent)
+
+
+def _never_still(descent: Floats, at: Landmarks) -> Floats:
+    """A signal gives the target's height, so one at the apex or on the spine must move a little too."""
+    if not at.target_points[1].size:
+        return descent
+    return descent + max(_LEAST_TARGET_DESCENT - at.target_mean(descent), 0) * ramp(at.from_target_mm, 30, 12)
