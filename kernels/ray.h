@@ -141,9 +141,9 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
                      splat(view.detector_t), enter_t, leave_t, length_mm(grid, direction));
 }
 
-// Whether the source or the detector cuts into the ray's planes.
-DRRSIM_INLINE Mask ends_inside(const Ray& ray) {
-  return (ray.low_end > to_float(ray.first_plane - 1)) | (ray.high_end < to_float(ray.last_plane + 1));
+// Whether the source or the detector cuts into these planes.
+DRRSIM_INLINE Mask ends_inside(const Ray& ray, Int first, Int last) {
+  return (ray.low_end > to_float(first - 1)) | (ray.high_end < to_float(last + 1));
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

@@ -71,7 +71,8 @@ DRRSIM_INLINE Footprint footprint_on(const Ray& ray, Mask active, int first, int
   // Taps reach up to one plane further.
   const float from = float(first - 1), to = float(last + 1);
   return {first, last, band_of(ray.a_at_zero, ray.a_slope, active, from, to),
-          band_of(ray.b_at_zero, ray.b_slope, active, from, to), any(active & ends_inside(ray))};
+          band_of(ray.b_at_zero, ray.b_slope, active, from, to),
+          any(active & ends_inside(ray, splat(first), splat(last)))};
 }
 
 DRRSIM_INLINE Footprint footprint_of(const Ray& ray, int axis) {

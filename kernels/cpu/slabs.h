@@ -72,14 +72,24 @@ class SlabMarcher {
         Footprint part = scratch.footprints[index];
         part.first_plane = max(start, part.first_plane);
         part.last_plane = min(start + planes - 1, part.last_plane);
-        if (!part.is_empty()) body(index, part);
+        if (part.is_empty()) continue;
+        int window = scratch.windows[index];
+        if (part.is_trimmed) {
+          // A ray along an extended patient ends inside it, but only its outermost slabs need to know.
+          const Ray& ray = scratch.packets[index].ray;
+          part = footprint_on(ray, ray.axis == axis_, part.first_plane, part.last_plane);
+          window = window_for(part, planes_.a_size);
+        }
+        body(index, part, window);
       }
     };
     enter(start, planes, [&](auto take) {
-      for_each_crossing([&](int index, const Footprint& part) { take(part, scratch.windows[index]); });
+      for_each_crossing([&](int, const Footprint& part, int window) { take(part, window); });
     });
-    for_each_crossing([&](int index, const Footprint& part) DRRSIM_INLINE_LAMBDA {
-      march(scratch.packets + index, 1, part, scratch.windows[index]);
+    for_each_crossing([&](int index, const Footprint& part, int window) DRRSIM_INLINE_LAMBDA {
+      // Loads skip the queue, and a packet's slabs must be added in order.
+      if (window == kWindowCount && scratch.footprints[index].is_trimmed) finish();
+      march(scratch.packets + index, 1, part, window);
     });
   }
 

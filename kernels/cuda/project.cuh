@@ -12,7 +12,7 @@ constexpr int kTileRays = kProjectTilePx * kProjectTilePx;
 template <Rule rule, class Sampler>
 DRRSIM_INLINE void march_taps(const Ray& ray, const Sampler& sampler, int taps, int first, int last,
                               Sums& sums) {
-  const bool trimmed = ends_inside(ray);
+  const bool trimmed = ends_inside(ray, first, last);
   for (int tap = 0; tap < taps; ++tap) {
     if (trimmed) {
       march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums);
