@@ -87,7 +87,7 @@ def test_the_strongest_spline_and_a_deep_breath_on_a_real_ct(real, fitted, metho
     exact = RBFInterpolator(*fitted[-1], kernel="linear", degree=1)
     last = np.subtract(strongest.shape[::-1], 1)
     deep = real.follow(Signal([0], [-real.amplitude_mm]))[0]
-    renderer, attenuation = Renderer(patient, method), Attenuation().per_mm(patient.ct)
+    renderer, attenuation = Renderer(patient, method, extend=False), Attenuation().per_mm(patient.ct)
     for field, function in (
         (strongest, lambda points: exact(strongest.to_lps(strongest.to_index(points).clip(0, last)))),
         (deep, None),
@@ -115,8 +115,8 @@ def test_a_simpleitk_warp_gives_the_same_images_and_target(real):
     )
     # These rays stay inside the field's grid, beyond which ITK does not displace.
     views = Imager.linac(130, 260, (48, 48), 5).views(gantry=(0, 100, 200))
-    warped = Renderer(deformed).render(views)
-    renderer = Renderer(patient)
+    warped = Renderer(deformed, extend=False).render(views)
+    renderer = Renderer(patient, extend=False)
     bent = renderer.render(views, field)
     # The warp interpolates a second time, which blurs.
     assert relative_rms(bent.line_integral, warped.line_integral) < 0.01

@@ -115,7 +115,7 @@ def test_both_networks_of_a_pipeline_have_one_patient_and_are_replaced_together(
 
 
 def test_the_regressor_learns_from_images(small_thorax, tmp_path):
-    recipe = brief("resnet50-images-small", 150, batch_size=12, options={"width": 4}).changed(**CLOSE_UP)
+    recipe = brief("resnet50-images-small", 350, batch_size=12, options={"width": 4}).changed(**CLOSE_UP)
     drrsim.train(recipe, [small_thorax], tmp_path, threads=1, precision="float32")
     tracker, (images, truth_mm) = Tracker.load(tmp_path), pairs(tmp_path, small_thorax, 32)
     found_mm = np.array([tracker(pair).position_mm for pair in images])
