@@ -16,6 +16,8 @@ _FAT_HU = -200
 # Shares, z-scores and attenuation coefficients lie nearer than this to 0.
 _NORMALISED = 50
 _WHITE = 255
+# How far a count in a thin tail may stray.
+_CHANCE_COUNT = 20
 _OFFSET = "it looks offset by 1000 or 1024"
 
 
@@ -122,4 +124,8 @@ def _has_clipped_bone(sample: NDArray[Any]) -> bool:
     if values.size <= _PHANTOM_VALUES or not 100 < values[-1] < 1000:
         return False
     pile, rest = counts[-1], counts[:-1]
+    # Clipping cuts through an even tail. A drawn insert stands apart from the rest, or is blurred up to.
+    further, nearer = np.histogram(values[:-1], values[-1] - np.array([40, 20, 0]), weights=rest)[0]
+    if further + nearer == 0 or nearer > 3 * further + _CHANCE_COUNT:
+        return False
     return bool(max(10 * rest[-1], 0.01 * rest.sum()) < pile < rest.sum() and rest.max() < 0.2 * rest.sum())

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 
 from drrsim import InputError, Patient, Volume
 from drrsim.anatomy.hounsfield import check_hounsfield
@@ -75,3 +76,14 @@ def test_a_tank_of_water_needs_no_air():
 )
 def test_true_hu_pass(values, padding):
     check_hounsfield(padded(values, padding), "it")
+
+
+def test_a_phantoms_densest_part_is_not_clipped_bone():
+    radius = np.linalg.norm(np.indices((48, 48, 48)) - 23.5, axis=0)
+    water = np.random.default_rng(0).normal(0, 20, radius.shape)
+    for values in (
+        gaussian_filter(np.where(radius < 15, 300.0, -1000), 1.5),
+        gaussian_filter(np.select([radius < 12, radius < 20], [800.0, 0], -1000), 1),
+        np.select([radius < 8, radius < 20], [700, water], -1000),
+    ):
+        Patient(Volume(values, (1, 1, 1)))
