@@ -68,6 +68,8 @@ def parse_count(option: str, text: str) -> int:
 
 
 def parse_size(text: str) -> tuple[int, int]:
+    if re.search(r"(?<!\d)\d[, ]\d{3}(?!\d)", text):
+        raise InputError(f"--size takes one number or ROWSxCOLUMNS, with no thousands separators: {text!r}")
     sides = parse_counts("--size", text)
     if len(sides) > 2:
         raise InputError(f"--size takes one number or ROWSxCOLUMNS, not {text!r}")

@@ -14,5 +14,7 @@ def test_a_comma_inside_a_number_does_not_split_it():
         parse_angles("--gantry", "22,5 45")
     with pytest.raises(InputError, match="both commas and spaces"):
         parse_point("--isocenter", "10,5 -3")
-    with pytest.raises(InputError, match="thousands"):
-        parse_size("2,048")
+    for size in ("2,048", "1,536", "1 024"):
+        with pytest.raises(InputError, match="thousands"):
+            parse_size(size)
+    assert parse_size("1x536") == (1, 536)
