@@ -9,7 +9,7 @@ import numpy as np
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.io.tables import Table
-from drrsim.io.units import MILLIMETRES, SECONDS, UNITS, heading_units, noted_units, words
+from drrsim.io.units import MILLIMETRES, SECONDS, UNITS, heading_units, is_negated, noted_units, words
 
 # The LPS axis and its sign. The target descends as a surrogate rises with the breath.
 AXES = {
@@ -96,6 +96,8 @@ def _units(role: str) -> dict[str, float]:
 
 
 def _column(place: int, name: str) -> Column | None:
+    if is_negated(name):
+        return None
     spelt = words(name)
     # Only as the last word is "in" the inch.
     spelt = [word for word in spelt[:-1] if word != "in"] + spelt[-1:]
@@ -217,10 +219,15 @@ def _only_reading(table: Table, known: list[Column]) -> str | None:
     free = [at for at in table.numeric if at not in names and known and not _NOT_A_BREATH.search(header[at])]
     if [*names.values()].count("time") != 1 or len(free) != 1:
         return None
-    # A counter only rises, and a phase falls once in a cycle.
-    steps = np.diff(table.read(free)[0][:, 0])
+    # A counter only rises. A phase or a gate crosses its whole range in one step.
+    values = table.read(free)[0][:, 0]
+    values = values[np.isfinite(values)]
+    steps = np.diff(values)
     rises, falls = (steps > 0).sum(), (steps < 0).sum()
-    if min(rises, falls) <= _LEAST_SHARE_EACH_WAY * (rises + falls):
+    if (
+        min(rises, falls) <= _LEAST_SHARE_EACH_WAY * (rises + falls)
+        or np.abs(steps).max() > np.ptp(values) / 2
+    ):
         return None
     names[free[0]] = "{}"
     return ",".join(names.get(place, "-") for place in range(max(names) + 1))

@@ -22,12 +22,29 @@ MILLIMETRES = (
 DEGREES = dict.fromkeys(["deg", "degree", "degrees"], 1.0)
 UNITS = SECONDS | MILLIMETRES | DEGREES
 # These are never read, but show that the numbers are not in a unit that is.
-_FOREIGN = {"px", "pixel", "pixels", "voxel", "voxels", "rad", "mrad", "radian", "radians", "ticks"}
+_FOREIGN = {
+    "px",
+    "pixel",
+    "pixels",
+    "voxel",
+    "voxels",
+    "rad",
+    "mrad",
+    "radian",
+    "radians",
+    "ticks",
+    "dm",
+    "nm",
+}
 # These are also ordinary words and initials, so they count only where a unit would stand.
-_SHORT = {"s", "m", "in", "min", "us"}
+_SHORT = {"s", "m", "in", "min", "us", "dm", "nm"}
 _BRACKETS = re.compile(r"[(\[]\s*(?:in\s+)?([^)\]]+?)\s*[)\]]", re.I)
 # A word with any number before it, as in 0.1 mm.
 _TERM = re.compile(r"(?:(?<![^\W_])\d[\d.,/]* ?)?[^\W\d_]+")
+# A factor or a share at a heading's end. The x of "marker x1" is an axis.
+_SCALE = re.compile(r"(?:[*×] ?-?\d|/ ?10|[ _]x ?(?:10|0[.,]))[\d.,]*$|%$", re.I)
+# Between the words of timeSec, posCM and zcm.
+_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z][a-z]|(?:[CMU]M|MS)\b)|(?<=\b[xyzXYZ])(?=[cm]m\b)")
 _AFTER_LABEL = re.compile(r"(?<![a-z])units?\b[^:=,;\t|]*[:=,;\t|](.*)")
 
 
@@ -41,8 +58,14 @@ def heading_units(heading: str) -> set[str]:
     last = terms[-1:] if len(terms) > 1 else []
     return {
         *(text.casefold() for text in _BRACKETS.findall(heading)),
+        *(text.strip(" _") for text in _SCALE.findall(heading)),
         *(term for term in terms if _is_unit(term) and (term in last or term not in _SHORT)),
     }
+
+
+def is_negated(heading: str) -> bool:
+    """As "-superior" is, which `words` would take for "superior"."""
+    return bool(re.match(r"\s*[-\N{MINUS SIGN}]\s*[^\W\d_]", heading))
 
 
 def noted_units(lines: Iterable[str]) -> set[str]:
@@ -62,4 +85,4 @@ def _is_unit(term: str) -> bool:
 
 
 def _folded(text: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).casefold()
+    return _JOINT.sub(" ", text).casefold()

@@ -77,13 +77,19 @@ def test_other_encodings_than_utf_8_are_refused(read, encoding):
         read("Größe\n" + CLEAN, encoding)
 
 
-@pytest.mark.parametrize(("heading", "size_mm"), [("z (in)", 25.4), ("cm_z", 10), ("Z [m]", 1000), ("S", 1)])
+@pytest.mark.parametrize(
+    ("heading", "size_mm"),
+    [("z (in)", 25.4), ("cm_z", 10), ("Z [m]", 1000), ("S", 1), ("posCM", 10), ("zcm", 10), ("marker x1", 1)],
+)
 def test_named_columns_keep_the_unit_of_their_heading(read, heading, size_mm):
     body = rows(TIME_S * 1000, SUPERIOR_MM / size_mm, number="{:.12f}")
     assert_is(read(f"clock (ms),{heading}\n{body}", columns="time,superior"), SUPERIOR_MM)
 
 
-@pytest.mark.parametrize("header", ["a,z (px)", "a,z_px", "a,z (mm/s)", "a (h),z", "a,z\ns,px"])
+@pytest.mark.parametrize(
+    "header",
+    ["a,z (px)", "a,z_px", "a,z (mm/s)", "a (h),z", "a,z\ns,px", "a,z_dm", "a,z %", "a,z x10", "a,z*-1"],
+)
 def test_a_unit_that_is_not_understood_must_be_replaced(read, header):
     with pytest.raises(InputError, match="cannot be used; give its unit"):
         read(f"{header}\n{BODY}", columns="time,superior")
@@ -138,8 +144,21 @@ def test_the_suggested_columns_work(read):
         "time,a\n" + rows(TIME_S, PHASE),
         "time,a\n" + rows(TIME_S, np.arange(200)),
         "time,x,y,z\n" + rows(TIME_S, LPS_MM),
+        "time,bin\n" + rows(TIME_S, PHASE // 25),
+        "time,a\n" + rows(TIME_S, PHASE + np.random.default_rng(0).normal(0, 4, 200)),
+        "time,ttl\n" + rows(TIME_S, PHASE < 50),
     ],
-    ids=["phase", "counter", "headed phase", "only a phase", "only a counter", "three axes"],
+    ids=[
+        "phase",
+        "counter",
+        "headed phase",
+        "only a phase",
+        "only a counter",
+        "three axes",
+        "bins",
+        "noisy phase",
+        "gate",
+    ],
 )
 def test_no_columns_are_suggested_on_a_guess(read, text):
     with pytest.raises(InputError, match="Name the columns in order") as caught:
@@ -177,6 +196,7 @@ REFUSED = [
     (rows(TIME_S, LPS_MM), "4 columns .*columns="),
     ("time,x,y,z\n" + rows(TIME_S, LPS_MM), "direction.*columns="),
     ("time,LR,AP,SI\n" + rows(TIME_S, LPS_MM), "direction.*columns="),
+    ("time,-superior\n" + BODY, "direction.*columns="),
     ("time,amplitude\n" + BODY, '"time,inhale"'),
     ("time,superior (px)\n" + BODY, "columns="),
     ("time,superior,superior\n" + rows(TIME_S, SUPERIOR_MM, SUPERIOR_MM), "columns="),
@@ -219,6 +239,8 @@ def test_gaps_and_ambiguities_are_named(read, text, message):
     ("options", "message"),
     [
         ({"columns": "time,up"}, "unknown name 'up'"),
+        ({"columns": "time,-superior"}, "unknown name '-superior'"),
+        ({"columns": "time,superior*10"}, "unknown name"),
         ({"columns": "time,left,superior"}, "all three axes"),
         ({"columns": "time,-,superior"}, "has 2 columns"),
         ({"columns": ["time", "superior"]}, "one string"),
