@@ -7,8 +7,8 @@ import numpy as np
 from drrsim.arguments import Floats
 from drrsim.errors import InputError
 from drrsim.io.paths import PathName, existing, reading
-from drrsim.io.tables import Table
-from drrsim.io.units import DEGREES, SECONDS, UNITS, noted_units
+from drrsim.io.tables import Table, spelt_as_names
+from drrsim.io.units import DEGREES, MILLIMETRES, SECONDS, UNITS, heading_units, is_negated, noted_units
 
 # For each heading, the name that it is read under and the factor to that name's unit.
 _HEADINGS = (
@@ -50,6 +50,7 @@ def read_frame_table(path: PathName) -> dict[str, Floats]:
         if not found or len(found) < len(places):
             raise InputError(f"{path} needs one heading for each of its columns, such as time_s,gantry_deg")
         _refuse_unread(table, headings)
+        _refuse_contradictions(table, headings, places)
         values, lines = table.read(places)
     for row in np.flatnonzero(np.isnan(values).any(axis=1))[:1]:
         raise InputError(f"{table.quote(lines[row])} lacks a number")
@@ -83,3 +84,22 @@ def _refuse_unread(table: Table, headings: list[str]) -> None:
             f"{table.path} mentions {min(others)[:30]!r}, and its column {bare[0]!r} has no unit; give "
             f"angles in degrees, under headings such as {_HEADINGS[bare[0]][0]}"
         )
+
+
+def _refuse_contradictions(table: Table, headings: list[str], places: list[int]) -> None:
+    """A sign before a heading, or what stands between it and the numbers: another unit, or a damaged row."""
+    top = [*map(spelt_as_names, table.preamble)].index(headings)
+    for place in places:
+        heading, (name, size) = table.preamble[top][place], _HEADINGS[headings[place]]
+        if is_negated(heading):
+            raise InputError(f"{table.path} has a column {heading[:60]!r}; put the sign on its numbers")
+        units = {"s": SECONDS, "mm": MILLIMETRES, "deg": DEGREES | {"°": 1.0}}.get(name.rpartition("_")[2])
+        for line, row in enumerate(table.preamble[top + 1 :], top + 2):
+            cell = row[place].strip("()[]- ") if place < len(row) else ""
+            # Several words describe the column, and one is its unit.
+            stated = heading_units(row[place]) if " " in cell else {cell.casefold()} - {""}
+            if units and not table.is_comment(line) and any(units.get(unit) != size for unit in stated):
+                raise InputError(
+                    f"{table.quote(line)} has {cell[:30]!r} under {heading[:60]!r}, which is neither a "
+                    "number nor that heading's unit"
+                )

@@ -87,11 +87,14 @@ class Table:
 
     def headings_with(self, wanted: Collection[str]) -> list[str]:
         """The first row of headings that has one of these, spelt as time_s is; or none."""
-        rows = ([re.sub(r"[\W_]+", "_", cell.casefold()).strip("_") for cell in row] for row in self.preamble)
+        rows = map(spelt_as_names, self.preamble)
         return next((row for row in rows if any(heading in wanted for heading in row)), [])
 
     def quote(self, line_number: int) -> str:
         return f"line {line_number} of {self.path}, {self._lines[line_number - 1].strip()[:60]!r},"
+
+    def is_comment(self, line_number: int) -> bool:
+        return bool(_COMMENT.match(self._lines[line_number - 1]))
 
     def starts_with_word(self, line_number: int) -> bool:
         return not re.match(r"\W*\d", self._lines[line_number - 1])
@@ -155,6 +158,11 @@ class Table:
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(_SPACED_THOUSANDS.sub("", cell.strip())))
+
+
+def spelt_as_names(row: list[str]) -> list[str]:
+    """With time_s for "Time (s)"."""
+    return [re.sub(r"[\W_]+", "_", cell.casefold()).strip("_") for cell in row]
 
 
 def _read_lines(path: Path) -> list[str]:
