@@ -139,7 +139,8 @@ class Renderer:
     def truncated_share(self, views: Views) -> Floats:
         """NumPy `[N]`: the share of each view's rays that leave the scan inside the patient.
 
-        It takes microseconds, since nothing is rendered: `views[renderer.truncated_share(views) < 0.01]`.
+        Nothing is rendered, so `renderer.truncated_share(views)` takes microseconds a view. A ray that misses
+        the scan altogether is not counted.
         """
         self._check_views(views, 0)
         return self._cuts.share(views)
@@ -172,7 +173,7 @@ class Renderer:
             isocenter = point_text(self._placement.isocenter)
             raise InputError(
                 f"no ray meets the patient; check the views' shift_mm and the isocentre, {isocenter}. "
-                "Matrices in LPS need Imager.from_matrices(..., patient=patient)"
+                "Stored matrices in LPS need Imager.from_matrices(..., patient=patient)"
             )
 
     def cast(

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from drrsim.arguments import Floats, finite, one_of, positive, whole
 from drrsim.errors import InputError
+from drrsim.geometry.matrices import PatientMatrices
 from drrsim.geometry.transforms import Placement, X, Y, Z, lps_from_table, rotation
 from drrsim.geometry.views import ANGLES, POSE, Views, image_shape, on_table
 
@@ -175,8 +176,9 @@ class Imager:
     ) -> "Imager":
         """A system from `[3, 4]` or `[tubes, 3, 4]` maps of the fixed frame to (column, row).
 
-        With `patient`, they map that patient's LPS instead, as those of `views.matrices(patient)` do:
-        `Imager.from_matrices(views.matrices(patient), views.shape, patient=patient).views()` is `views`.
+        Those of `views.matrices(patient)` map that patient's LPS, and are read so:
+        `Imager.from_matrices(views.matrices(patient), views.shape).views()` has the rays of `views`.
+        For other maps of LPS, such as those in a file or a batch, give their `patient`.
 
         A matrix does not say where its rays end. `sid_mm` does; it defaults to twice the isocentre's depth.
         Matrices whose last row is (0, 0, 0, w) give a parallel beam, by default 2,000 mm long.
@@ -184,13 +186,14 @@ class Imager:
         projections = finite("matrices", matrices)
         if projections.ndim not in (2, 3) or projections.shape[-2:] != (3, 4):
             raise InputError(f"matrices must be [3, 4] or [tubes, 3, 4], not of shape {projections.shape}")
-        projections = projections.reshape(-1, 3, 4) @ (
-            np.eye(4) if patient is None else lps_from_table(patient)
-        )
+        projections = projections.reshape(-1, 3, 4)
+        if patient is not None:
+            projections = projections @ lps_from_table(patient)
+        elif isinstance(matrices, PatientMatrices) and matrices.lps_from_table is not None:
+            projections = projections @ matrices.lps_from_table
         parallel = not projections[:, 2, :3].any()
-        if (np.linalg.matrix_rank(projections[..., :3]) < 3 - parallel).any() or not projections[
-            :, 2, 3
-        ].all():
+        is_singular = np.linalg.matrix_rank(projections[..., :3]) < 3 - parallel
+        if is_singular.any() or not projections[:, 2, 3].all():
             raise InputError("a matrix has no source point apart from the isocentre; use Imager.from_vectors")
         rows, columns = image_shape(shape)
         length_mm = None if sid_mm is None else float(positive("sid_mm", sid_mm, ()))

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from drrsim.arguments import Floats, finite, whole
 from drrsim.errors import InputError
+from drrsim.geometry.matrices import PatientMatrices
 from drrsim.geometry.transforms import Placement, Y, Z, lps_from_table, rotation, table_tilt
 
 ANGLES = ("gantry_deg", "couch_deg", "pitch_deg", "roll_deg")
@@ -171,7 +172,7 @@ class Views:
         matrices = np.concatenate([inverse, -inverse @ origin[..., None]], axis=-1)
         if self.parallel:
             matrices[:, 2] = (0, 0, 0, 1)
-        return matrices
+        return PatientMatrices.of(matrices, lps_from_table(patient))
 
     def project(self, points_mm: ArrayLike, patient: Placement) -> Floats:
         """LPS points `[..., 3]` as (column, row) in every view, `[N, ..., 2]`. NaN behind the source."""

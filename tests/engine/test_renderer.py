@@ -175,15 +175,25 @@ time.sleep(0.1)
 def test_the_matrices_of_views_render_the_same_images(position, parallel):
     patient = Patient(Volume(lumpy(), (1, 1.2, 1.7), (200, -150, 900)), position=position)
     views = Imager.linac(shape=(20, 24), pixel_mm=3, parallel=parallel).views(gantry=(0, 33), couch=(0, 20))
-    rebuilt = Imager.from_matrices(views.matrices(patient), views.shape, patient=patient).views()
-    renderer = Renderer(patient)
-    assert_allclose(renderer.project(rebuilt), renderer.project(views), atol=1e-3)
+    renderer, matrices = Renderer(patient), views.matrices(patient)
+    for given, placement, chosen in (
+        (matrices, None, views),
+        (matrices[1], None, views[1]),
+        (-2 * matrices, patient, views),
+    ):
+        rebuilt = Imager.from_matrices(given, views.shape, patient=placement).views()
+        assert_allclose(renderer.project(rebuilt), renderer.project(chosen), atol=1e-3)
+    assert (type(matrices * 2), type(matrices[0, 1]), type(matrices.sum())) == (
+        np.ndarray,
+        np.ndarray,
+        np.float64,
+    )
 
 
 def test_a_blank_render_is_refused(backend):
     patient = Patient(Volume(lumpy(), (1, 1, 1), (200, -150, 900)))
     renderer, imager = Renderer(patient, backend=backend), Imager.linac(shape=(20, 24), pixel_mm=3)
-    mistaken = Imager.from_matrices(imager.views().matrices(patient), imager.shape).views()
+    mistaken = Imager.from_matrices(imager.views().matrices(patient).tolist(), imager.shape).views()
     # The last of these sees only repeated slices.
     for views in (mistaken, imager.views(shift_mm=(300, 0, 0)), imager.views(shift_mm=(0, 300, 0))):
         for call in (renderer.project, renderer.render):
