@@ -1,6 +1,8 @@
-// Finds a grid's specks and takes them out of it. A speck is up to three voxels thick, and stands out from
-// nearly all that lies three voxels away: tenfold, as a bead in air does, or by as much as metal does in
-// tissue. Thicker metal that is far denser than bone counts too, unless there is a whole implant of it.
+// Finds a grid's specks and takes them out of it. A speck is any of these:
+// - up to three voxels thick, and standing out from nearly all that lies three voxels away: tenfold, as a
+//   bead in air does, or by as much as metal does in tissue;
+// - a single voxel with over twice the attenuation of each of its neighbours;
+// - thicker metal that is far denser than bone, unless there is a whole implant of it.
 #pragma once
 
 #include <algorithm>
@@ -47,13 +49,14 @@ class SpeckSearch {
   }
 
  private:
+  static constexpr int kShell = 3;
   using Point = std::array<int, 3>;
   struct Seed {
     Point at;
     int floor, excess;
+    int reach = kShell - 1;  // Of the voxels that go with it.
   };
 
-  static constexpr int kShell = 3;
   // Of the shell's 218 voxels, a wire takes fewer than this many, and a sheet such as a rib's cortex more.
   static constexpr int kStrays = 18;
   static constexpr int kAirCounts = 200, kMetalCounts = 2500, kContrast = 10;
@@ -66,6 +69,8 @@ class SpeckSearch {
   static bool stands_out(int value, int floor) {
     return (value > kContrast * floor + kAirCounts) | (value > floor + kMetalCounts);
   }
+
+  static bool stands_alone(int value, int neighbour) { return value > 2 * neighbour + kAirCounts / 2; }
 
   static int distance(const Point& a, const Point& b) {
     return std::max({std::abs(a[kX] - b[kX]), std::abs(a[kY] - b[kY]), std::abs(a[kZ] - b[kZ])});
@@ -96,12 +101,19 @@ class SpeckSearch {
       for (int x = 0; x < size_[kX]; ++x) {
         const uint16 *row = &at({x, y, 0}), *left = &at({x - kShell, y, 0}), *right = &at({x + kShell, y, 0});
         const uint16 *front = &at({x, y - kShell, 0}), *back = &at({x, y + kShell, 0});
+        const uint16 *next_left = &at({x - 1, y, 0}), *next_right = &at({x + 1, y, 0});
+        const uint16 *next_front = &at({x, y - 1, 0}), *next_back = &at({x, y + 1, 0});
+        const auto may_be_alone = [&](int z) {
+          return stands_alone(
+              row[z], std::max(std::max(next_left[z], next_right[z]), std::max(next_front[z], next_back[z])));
+        };
         const auto across_x = [&](int z) { return std::max(left[z], right[z]); };
         const auto across_y = [&](int z) { return std::max(front[z], back[z]); };
         // This loop is vectorised, and passes over nearly every row.
         int may_hold_any = 0;
         for (int z = first_slice_; z <= last_slice_; ++z) {
-          may_hold_any |= stands_out(row[z], std::min(across_x(z), across_y(z))) | (row[z] > kDenseCounts);
+          may_hold_any |= stands_out(row[z], std::min(across_x(z), across_y(z))) | (row[z] > kDenseCounts) |
+                          may_be_alone(z);
         }
         for (int z = first_slice_; may_hold_any && z <= last_slice_; ++z) {
           int thin_axes = stands_out(row[z], across_x(z)) + stands_out(row[z], across_y(z));
@@ -112,11 +124,23 @@ class SpeckSearch {
             seeds.push_back({{x, y, z}, *floor, row[z] - *floor});
           } else if (row[z] > kDenseCounts && dense.size() <= kMostDense) {
             dense.push_back({{x, y, z}, kDenseFloorCounts, row[z] - kDenseFloorCounts});
+          } else if (may_be_alone(z)) {
+            const int highest = highest_neighbour({x, y, z});
+            if (stands_alone(row[z], highest)) seeds.push_back({{x, y, z}, highest, row[z] - highest, 0});
           }
         }
       }
     }
     return {seeds, dense};
+  }
+
+  int highest_neighbour(const Point& center) const {
+    int highest = 0;
+    for_each_within(center, 1, [&](const Point& point) {
+      if (point != center) highest = std::max<int>(highest, at(point));
+      return true;
+    });
+    return highest;
   }
 
   // What surrounds a voxel, if the voxel stands out from it.
@@ -135,7 +159,7 @@ class SpeckSearch {
 
   // The partial volumes round a seed go with it, but not the noise.
   void lower_round(const Seed& seed, std::vector<SpeckVoxel>& taken) {
-    for_each_within(seed.at, kShell - 1, [&](const Point& point) {
+    for_each_within(seed.at, seed.reach, [&](const Point& point) {
       const int excess = at(point) - seed.floor;
       if (point[kZ] >= first_slice_ && point[kZ] <= last_slice_ && excess > seed.floor / 4) {
         taken.push_back({{float(point[kX]), float(point[kY]), float(point[kZ])}, float(excess)});

@@ -1,11 +1,14 @@
 """Beads and markers of a few voxels, in fields so small that they are most of the image."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from drrsim import Imager, Patient, Renderer, phantoms
 from drrsim.bench.accuracy import BENT_ERROR_BOUND, ERROR_BOUNDS, relative_rms
+from drrsim.engine.backends import CpuBackend
 from tests.engine.scenes import AIR, at_origin, bent_truth, field_of, project, truth, waves
 
 POSES = {"gantry": (45, 30, 17), "couch": (35, 3, 64)}
@@ -37,23 +40,39 @@ def test_a_bead_beside_a_block(backend, method, parallel):
     assert error < ERROR_BOUNDS[method]
 
 
-@pytest.fixture(scope="module", params=["bead", "dense specks", 1.5, 5.0])
-def bent(request):
-    if request.param == "bead":
+@pytest.mark.parametrize(
+    ("bead_hu", "around_hu", "plate_hu"), [(3000, AIR, 0), (0, AIR, 0), (-820, AIR, AIR), (-400, -950, -950)]
+)
+def test_a_bead_that_is_faint_or_close_to_a_plate(bead_hu, around_hu, plate_hu):
+    hu = np.full((15, 15, 60), around_hu)
+    hu[..., :15], hu[..., 33] = 0, plate_hu
+    without, views = at_origin(hu.copy()), Imager.linac(shape=(24, 24), pixel_mm=0.3).views(**POSES)
+    hu[7, 7, 30] = bead_hu
+    # The bead's own shadow, since the plate is sampled as the rest of the volume is.
+    shadow = project(at_origin(hu), views, CpuBackend()) - project(without, views, CpuBackend())
+    expected = truth(at_origin(hu), views) - truth(without, views)
+    assert relative_rms(shadow, expected) < ERROR_BOUNDS["trilinear"]
+
+
+@cache
+def bent(scene):
+    """A number is a gold marker's diameter."""
+    if scene == "bead":
         patient, pixel_mm = following(bead_beside_a_block(), (0.5, 0, 0)), 0.5
-    elif request.param == "dense specks":
+    elif scene == "dense specks":
         hu = np.where(np.random.default_rng(0).random((20, 24, 22)) < 0.03, 3000, AIR)
         patient, pixel_mm = at_origin(hu, (1.5, 1.5, 2)), 3
     else:
         lung = at_origin(np.full((16, 40, 40), -800), (0.7, 0.7, 2))
-        marked = phantoms.insert_markers(lung, [(0.2, 0.1, 0.4)], diameter_mm=request.param)
+        marked = phantoms.insert_markers(lung, [(0.2, 0.1, 0.4)], diameter_mm=scene)
         patient, pixel_mm = following(marked, (0, 0, 0)), 1.2
     views = Imager.linac(shape=(9, 9), pixel_mm=pixel_mm).views(**POSES)
     return patient, views, bent_truth(patient, views, FIELD, refinement=8)
 
 
-def test_bent_rays(backend, bent):
-    patient, views, expected = bent
+@pytest.mark.parametrize("scene", ["bead", "dense specks", 1.5, 5.0])
+def test_bent_rays(backend, scene):
+    patient, views, expected = bent(scene)
     integrals = Renderer(patient, backend=backend, extend=False).project(views, FIELD)
     assert relative_rms(backend.to_numpy(integrals), expected) < BENT_ERROR_BOUND
 
