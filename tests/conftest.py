@@ -3,6 +3,10 @@ from functools import partial
 
 import pytest
 
+# The test processes fill the cores already, and these libraries' idle threads would spin on them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import drrsim
 from tests.emulation.build import SANITIZED_BUILD
 

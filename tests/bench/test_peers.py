@@ -6,12 +6,16 @@ import pytest
 from scipy.ndimage import gaussian_filter
 
 from drrsim.anatomy import Volume
+from drrsim.bench.accuracy import relative_rms
 from drrsim.bench.peers import Nanodrr, Plastimatch, Rtk
 from drrsim.bench.peers import numpy_degradation as degradation
 from drrsim.bench.peers.cameras import cameras
+from drrsim.engine import Renderer
+from drrsim.engine.attenuation import Attenuation
 from drrsim.engine.reference import line_integrals
 from drrsim.errors import InputError
 from drrsim.geometry import Imager
+from tests.engine import test_real_ct
 
 # ITK's wrappers raise this over a thousand times as they load.
 pytestmark = pytest.mark.filterwarnings("ignore:builtin type .* has no __module__ attribute")
@@ -56,6 +60,14 @@ def test_a_peer_agrees_with_the_reference(peer, method, tolerance, views, direct
     assert errors.max() < tolerance
     assert seconds > 0
     np.testing.assert_array_equal(projector.run()[0], images)
+
+
+@pytest.mark.skipif(not Rtk.available(), reason="RTK is not installed")
+@pytest.mark.parametrize("name", test_real_ct.VIEWS)
+def test_a_real_ct_agrees_with_rtk(lung_patient, name):
+    views = test_real_ct.VIEWS[name]
+    theirs, _ = Rtk(Attenuation().per_mm(lung_patient.ct), lung_patient, views, threads=2).run()
+    assert relative_rms(Renderer(lung_patient, extend=False).project(views), theirs) < 1e-3
 
 
 @pytest.mark.skipif(not Nanodrr.available(), reason="nanodrr is not installed")

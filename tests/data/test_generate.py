@@ -136,8 +136,11 @@ def test_the_manifest_vouches_for_every_file(write, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_killed_at_any_step_it_resumes_to_the_same_bytes(write, tmp_path, layout):
-    settings = {"layout": layout, "samples": 3, "recipe": small(size_px=4)}
+def test_killed_at_any_step_it_resumes_to_the_same_bytes(write, tmp_path, layout, monkeypatch):
+    # Only a power cut would show this, and it is most of the time.
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    patients = [drrsim.phantoms.thorax(seed, spacing_mm=10) for seed in range(2)]
+    settings = {"layout": layout, "samples": 3, "recipe": small(size_px=4), "patients": patients}
     write("whole", **settings)
     expected = contents(tmp_path / "whole")
 

@@ -1,5 +1,7 @@
 """Continuing the patient past the scan's ends, against a scan that is really longer."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -21,20 +23,25 @@ VIEWS = Imager.linac(90, 160, (22, 26), 3.3).views(gantry=(20, 50, 90, 80, 270),
 LONG = lengthened(PATIENT, 50)
 
 
+@cache
+def straight(method):
+    return truth(LONG, VIEWS, method)
+
+
 @pytest.mark.parametrize("method", ERROR_BOUNDS)
 def test_the_end_slices_are_repeated(backend, method):
     integrals = backend.to_numpy(Renderer(PATIENT, method, backend).project(VIEWS))
-    assert relative_rms(integrals, truth(LONG, VIEWS, method)) < ERROR_BOUNDS[method]
+    assert relative_rms(integrals, straight(method)) < ERROR_BOUNDS[method]
 
 
-@pytest.fixture(scope="module")
+@cache
 def bent():
     views, field = VIEWS.resized((11, 13)), field_of(waves, (40, 40, 100))
     return views, field, bent_truth(LONG, views, field)
 
 
-def test_bent_rays_go_on_through_them(backend, bent):
-    views, field, expected = bent
+def test_bent_rays_go_on_through_them(backend):
+    views, field, expected = bent()
     integrals = backend.to_numpy(Renderer(PATIENT, backend=backend).project(views, field))
     assert relative_rms(integrals, expected) < BENT_ERROR_BOUND
 

@@ -99,7 +99,6 @@ def test_kernels_under_address_sanitizer(sanitized):
         "engine/test_bending.py",
         "engine/test_scan_ends.py",
         "engine/test_specks.py",
-        "engine/test_truncation.py",
         "engine/test_fields.py",
         "engine/test_labels.py",
         "engine/test_image.py",

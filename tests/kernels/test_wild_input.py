@@ -76,7 +76,8 @@ def test_any_bits_in_a_launch_leave_the_next_render_right(backend, method):
         renderer = Renderer(patient, method, backend, allow_blank=True)
         before = backend.to_numpy(renderer.project(views, field))
         with suppress(ValueError, TypeError):
-            Renderer(patient, method, spoiling(backend, rng)).render(views, field)
+            # Spoilt rays can cross tens of thousands of repeated slices, so only a few cases have them.
+            Renderer(patient, method, spoiling(backend, rng), extend=seed < 3).render(views, field)
         assert np.array_equal(backend.to_numpy(renderer.project(views, field)), before), seed
 
 

@@ -115,7 +115,9 @@ def test_both_networks_of_a_pipeline_have_one_patient_and_are_replaced_together(
 
 
 def test_the_regressor_learns_from_images(small_thorax, tmp_path):
-    recipe = brief("resnet50-images-small", 350, batch_size=12, options={"width": 4}).changed(**CLOSE_UP)
+    # Batches of few scenes, or a rate that stays high, leave the last weights to chance.
+    recipe = brief("resnet50-images-small", 250, batch_size=12, schedule={"kind": "cosine"})
+    recipe = recipe.changed(**CLOSE_UP, reuse=2, order={"scenes_at_once": 64})
     drrsim.train(recipe, [small_thorax], tmp_path, threads=1, precision="float32")
     tracker, (images, truth_mm) = Tracker.load(tmp_path), pairs(tmp_path, small_thorax, 32)
     found_mm = np.array([tracker(pair).position_mm for pair in images])
