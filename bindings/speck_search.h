@@ -120,13 +120,13 @@ class SpeckSearch {
           if (thin_axes)
             thin_axes += stands_out(row[z], std::max(at({x, y, z - kShell}), at({x, y, z + kShell})));
           const std::optional<int> floor = thin_axes >= 2 ? floor_round({x, y, z}) : std::nullopt;
-          if (floor && *floor <= kDenseFloorCounts + kMetalCounts) {
+          const int highest = may_be_alone(z) ? highest_neighbour({x, y, z}) : row[z];
+          if (floor && *floor <= std::min(highest, kDenseFloorCounts + kMetalCounts)) {
             seeds.push_back({{x, y, z}, *floor, row[z] - *floor});
-          } else if (row[z] > kDenseCounts && dense.size() <= kMostDense) {
+          } else if (row[z] > kDenseCounts && highest >= kDenseFloorCounts && dense.size() <= kMostDense) {
             dense.push_back({{x, y, z}, kDenseFloorCounts, row[z] - kDenseFloorCounts});
-          } else if (may_be_alone(z)) {
-            const int highest = highest_neighbour({x, y, z});
-            if (stands_alone(row[z], highest)) seeds.push_back({{x, y, z}, highest, row[z] - highest, 0});
+          } else if (stands_alone(row[z], highest)) {
+            seeds.push_back({{x, y, z}, highest, row[z] - highest, 0});
           }
         }
       }
