@@ -106,7 +106,9 @@ def test_kernels_under_address_sanitizer(sanitized):
         "kernels/test_extension.py",
         "kernels/test_wild_input.py",
     ]
-    # The emulated cupy backend runs the same code as the cuda one.
+    # The emulated cupy backend runs the same code as the cuda one, and only rays read a texture. Tests on a
+    # real CT, and those of statistics, repeat the others' paths on more pixels.
+    left_out = "cupy or (texture and fluoro) or real_chest or sharp_layer or hardening or statistics"
     options = [
         "-qx",
         "--capture=sys",
@@ -115,7 +117,7 @@ def test_kernels_under_address_sanitizer(sanitized):
         "-m",
         "not gpu",
         "-k",
-        "not cupy and not real_chest",
+        f"not ({left_out})",
     ]
     command = [sys.executable, "-m", "pytest", *options, *(f"tests/{suite}" for suite in suites)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)

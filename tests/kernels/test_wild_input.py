@@ -76,8 +76,9 @@ def test_any_bits_in_a_launch_leave_the_next_render_right(backend, method):
         renderer = Renderer(patient, method, backend, allow_blank=True)
         before = backend.to_numpy(renderer.project(views, field))
         with suppress(ValueError, TypeError):
-            # Spoilt rays can cross tens of thousands of repeated slices, so only a few cases have them.
-            Renderer(patient, method, spoiling(backend, rng), extend=seed < 3).render(views, field)
+            wild = Renderer(patient, method, spoiling(backend, rng))
+            # The kernels that `render` adds are the same under both methods.
+            (wild.render if method == "trilinear" else wild.project)(views, field)
         assert np.array_equal(backend.to_numpy(renderer.project(views, field)), before), seed
 
 
