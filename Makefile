@@ -3,13 +3,16 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels bindings tests/emulation -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint bench install clean
+.PHONY: demo test sanitize lint bench install clean
 
 demo: install
 	$(BIN)/drrsim demo --overwrite
 
 test: install .venv/extra-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark -m "not sanitizer"
+
+sanitize: install .venv/extra-test
+	$(BIN)/python -m pytest tests/kernels -p no:benchmark -m sanitizer
 
 lint: install .venv/extra-lint .venv/extra-onnx
 	$(BIN)/ruff check .

@@ -87,6 +87,7 @@ def sanitized():
     return build("sanitized", "_native", "_emulated_cuda", sanitize=True), libraries
 
 
+@pytest.mark.sanitizer
 def test_kernels_under_address_sanitizer(sanitized):
     folder, libraries = sanitized
     settings = {
@@ -124,6 +125,7 @@ def test_kernels_under_address_sanitizer(sanitized):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:6000]
 
 
+@pytest.mark.sanitizer
 def test_instruction_sets_share_no_code(sanitized):
     """The linker keeps one copy of each inline function, so a shared one could bring AVX-512 to any CPU."""
     objects = list(sanitized[0].glob("CMakeFiles/*.dir/kernels/cpu/entry_points.cpp.o"))
