@@ -54,8 +54,9 @@ py::dict layout() {
   facts["offsetof(" #Struct ", " #last_field ")"] = offsetof(Struct, last_field);
   DRRSIM_LAYOUT(Grid, value_per_count)
   DRRSIM_LAYOUT(View, last_column)
-  DRRSIM_LAYOUT(ProjectArguments, label_threshold_mm)
-  DRRSIM_LAYOUT(SpeckArguments, is_siddon)
+  DRRSIM_LAYOUT(ProjectArguments, derivatives)
+  DRRSIM_LAYOUT(VoxelArguments, is_siddon)
+  DRRSIM_LAYOUT(SpeckArguments, adjoint)
   DRRSIM_LAYOUT(Fields, index_per_mm)
   DRRSIM_LAYOUT(Blend, shrinkage)
   DRRSIM_LAYOUT(ComposeArguments, rows_per_plane)

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "bound_fields.h"
+#include "bound_derivatives.h"
 #include "speck_search.h"
 #include "view_reduction.h"
 
@@ -34,8 +34,7 @@ class BoundGrid {
     narrow(mm_per_index, grid_.mm_per_index);
     elements_ = elements + kTailVoxels;
     if (elements_ > INT32_MAX) throw py::value_error("a grid must have fewer than 2³¹ voxels");
-    if (voxels.has_value() == (texture != 0))
-      throw py::value_error("a grid needs either voxels or a texture");
+    if (voxels && texture) throw py::value_error("a grid takes either voxels or a texture");
     if (voxels) grid_.voxels = Buffer("voxels", *voxels, kUint16, {elements_}).data<uint16>();
     grid_.texture = texture;
     for (int slab = 0; slab < kHullSlabs; ++slab) {
@@ -87,7 +86,7 @@ class BoundGrid {
 
   Launch project(Kernel straight, Kernel bent, const py::capsule& views, const BoundFields* fields,
                  const Field& field, const py::capsule& integral, const py::capsule* label = nullptr,
-                 double label_threshold_mm = -1) const {
+                 double label_threshold_mm = -1, const BoundDerivatives* derivatives = nullptr) const {
     Launch launch = start_launch(fields ? bent : straight, "integral", integral, kFloat32, field);
     ProjectArguments arguments{};
     arguments.grid = for_launch(launch);
@@ -96,6 +95,58 @@ class BoundGrid {
     arguments.integral = launch.use_images<float>("integral", integral, kFloat32);
     if (label) arguments.label = launch.use_images<uint8>("label", *label, kBool);
     arguments.label_threshold_mm = float(label_threshold_mm);
+    if (derivatives) arguments.derivatives = derivatives->for_launch(launch);
+    launch.set_arguments(arguments);
+    return launch;
+  }
+
+  // Rays through `values`, or if those are bent, also through the grid's own voxels.
+  Launch cast_values(const py::capsule& views, const BoundFields* fields,
+                     const std::array<double, 2>& center_px, const BoundValues* values, bool is_siddon,
+                     const py::capsule& integral, const BoundDerivatives* derivatives,
+                     const BoundAdjoint* adjoint) const {
+    if (!fields && (!values || adjoint))
+      throw py::value_error("straight rays need values, and take no adjoint");
+    if (is_siddon && (derivatives || adjoint)) throw py::value_error("Siddon's method has no derivatives");
+    Launch launch = start_launch(fields ? Kernel::bent_values : Kernel::values, "integral", integral,
+                                 kFloat32, {center_px, {}});
+    VoxelArguments arguments = voxel_arguments(launch, views, fields, is_siddon);
+    arguments.grid = values ? without_voxels() : for_launch(launch);
+    if (values) arguments.values = values->layout(launch, grid_, kFloat32, arguments.values.voxels);
+    arguments.integral = launch.use_images<float>("integral", integral, kFloat32);
+    if (derivatives) arguments.derivatives = derivatives->for_launch(launch);
+    if (adjoint) arguments.adjoint = adjoint->for_launch(launch, arguments.fields);
+    launch.set_arguments(arguments);
+    return launch;
+  }
+
+  // Adds to `totals`, which are int64.
+  Launch backproject(const py::capsule& views, const BoundFields* fields,
+                     const std::array<double, 2>& center_px, const BoundValues& totals, bool is_siddon,
+                     const py::capsule& weights) const {
+    Launch launch = start_launch(fields ? Kernel::bent_values : Kernel::backproject, "weights", weights,
+                                 kFloat32, {center_px, {}});
+    VoxelArguments arguments = voxel_arguments(launch, views, fields, is_siddon);
+    arguments.grid = without_voxels();
+    arguments.values = totals.layout(launch, grid_, kInt64, arguments.adjoint.voxel_totals);
+    arguments.adjoint.weights = launch.use_images<float>("weights", weights, kFloat32);
+    launch.set_arguments(arguments);
+    return launch;
+  }
+
+  // The same for straight rays on the host. It fills `result`, which is float32.
+  Launch bricks(const py::capsule& views, const std::array<double, 2>& center_px, const BoundValues& result,
+                bool is_siddon, const py::capsule& weights) const {
+    Launch launch = start_launch(Kernel::bricks, "weights", weights, kFloat32, {center_px, {}});
+    BrickArguments arguments{};
+    arguments.images = launch.panel, arguments.grid = without_voxels(), arguments.is_siddon = is_siddon;
+    arguments.views = launch.use("views", views, kFloat32, {launch.panel.count, kWords<View>}).data<View>();
+    arguments.weights = launch.use_images<float>("weights", weights, kFloat32);
+    arguments.values = result.layout(launch, grid_, kFloat32, arguments.result);
+    launch.panel = {1, 1, 1, 0, 0, 0};
+    for (int axis = 0; axis < 3; ++axis)
+      launch.panel.count *= arguments.bricks[axis] =
+          (grid_.size[axis] - kBorderBefore - kBorderAfter - 1) / kBrickVoxels + 1;
     launch.set_arguments(arguments);
     return launch;
   }
@@ -138,8 +189,10 @@ class BoundGrid {
 
   Launch specks(const py::capsule& views, const BoundFields* fields, const py::capsule& specks,
                 const py::capsule& voxels, bool is_siddon, const py::capsule& integral,
-                const std::array<double, 2>& center_px) const {
-    Launch launch = start_launch(Kernel::specks, "integral", integral, kFloat32, {center_px, {}});
+                const std::array<double, 2>& center_px, const BoundDerivatives* derivatives,
+                const BoundAdjoint* adjoint) const {
+    Launch launch = start_launch(derivatives || adjoint ? Kernel::speck_derivatives : Kernel::specks,
+                                 "integral", integral, kFloat32, {center_px, {}});
     const Buffer listed = launch.use("specks", specks, kFloat32, {kAnySize, kWords<Speck>});
     const Buffer taken = launch.use("voxels", voxels, kFloat32, {kAnySize, kWords<SpeckVoxel>});
     SpeckArguments arguments{};
@@ -150,6 +203,8 @@ class BoundGrid {
     arguments.voxels = taken.data<SpeckVoxel>(), arguments.voxel_count = int(taken.size(0));
     arguments.integral = launch.use_images<float>("integral", integral, kFloat32);
     arguments.is_siddon = is_siddon;
+    if (derivatives) arguments.derivatives = derivatives->for_launch(launch);
+    if (adjoint) arguments.adjoint = adjoint->for_launch(launch, arguments.fields);
     launch.set_arguments(arguments);
     return launch;
   }
@@ -169,7 +224,24 @@ class BoundGrid {
   }
 
  private:
+  static VoxelArguments voxel_arguments(Launch& launch, const py::capsule& views, const BoundFields* fields,
+                                        bool is_siddon) {
+    VoxelArguments arguments{};
+    if (fields) arguments.fields = fields->for_launch(launch);
+    arguments.views = launch.use("views", views, kFloat32, {launch.panel.count, kWords<View>}).data<View>();
+    arguments.is_siddon = is_siddon;
+    return arguments;
+  }
+
+  Grid without_voxels() const {
+    Grid grid = grid_;
+    grid.voxels = nullptr, grid.texture = 0, grid.value_per_count = 1;
+    return grid;
+  }
+
   const Grid& for_launch(Launch& launch) const {
+    if (!voxels_ && !grid_.texture)
+      throw py::value_error("this kernel needs a grid with either voxels or a texture");
     if (voxels_) launch.use("voxels", *voxels_, kUint16, {elements_});
     launch.reads_texture = grid_.texture != 0;
     return grid_;
@@ -233,6 +305,12 @@ void bind_projection(py::module_& module) {
   module.attr("POINT_COLUMNS") = kPointColumns;
   module.def("carry", &carry);
   module.def("take_specks", &take_specks);
+  module.attr("DERIVATIVES") = kDerivatives;
+  py::class_<BoundDerivatives>(module, "Derivatives")
+      .def(py::init<py::capsule, Matrix<3, 3>, std::optional<std::array<double, 3>>>());
+  py::class_<BoundAdjoint>(module, "Adjoint").def(py::init<py::capsule, py::capsule>());
+  py::class_<BoundValues>(module, "Values")
+      .def(py::init<py::capsule, std::array<int, 3>, std::array<bool, 3>>());
   py::class_<BoundGrid>(module, "Grid")
       .def(py::init<const std::array<int, 3>&, const Matrix<3, 3>&, const Matrix<kHullSlabs, 2>&,
                     const Matrix<2, 3>&, double, const std::optional<py::capsule>&, uint64, uint16>(),
@@ -242,6 +320,15 @@ void bind_projection(py::module_& module) {
       .def("classes", &BoundGrid::classes)
       .def("flow", &BoundGrid::flow)
       .def("specks", &BoundGrid::specks)
+      .def("cast_values", &BoundGrid::cast_values)
+      .def("backproject", &BoundGrid::backproject)
+      .def("bricks", &BoundGrid::bricks)
+      .def("derivatives",
+           [](const BoundGrid& grid, const py::capsule& views, const std::array<double, 2>& center_px,
+              const py::capsule& integral, const BoundDerivatives& derivatives) {
+             return grid.project(Kernel::derivatives, Kernel::derivatives, views, nullptr, {center_px, {}},
+                                 integral, nullptr, -1, &derivatives);
+           })
       .def("locate", &BoundGrid::locate)
       .def("trilinear",
            [](const BoundGrid& grid, const py::capsule& views, const BoundFields* fields, const Field& field,

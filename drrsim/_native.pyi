@@ -17,6 +17,7 @@ SURVEY_PLANES: int
 MAX_CONTROL_POINTS: int
 MAX_NODES: int
 MAX_TAPS: int
+DERIVATIVES: int
 WEIGHT_BITS: int
 FULL_WEIGHT: int
 CLASS_SLOTS: int
@@ -75,6 +76,15 @@ class Fields:
         self, nodes: _Capsule, first: _Table, node_from_index: _Table, index_per_mm: _Table, /
     ) -> None: ...
 
+class Derivatives:
+    def __init__(self, images: _Capsule, index_per_mm: _Table, pivot: _Table | None, /) -> None: ...
+
+class Adjoint:
+    def __init__(self, weights: _Capsule, node_totals: _Capsule, /) -> None: ...
+
+class Values:
+    def __init__(self, array: _Capsule, axes: _Table, is_reversed: _Table, /) -> None: ...
+
 class Sheets:
     def __init__(self, sheets: Sequence[tuple[_Table, NDArray[np.bool_]]], /) -> None: ...
     def crossings(
@@ -127,6 +137,42 @@ class Grid:
         is_siddon: bool,
         integral: _Capsule,
         center_px: tuple[float, float],
+        derivatives: Derivatives | None,
+        adjoint: Adjoint | None,
+        /,
+    ) -> Launch: ...
+    def derivatives(
+        self, views: _Capsule, center_px: tuple[float, float], integral: _Capsule, derivatives: Derivatives, /
+    ) -> Launch: ...
+    def cast_values(
+        self,
+        views: _Capsule,
+        fields: Fields | None,
+        center_px: tuple[float, float],
+        values: Values | None,
+        is_siddon: bool,
+        integral: _Capsule,
+        derivatives: Derivatives | None,
+        adjoint: Adjoint | None,
+        /,
+    ) -> Launch: ...
+    def backproject(
+        self,
+        views: _Capsule,
+        fields: Fields | None,
+        center_px: tuple[float, float],
+        totals: Values,
+        is_siddon: bool,
+        weights: _Capsule,
+        /,
+    ) -> Launch: ...
+    def bricks(
+        self,
+        views: _Capsule,
+        center_px: tuple[float, float],
+        result: Values,
+        is_siddon: bool,
+        weights: _Capsule,
         /,
     ) -> Launch: ...
     def locate(self, fields: Fields, locations: _Capsule, draws: _Capsule | None, /) -> Launch: ...

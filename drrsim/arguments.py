@@ -1,21 +1,44 @@
 """Checks that turn a user's arguments into clean values, or name what is wrong with them."""
 
 import operator
+import sys
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from drrsim.errors import InputError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Floats = NDArray[np.float64]
 
 MAX_SEED = 2**64 - 1
 
 
+def is_tensor(value: object) -> TypeGuard["Tensor"]:
+    """Whoever holds one has imported torch, so this need not."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def asks_gradient(value: object) -> bool:
+    return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def refuse_gradient(
+    name: str, value: object, advice: str = "see `Renderer.project` for those that there are"
+) -> None:
+    if asks_gradient(value):
+        raise InputError(f"{name} asks for a gradient, and there is none here; detach it, or {advice}")
+
+
 def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
     """A float64 copy of `value`, which must be finite and, if given, of `shape`."""
+    if is_tensor(value):
+        refuse_gradient(name, value)
+        value = value.detach().cpu().double()
     try:
         array = np.asarray(value, dtype=np.float64).copy()
     except (TypeError, ValueError):

@@ -98,6 +98,32 @@ struct ClassOutput {
   float value_per_weight;
 };
 
+constexpr int kDerivatives = 6;
+
+// How each pixel's integral changes as its ray's source and its end move along the LPS axes, per mm. If
+// `is_rigid`, it is how it changes as the volume shifts along those axes, and turns about them per degree.
+struct Derivatives {
+  float* images;  // [count][kDerivatives][rows][columns]
+  float index_per_mm[3][3];
+  float pivot[3];  // Of the turns, in the grid's indices.
+  int is_rigid;
+};
+
+// A pass that runs from the pixels back into volumes. Totals are whole numbers, so that the order in which
+// threads add to them does not count. The pixels' weights must be scaled to suit.
+struct Adjoint {
+  const float* weights;
+  int64* voxel_totals;  // Laid out as `Values`.
+  int64* node_totals;   // [fields][z][y][x][3]
+};
+
+// A caller's own attenuation per mm, in place of a grid's voxels. It has no border, and lies in any order.
+struct Values {
+  const float* voxels;
+  int first;  // The offset of the voxel next to the grid's first corner.
+  int stride[3];
+};
+
 struct ProjectArguments {
   Grid grid;
   Fields fields;  // For the bent kernels only.
@@ -109,6 +135,35 @@ struct ProjectArguments {
   // The class kernels write only what they meet, into outputs [count][channels][rows][columns] of zeros.
   int channels;
   const ClassOutput* classes;  // [kClassSlots]
+  Derivatives derivatives;     // For the derivatives kernel only.
+};
+
+// For the kernels that take any values, or run backwards. Each fills those outputs that it is given.
+struct VoxelArguments {
+  Panel panel;
+  Grid grid;  // It has voxels or a texture only if `values` has none.
+  Values values;
+  Fields fields;
+  const View* views;
+  float* integral;
+  Derivatives derivatives;
+  Adjoint adjoint;
+  int is_siddon;
+};
+
+// No brick has a longer side.
+constexpr int kBrickVoxels = 34;
+
+struct BrickArguments {
+  Panel panel;  // It counts the bricks.
+  Panel images;
+  Grid grid;
+  Values values;  // The layout of `result`.
+  const View* views;
+  const float* weights;
+  float* result;
+  int bricks[3];
+  int is_siddon;
 };
 
 struct SpeckVoxel {
@@ -133,6 +188,8 @@ struct SpeckArguments {
   const SpeckVoxel* voxels;
   float* integral;
   int speck_count, voxel_count, is_siddon;
+  Derivatives derivatives;  // These two are for the speck_derivatives kernel only.
+  Adjoint adjoint;
 };
 
 // Points go in rows of this many.
@@ -446,36 +503,41 @@ struct SoftenArguments {
 };
 
 // Every kernel with its arguments. The launchers expand this list into their tables.
-#define DRRSIM_KERNELS(X)             \
-  X(trilinear, ProjectArguments)      \
-  X(siddon, ProjectArguments)         \
-  X(target, ProjectArguments)         \
-  X(bent_trilinear, ProjectArguments) \
-  X(bent_siddon, ProjectArguments)    \
-  X(bent_target, ProjectArguments)    \
-  X(classes, ProjectArguments)        \
-  X(bent_classes, ProjectArguments)   \
-  X(specks, SpeckArguments)           \
-  X(carry, CarryArguments)            \
-  X(flow, FlowArguments)              \
-  X(compose, ComposeArguments)        \
-  X(survey, SurveyArguments)          \
-  X(locate, LocateArguments)          \
-  X(hybrid, HybridArguments)          \
-  X(morphology, MorphologyArguments)  \
-  X(tone, ToneArguments)              \
-  X(degrade, DegradeArguments)        \
-  X(noise_maps, DegradeArguments)     \
-  X(occlude, OccludeArguments)        \
-  X(retarget, RetargetArguments)      \
-  X(relight, RelightArguments)        \
-  X(warp, WarpArguments)              \
-  X(soften, SoftenArguments)          \
-  X(scatter, FlatPanelArguments)      \
+#define DRRSIM_KERNELS(X)              \
+  X(trilinear, ProjectArguments)       \
+  X(siddon, ProjectArguments)          \
+  X(target, ProjectArguments)          \
+  X(bent_trilinear, ProjectArguments)  \
+  X(bent_siddon, ProjectArguments)     \
+  X(bent_target, ProjectArguments)     \
+  X(classes, ProjectArguments)         \
+  X(bent_classes, ProjectArguments)    \
+  X(specks, SpeckArguments)            \
+  X(derivatives, ProjectArguments)     \
+  X(speck_derivatives, SpeckArguments) \
+  X(values, VoxelArguments)            \
+  X(backproject, VoxelArguments)       \
+  X(bent_values, VoxelArguments)       \
+  X(carry, CarryArguments)             \
+  X(flow, FlowArguments)               \
+  X(compose, ComposeArguments)         \
+  X(survey, SurveyArguments)           \
+  X(locate, LocateArguments)           \
+  X(hybrid, HybridArguments)           \
+  X(morphology, MorphologyArguments)   \
+  X(tone, ToneArguments)               \
+  X(degrade, DegradeArguments)         \
+  X(noise_maps, DegradeArguments)      \
+  X(occlude, OccludeArguments)         \
+  X(retarget, RetargetArguments)       \
+  X(relight, RelightArguments)         \
+  X(warp, WarpArguments)               \
+  X(soften, SoftenArguments)           \
+  X(scatter, FlatPanelArguments)       \
   X(flat_panel, FlatPanelArguments)
 
-// These answer the host's questions, so they run there whatever the backend.
-#define DRRSIM_HOST_KERNELS(X) X(crossings, CrossingArguments)
+// These run only on the host. The first answers its questions whatever the backend.
+#define DRRSIM_HOST_KERNELS(X) X(crossings, CrossingArguments) X(bricks, BrickArguments)
 
 #define DRRSIM_ENUMERATE(name, Arguments) name,
 enum class Kernel : int { DRRSIM_KERNELS(DRRSIM_ENUMERATE) DRRSIM_HOST_KERNELS(DRRSIM_ENUMERATE) count };

@@ -1,8 +1,7 @@
 // Where a displacement field carries single points, and how that moves them on the panel.
 #pragma once
 
-#include "field.h"
-#include "ray.h"
+#include "cube.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -76,24 +75,6 @@ DRRSIM_INLINE void carry_tile(const CarryArguments& arguments, int index) {
   });
 }
 
-// The grid's counts at any point.
-DRRSIM_INLINE Float interpolated(const Grid& grid, const Triple& point) {
-  const Triple inside = by_axis([&](int axis) {
-    return clamp(point[axis], splat(0.0f), splat(float(grid.size[axis] - kBorderAfter)));
-  });
-  const Int index =
-      truncate(inside[kX]) * grid.stride[kX] + truncate(inside[kY]) * grid.stride[kY] + truncate(inside[kZ]);
-  const auto along_z = [&](int offset) {
-    Int low, high;
-    gather_pairs(grid.voxels + offset, index, low, high);
-    return lerp(to_float(low), to_float(high), fraction(inside[kZ]));
-  };
-  const auto along_x = [&](int offset) {
-    return lerp(along_z(offset), along_z(offset + grid.stride[kX]), fraction(inside[kX]));
-  };
-  return lerp(along_x(0), along_x(grid.stride[kY]), fraction(inside[kY]));
-}
-
 // Each pixel's step to where its tissue lies in the resting image: a mean over its ray, weighted by
 // attenuation.
 template <int tile_px>
@@ -125,7 +106,7 @@ DRRSIM_INLINE void flow_tile(const FlowArguments& arguments, int index) {
       const Triple source = displaced(arguments.fields, nodes, advanced(point, direction, along));
       const Triple seen = seen_in(view, source);
       const Mask counts = (along < leave) & (seen[2] > 0.0f);
-      const Float weight = interpolated(arguments.grid, source);
+      const Float weight = cube_at(arguments.grid, source).value();
       total = counts ? total + weight : total;
       moved[0] = counts ? fma(seen[0] - right, weight, moved[0]) : moved[0];
       moved[1] = counts ? fma(seen[1] - down, weight, moved[1]) : moved[1];

@@ -14,8 +14,8 @@ static_assert(kBatchedPlanes == 1 || kBatchedPlanes == kSlabPlanes);
 DRRSIM_INLINE int start_of_run(int plane, int planes) { return plane & -planes; }
 
 // The target is integrated as `trilinear` is, and its peak along the ray is kept too. So is each of
-// the classes, which share one grid.
-enum class Rule { trilinear, siddon, target, classes };
+// the classes, which share one grid. `slopes` is `trilinear` with the sums that its derivatives need.
+enum class Rule { trilinear, siddon, target, classes, slopes };
 
 // The interpolated volume is a sum over planes of (a tent in depth) × (the plane, interpolated). Each term
 // is integrated by Gauss's rule for the tent, or beyond four taps by the midpoint rule. One tap is Joseph's
@@ -53,28 +53,80 @@ template <Rule rule>
 DRRSIM_INLINE int tap_count(const View& view) {
   // A peak must be a value on the ray itself, which only the central tap gives.
   if (rule == Rule::classes) return view.taps > 1 ? 3 : 1;
-  return rule == Rule::trilinear ? clamp(view.taps, 1, kMaxTaps) : 1;
+  return rule == Rule::trilinear || rule == Rule::slopes ? clamp(view.taps, 1, kMaxTaps) : 1;
 }
 
-// Siddon's exact mean over one layer of constant voxels. No slope exceeds 1, so the ray stays in its cell
-// and crosses each of the cell's two inner faces once at most. `per_a` is 1 / (the distance travelled in a).
-DRRSIM_INLINE Float siddon_mean(const Cell& cell, Float per_a, Float per_b, Mask slopes_agree) {
-  const Float in_high_a = saturate(fma(cell.a_share - 0.5f, per_a, splat(0.5f)));
-  const Float in_high_b = saturate(fma(cell.b_share - 0.5f, per_b, splat(0.5f)));
-  const Float in_both =
-      slopes_agree ? min(in_high_a, in_high_b) : max(in_high_a + in_high_b - 1.0f, splat(0.0f));
+// The shares of a sample that fall on a cell's high side in a, on that in b, and on both.
+struct HighShares {
+  Float a, b, both;
+};
+
+// Siddon's exact paths in one layer of constant voxels. No slope exceeds 1, so the ray stays in its cell and
+// crosses each of the cell's two inner faces once at most.
+struct SiddonPaths {
+  Float per_a, per_b;  // 1 / (the distance travelled).
+  Mask slopes_agree;
+
+  DRRSIM_INLINE explicit SiddonPaths(const Ray& ray)
+      : per_a(1.0f / max(abs(ray.a_slope), splat(1e-12f))),
+        per_b(1.0f / max(abs(ray.b_slope), splat(1e-12f))),
+        slopes_agree(ray.a_slope * ray.b_slope >= 0.0f) {}
+
+  // A trimmed ray crosses only `share` of the layer.
+  template <bool trimmed>
+  DRRSIM_INLINE HighShares shares(Float a_share, Float b_share, Float share) const {
+    const Float stretch = trimmed ? 1.0f / max(share, splat(1e-12f)) : splat(1.0f);
+    const Float a = saturate(fma(a_share - 0.5f, per_a * stretch, splat(0.5f)));
+    const Float b = saturate(fma(b_share - 0.5f, per_b * stretch, splat(0.5f)));
+    return {a, b, slopes_agree ? min(a, b) : max(a + b - 1.0f, splat(0.0f))};
+  }
+};
+
+DRRSIM_INLINE Float mean_of(const Cell& cell, const HighShares& high) {
   const Float b_rise = cell.values[1] - cell.values[0], twist = cell.rises[1] - cell.rises[0];
-  return fma(in_both, twist, fma(in_high_b, b_rise, fma(in_high_a, cell.rises[0], cell.values[0])));
+  return fma(high.both, twist, fma(high.b, b_rise, fma(high.a, cell.rises[0], cell.values[0])));
 }
+
+// The share of a tap that lies between the ray's ends. It moves `depth`, the plane's, to where that is read.
+template <bool is_siddon>
+DRRSIM_INLINE Float trimmed_share(const Ray& ray, Tap tap, Float& depth) {
+  Float share = splat(1.0f);
+  if constexpr (is_siddon) {
+    const Float from = max(ray.low_end, depth - 0.5f), to = min(ray.high_end, depth + 0.5f);
+    share = max(to - from, splat(0.0f));
+    depth = 0.5f * (from + to);
+  } else {
+    // The ends cut their share of the tent's area from the outermost taps first.
+    const float per_weight = 1.0f / tap.weight;
+    const auto cut = [&](Float beyond, Mask is_joint, float outer_weight) {
+      // A joint divides a plane as the face of a slab does, or the two would not add up. A share can then
+      // be negative: it takes back what the next segment counts beyond the ray's end.
+      const Float area = is_joint ? beyond + 0.5f : tent_area(beyond);
+      return saturate((area - outer_weight) * per_weight);
+    };
+    share -= cut(ray.low_end - depth, ray.low_is_joint, tap.before) +
+             cut(depth - ray.high_end, ray.high_is_joint, tap.after);
+    // Past the ends, rounding must not leave a trace: how far a ray is marched depends on its packet.
+    const Mask is_reached = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end);
+    share = is_reached ? share : splat(0.0f);
+    depth = ray.low_is_joint ? depth : max(depth, ray.low_end - tap.offset);
+    depth = ray.high_is_joint ? depth : min(depth, ray.high_end - tap.offset);
+  }
+  return share;
+}
+
+// The interpolated planes' slopes in a and in b, summed along a ray, and their sums times the depth.
+struct Slopes {
+  Float sums[2], moments[2];
+};
 
 // Adds one tap of the planes first … last, which lie in one slab. `trimmed` also honours the ray's ends;
 // away from them it gives the same bits.
 template <Rule rule, bool trimmed, class Sampler, class Sink>
 DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int first, int last, Sums& sums,
-                         const ClassMarch<Sink>& classes) {
-  const Float per_a = 1.0f / max(abs(ray.a_slope), splat(1e-12f));
-  const Float per_b = 1.0f / max(abs(ray.b_slope), splat(1e-12f));
-  const Mask slopes_agree = ray.a_slope * ray.b_slope >= 0.0f;
+                         const ClassMarch<Sink>& classes, [[maybe_unused]] Slopes* slopes = nullptr) {
+  [[maybe_unused]] const SiddonPaths paths(ray);
+  [[maybe_unused]] Slopes own{};
   const Float a_at_zero = fma(splat(tap.offset), ray.a_slope, ray.a_at_zero);
   const Float b_at_zero = fma(splat(tap.offset), ray.b_slope, ray.b_at_zero);
   Float sum = splat(0.0f), moment = sum, peak = sums.peak, plane_depth = splat(float(first));
@@ -88,39 +140,33 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
     });
   };
   // A GPU hides the latency of its fetches by having four in flight.
-  [[maybe_unused]] constexpr int kUnroll = trimmed || rule == Rule::siddon || !Sampler::kFilters ? 1 : 4;
+  [[maybe_unused]] constexpr int kUnroll =
+      trimmed || rule == Rule::siddon || rule == Rule::slopes || !Sampler::kFilters ? 1 : 4;
   DRRSIM_UNROLL_MARCH
   for (int plane = first; plane <= last; ++plane, plane_depth += 1.0f) {
     Float depth = depth_of(sampler, plane, plane_depth), share = splat(1.0f);
-    if constexpr (trimmed && rule == Rule::siddon) {
-      const Float from = max(ray.low_end, depth - 0.5f), to = min(ray.high_end, depth + 0.5f);
-      share = max(to - from, splat(0.0f));
-      depth = 0.5f * (from + to);
-    } else if constexpr (trimmed) {
-      // The ends cut their share of the tent's area from the outermost taps first.
-      const float per_weight = 1.0f / tap.weight;
-      const auto cut = [&](Float beyond, Mask is_joint, float outer_weight) {
-        // A joint divides a plane as the face of a slab does, or the two would not add up. A share can then
-        // be negative: it takes back what the next segment counts beyond the ray's end.
-        const Float area = is_joint ? beyond + 0.5f : tent_area(beyond);
-        return saturate((area - outer_weight) * per_weight);
-      };
-      share -= cut(ray.low_end - depth, ray.low_is_joint, tap.before) +
-               cut(depth - ray.high_end, ray.high_is_joint, tap.after);
-      // Past the ends, rounding must not leave a trace: how far a ray is marched depends on its packet.
-      const Mask is_reached = (depth + 1.0f > ray.low_end) & (depth - 1.0f < ray.high_end);
-      share = is_reached ? share : splat(0.0f);
-      depth = ray.low_is_joint ? depth : max(depth, ray.low_end - tap.offset);
-      depth = ray.high_is_joint ? depth : min(depth, ray.high_end - tap.offset);
-    }
+    if constexpr (trimmed) share = trimmed_share<rule == Rule::siddon>(ray, tap, depth);
     const Float a = fma(depth, ray.a_slope, a_at_zero), b = fma(depth, ray.b_slope, b_at_zero);
     Float value = splat(0.0f);
     if constexpr (rule == Rule::classes) {
       samples.add(paired_cell(sampler, plane, a, b), share);
       if constexpr (kBatchedPlanes == 1) sum_classes(last - plane);
     } else if constexpr (rule == Rule::siddon) {
-      const Float stretch = trimmed ? 1.0f / max(share, splat(1e-12f)) : splat(1.0f);
-      value = siddon_mean(sampler.cell(plane, a, b), per_a * stretch, per_b * stretch, slopes_agree);
+      const Cell cell = sampler.cell(plane, a, b);
+      value = mean_of(cell, paths.shares<trimmed>(cell.a_share, cell.b_share, share));
+    } else if constexpr (rule == Rule::slopes) {
+      const Cell cell = sampler.cell(plane, a, b);
+      const Float low = fma(cell.a_share, cell.rises[0], cell.values[0]);
+      const Float rises[] = {lerp(cell.rises[0], cell.rises[1], cell.b_share),
+                             fma(cell.a_share, cell.rises[1], cell.values[1]) - low};
+      value = fma(cell.b_share, rises[1], low);
+      DRRSIM_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        // Before the grid, a sampler gives the first cell, which slopes up from the border.
+        const Float more = own.sums[side] + (trimmed ? rises[side] * share : rises[side]);
+        own.sums[side] = (side ? b : a) >= 0.0f ? more : own.sums[side];
+        own.moments[side] += own.sums[side];
+      }
     } else {
       value = bilinear(sampler, plane, a, b);
     }
@@ -129,6 +175,14 @@ DRRSIM_INLINE void march(const Ray& ray, const Sampler& sampler, Tap tap, int fi
     if constexpr (rule == Rule::target) peak = max(trimmed ? (share >= 0.5f ? value : peak) : value, peak);
   }
   if constexpr (rule == Rule::classes && kBatchedPlanes > 1) sum_classes(0);
+  if constexpr (rule == Rule::slopes) {
+    DRRSIM_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const Float by_depth = fma(own.sums[side], splat(float(last + 1) + tap.offset), -own.moments[side]);
+      slopes->sums[side] = fma(own.sums[side], splat(tap.weight), slopes->sums[side]);
+      slopes->moments[side] = fma(by_depth, splat(tap.weight), slopes->moments[side]);
+    }
+  }
   sums = {fma(sum, splat(tap.weight), sums.integral), peak, fma(moment, splat(tap.weight), sums.moment)};
 }
 

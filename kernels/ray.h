@@ -1,7 +1,7 @@
 // Ray set-up: from a pixel to the voxel planes that its ray crosses.
 #pragma once
 
-#include "lanes.h"
+#include "field.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -117,9 +117,13 @@ DRRSIM_INLINE Ray ray_between(const Grid& grid, const Float* point, const Float*
   return ray;
 }
 
-// It follows the favoured axis, if there is one and that is nearly its fastest.
-DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column,
-                           int favoured_axis = kMissed) {
+// A pixel's line, point + t · direction, which lies in the view's hull from enter_t to leave_t.
+struct Line {
+  Triple point, direction;
+  Float enter_t, leave_t;
+};
+
+DRRSIM_INLINE Line line_of(const Panel& panel, const View& view, Int row, Int column) {
   const Float down = to_float(row) - panel.center_row, right = to_float(column) - panel.center_column;
   Float point[kHullSlabs], direction[kHullSlabs];
   DRRSIM_UNROLL
@@ -135,10 +139,18 @@ DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& vie
     keep_between(splat(view.hull.low[slab]), splat(view.hull.high[slab]), point[slab],
                  reciprocal(direction[slab]), enter_t, leave_t);
   }
+  return {by_axis([&](int axis) { return point[axis]; }), by_axis([&](int axis) { return direction[axis]; }),
+          enter_t, leave_t};
+}
 
+// It follows the favoured axis, if there is one and that is nearly its fastest.
+DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column,
+                           int favoured_axis = kMissed) {
+  const Line line = line_of(panel, view, row, column);
   const auto favour = [&](int axis) { return axis == favoured_axis ? 1.03f : 1.0f; };
-  return ray_between(grid, point, direction, {favour(kX), favour(kY), favour(kZ)}, splat(view.source_t),
-                     splat(view.detector_t), enter_t, leave_t, length_mm(grid, direction));
+  return ray_between(grid, line.point.parts, line.direction.parts, {favour(kX), favour(kY), favour(kZ)},
+                     splat(view.source_t), splat(view.detector_t), line.enter_t, line.leave_t,
+                     length_mm(grid, line.direction.parts));
 }
 
 // Whether the source or the detector cuts into these planes.

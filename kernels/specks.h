@@ -3,7 +3,7 @@
 // image.
 #pragma once
 
-#include "carry.h"
+#include "derivatives.h"
 
 namespace drrsim::DRRSIM_TARGET {
 
@@ -77,7 +77,9 @@ DRRSIM_INLINE Float box_mean(const Triple& offset, const Triple& span, const Tri
 }
 
 // The same of an interpolated voxel. Between the three tents' peaks it is a cubic, which Gauss's rule solves.
-DRRSIM_INLINE Float tent_mean(const Triple& offset, const Triple& span, const Triple& per_span) {
+// It solves the gradient too, and `also` is given each of the rule's points, with its weight and its tents.
+template <class Also>
+DRRSIM_INLINE Float tent_mean(const Triple& offset, const Triple& span, const Triple& per_span, Also also) {
   Float enter = splat(0.0f), leave = splat(1.0f), mean = splat(0.0f);
   DRRSIM_UNROLL
   for (int axis = 0; axis < 3; ++axis)
@@ -90,19 +92,24 @@ DRRSIM_INLINE Float tent_mean(const Triple& offset, const Triple& span, const Tr
   DRRSIM_UNROLL
   for (int piece = 0; piece < 4; ++piece) {
     const auto value_at = [&](float share) {
-      const Triple at = advanced(offset, span, lerp(cuts[piece], cuts[piece + 1], splat(share)));
-      return (1.0f - abs(at[kX])) * (1.0f - abs(at[kY])) * (1.0f - abs(at[kZ]));
+      const Float along = lerp(cuts[piece], cuts[piece + 1], splat(share));
+      const Triple at = advanced(offset, span, along);
+      const Triple tents = by_axis([&](int axis) { return 1.0f - abs(at[axis]); });
+      also(along, enter < leave ? 0.5f * (cuts[piece + 1] - cuts[piece]) : splat(0.0f), at, tents);
+      return tents[kX] * tents[kY] * tents[kZ];
     };
     mean = fma(value_at(0.21132487f) + value_at(0.78867513f), 0.5f * (cuts[piece + 1] - cuts[piece]), mean);
   }
   return enter < leave ? max(mean, splat(0.0f)) : splat(0.0f);
 }
 
-// One speck's line integrals. `low` and `high` bound it as it is deformed.
+// One speck's line integrals. `low` and `high` bound it as it is deformed. If it `derives`, each chord's
+// gradient is shared between its two ends, and given to `sum_up`.
+template <bool derives>
 DRRSIM_INLINE Float speck_integral(const SpeckArguments& arguments, const View& view, const Speck& speck,
-                                   const Triple& low, const Triple& high, Float down, Float right) {
-  const Triple point = by_axis([&](int axis) { return component_at(view.point, axis, down, right); });
-  const Triple direction = by_axis([&](int axis) { return component_at(view.direction, axis, down, right); });
+                                   const Triple& low, const Triple& high, const Line& line,
+                                   GradientSums& sum_up) {
+  const Triple &point = line.point, &direction = line.direction;
   Float enter = splat(view.source_t), leave = splat(view.detector_t), sum = splat(0.0f);
   DRRSIM_UNROLL
   for (int axis = 0; axis < 3; ++axis) {
@@ -134,15 +141,36 @@ DRRSIM_INLINE Float speck_integral(const SpeckArguments& arguments, const View& 
     const Triple span = to - from, middle = lerp(from, to, splat(0.5f));
     const Triple per_span = by_axis([&](int axis) { return reciprocal(span[axis]); });
     const Triple reach = by_axis([&](int axis) { return fma(abs(span[axis]), splat(0.5f), splat(1.01f)); });
+    Triple gradient{}, at_end{};
     for (int index = first; index < end; ++index) {
       const SpeckVoxel& voxel = arguments.voxels[index];
       const auto beyond = [&](int axis) { return abs(middle[axis] - voxel.center[axis]) - reach[axis]; };
       const Mask is_near = (max(beyond(kX), max(beyond(kY), beyond(kZ))) < 0.0f) & (chord <= chords);
       if (!any(is_near)) continue;
       const Triple offset = from - spread(voxel.center);
-      const Float mean =
-          arguments.is_siddon ? box_mean(offset, span, per_span) : tent_mean(offset, span, per_span);
+      const auto add_gradient = [&](Float along, Float weight, const Triple& at, const Triple& tents) {
+        if constexpr (derives) {
+          weight = is_near ? weight * voxel.counts : splat(0.0f);
+          const Triple slopes = by_axis([&](int axis) {
+            return (at[axis] < 0.0f ? weight : -weight) * tents[(axis + 1) % 3] * tents[(axis + 2) % 3];
+          });
+          gradient = advanced(gradient, slopes, splat(1.0f)), at_end = advanced(at_end, slopes, along);
+        }
+      };
+      const Float mean = arguments.is_siddon ? box_mean(offset, span, per_span)
+                                             : tent_mean(offset, span, per_span, add_gradient);
       sum = is_near ? fma(mean, splat(voxel.counts), sum) : sum;
+    }
+    if constexpr (derives) {
+      const Float scale = step * mm_per_t * arguments.grid.value_per_count;
+      DRRSIM_KEEP_LOOP
+      for (int knot = chord - 1; knot <= chord; ++knot) {
+        const Triple own = by_axis([&](int axis) {
+          const Float part = (knot == chord ? at_end[axis] : gradient[axis] - at_end[axis]) * scale;
+          return (chord <= chords) & (abs(part) < 1e30f) ? part : splat(0.0f);
+        });
+        sum_up.add(line, chord <= chords ? fma(step, splat(float(knot)), enter) : splat(0.0f), own);
+      }
     }
     from = to;
   }
@@ -151,7 +179,7 @@ DRRSIM_INLINE Float speck_integral(const SpeckArguments& arguments, const View& 
 }
 
 // Specks are added in order, so that a pixel's sum does not depend on its tile.
-template <int tile_px>
+template <int tile_px, bool derives>
 DRRSIM_INLINE void add_specks(const SpeckArguments& arguments, int index, SpeckScratch& scratch) {
   const Panel& panel = arguments.panel;
   const Tile tile = tile_at(panel, tile_px, tile_px, index);
@@ -175,10 +203,19 @@ DRRSIM_INLINE void add_specks(const SpeckArguments& arguments, int index, SpeckS
       for_each_run(rows, columns, [&](int row, int column) {
         const Float down = splat(float(top + row) - panel.center_row);
         const Float right = to_float(left + column + lane_index()) - panel.center_column;
+        const Line line{by_axis([&](int axis) { return component_at(view.point, axis, down, right); }),
+                        by_axis([&](int axis) { return component_at(view.direction, axis, down, right); }),
+                        splat(view.source_t), splat(view.detector_t)};
+        const int64 offset = pixel_offset(panel, tile.image, top + row, left + column);
+        const int count = columns - column;
+        GradientSums sum_up(arguments, view,
+                            derives ? weights_at(arguments.adjoint, offset, count) : splat(0.0f));
         const Float added =
-            speck_integral(arguments, view, arguments.specks[first + slot], low, high, down, right);
-        float* integral = arguments.integral + pixel_offset(panel, tile.image, top + row, left + column);
-        store(integral, load(integral, columns - column) + added, columns - column);
+            speck_integral<derives>(arguments, view, arguments.specks[first + slot], low, high, line, sum_up);
+        store(arguments.integral + offset, load(arguments.integral + offset, count) + added, count);
+        if constexpr (derives)
+          write_derivatives<true>(arguments, tile.image, top + row, left + column, count, line,
+                                  sum_up.finish(added));
       });
     }
     // No member of the team may refill the scratch while another still reads it.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from drrsim.anatomy.images import ForeignImage, voxels_of
-from drrsim.arguments import Floats, finite, positive
+from drrsim.arguments import Floats, finite, is_tensor, positive, refuse_gradient
 from drrsim.errors import InputError
 
 # The kernels index voxels with 32 bits; this leaves room for their border of air.
@@ -34,7 +34,8 @@ class Volume:
 
     Args:
         array: Real numbers `[z, y, x]`, or `[z, y, x, 3]` for a displacement field, whose vectors are in mm
-            along the LPS axes. It is not copied.
+            along the LPS axes. It is not copied. A field may be a torch tensor, which is then kept as `tensor`.
+            A renderer reads that, and gives it its gradient.
         spacing: The distance between voxels along (x, y, z), in mm.
         origin: The centre of the first voxel, in mm LPS.
         direction: `[3, 3]`, or nine numbers row by row. Its columns are the unit vectors of the x, y and z
@@ -50,6 +51,8 @@ class Volume:
         [-15.0, -10.0, 5.0]
     """
 
+    tensor: Any = None
+
     def __init__(
         self,
         array: ArrayLike,
@@ -57,6 +60,9 @@ class Volume:
         origin: ArrayLike = (0, 0, 0),
         direction: ArrayLike | None = None,
     ) -> None:
+        if is_tensor(array) and array.ndim == 4:
+            self.tensor, array = array, array.detach().cpu()
+        refuse_gradient("a volume that is no field", array, "give it to `Renderer.project` as `attenuation=`")
         self.array: NDArray[Any] = np.asarray(array)
         shape = self.array.shape
         if len(shape) < 3 or shape[3:] not in ((), (3,)) or not self.array.size:

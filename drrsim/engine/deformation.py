@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from drrsim import _native
 from drrsim.anatomy import Volume
-from drrsim.arguments import Floats
+from drrsim.arguments import Floats, refuse_gradient
 from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.backends.base import Resident
 from drrsim.engine.chords import chords_and_cells_mm
@@ -62,6 +62,8 @@ class FieldBasis:
     """
 
     is_used_once = False
+    tensor: Any = None
+    """`[fields, z, y, x, 3]`, if these are copies of a tensor's that asks for their gradient."""
 
     def __init__(self, volumes: Sequence[Volume], host: CpuBackend | None = None) -> None:
         grid = volumes[0]
@@ -398,6 +400,9 @@ class GivenField(Deformation):
         if not isinstance(field, Volume) or field.array.ndim != 4:
             kind = field if isinstance(field, Volume) else type(field).__name__
             raise InputError(f"{name} must be a drrsim.Volume of [z, y, x, 3], not {kind}")
+        refuse_gradient(name, field.tensor)
+        # A tensor on a GPU may have changed since its volume was made.
+        field = field if field.tensor is None else field.with_array(field.tensor)
         super().__init__(FieldBasis([field], host), np.eye(3))
         self.is_smooth, self.basis.is_used_once = False, True
         largest_mm = np.maximum(self.basis.floats.max(), -self.basis.floats.min())
@@ -426,6 +431,13 @@ def as_deformation(name: str, field: object, host: CpuBackend | None = None) -> 
     given = GivenField(name, field, host)
     refuse_folding(name, given.field_stats, "smooth or weaken it")
     return given
+
+
+def tensors_of(displacement: object) -> list[Any]:
+    """The torch tensors that its fields come from, each once."""
+    each = displacement if isinstance(displacement, list | tuple) else [displacement]
+    found = (getattr(getattr(one, "basis", one), "tensor", None) for one in each)
+    return [*{id(tensor): tensor for tensor in found if tensor is not None}.values()]
 
 
 def smallest_jacobian(field: Volume) -> float:
@@ -466,6 +478,7 @@ class FieldEvaluator:
         for batch in self._batches(displacement, view_count, node_mm):
             fields, of_view = batch.distinct()
             basis = _basis_for(fields, node_mm)
+            refuse_gradient("the displacement", basis.tensor)
             floats, blends = self._on_device(basis), fields.blends[fields.rows]
             range_mm, spacing_mm = fields.range_mm[fields.rows], fields.basis.grid.spacing.min()
             curvature = fields.curvature_per_mm[fields.rows]

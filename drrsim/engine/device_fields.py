@@ -67,13 +67,12 @@ def own_array(array: Array, backend: Backend) -> Array:
             f"the array must be on the renderer's device, {backend.device_name}; "
             "a field on the host can also be given as a drrsim.Volume"
         )
-    with backend.on_own_stream(), np.errstate(over="ignore"):
-        if hasattr(array, "detach"):
-            array = array.detach().float()
-        else:
-            # Torch takes no negative strides.
-            array = array.astype(np.float32, order="C", copy=False)
-        return array if isinstance(array, type(example)) else backend.library.from_dlpack(array)
+    return backend.floats_of(array)
+
+
+def field_rows(fields: Deformations) -> NDArray[np.int32]:
+    """Each entry's place among the fields of its `DeviceBasis`."""
+    return fields.blends.view(np.int32)[fields.rows, 2] // 3
 
 
 def device_deformations(

@@ -1,6 +1,7 @@
 """A volume as the kernels read it, in bordered 16-bit counts, and its blurred copies for antialiasing."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -19,6 +20,8 @@ from drrsim.engine.deformation import Bend, FieldBasis
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Views
 from drrsim.geometry.transforms import lps_from_table
+
+Rays = tuple[object, _native.Fields | None]
 
 # New voxels are made this many at a time, from only the old ones that they can reach.
 _BLOCK_VOXELS = 8
@@ -96,7 +99,53 @@ def _convolved_boxes(distances: Floats, widths: list[float]) -> Floats:
     return total / (math.factorial(degree) * math.prod(widths))
 
 
-class PreparedGrid:
+class PlacedGrid(ABC):
+    """The voxels of an upright `volume` with a border round them, and the rays through those."""
+
+    kernels: _native.Grid
+
+    def __init__(self, volume: Volume, placement: Placement, backend: Backend, least_taps: int) -> None:
+        self.lps_from_index = lps_from_index = volume.affine
+        lps_from_index[:3, 3] = volume.to_lps([-_native.BORDER_BEFORE] * 3)
+        self.backend, self._placement, self._least_taps = backend, placement, least_taps
+        self.index_per_mm: Floats = np.linalg.inv(lps_from_index[:3, :3]).astype(np.float64)
+        self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
+
+    @abstractmethod
+    def derive(
+        self,
+        views: Views,
+        bend: Bend | None,
+        integral: Array,
+        derivatives: _native.Derivatives | None,
+        adjoint: _native.Adjoint | None,
+    ) -> None:
+        """Fills `integral` by "trilinear", and whichever of the other two it is given."""
+
+    @abstractmethod
+    def peak(self) -> Array | float:
+        """No value is further from zero."""
+
+    def rays(self, views: Views, bend: Bend | None) -> Rays:
+        """The first two arguments of a ray-casting kernel."""
+        bends = fields = None
+        if bend is not None:
+            ranges = mapped_bounds(self.index_per_mm, bend.range_mm).reshape(-1, 6)
+            by_field = np.column_stack([np.arange(len(ranges)), bend.chord_mm, bend.cell_mm, ranges])
+            bends = by_field[bend.field_indices]
+            fields = self.bind_fields(bend.basis, bend.nodes, (0, 0, 0))
+        vectors = views.vectors_to_cast(self._placement)
+        reduced = self.kernels.reduce_views(
+            vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps, bends
+        )
+        return self.backend.capsule(self.backend.upload(reduced)), fields
+
+    def bind_fields(self, basis: FieldBasis, nodes: Array, first: Sequence[int]) -> _native.Fields:
+        maps = (basis.node_from_lps @ self.lps_from_index).tolist(), self.index_per_mm.tolist()
+        return _native.Fields(self.backend.capsule(nodes), first, *maps)
+
+
+class PreparedGrid(PlacedGrid):
     """`volume` is upright and cropped. `to_counts` converts it a plane at a time, so no full copy is made.
 
     `extended` says whether the first and the last slice are repeated without end. With `finds_specks`, beads
@@ -135,16 +184,12 @@ class PreparedGrid:
             shadows[0][:, y], shadows[1][y] = occupied.any(axis=0), occupied.any(axis=1)
             shadows[2] |= occupied
 
-        self.lps_from_index = lps_from_index = volume.affine
-        lps_from_index[:3, 3] = volume.to_lps([-border] * 3)
+        super().__init__(volume, placement, backend, least_taps)
         self.size_bytes, self.voxel_mm = flat.nbytes, np.cbrt(volume.voxel_mm3)
-        self._backend, self._least_taps = backend, least_taps
         self._least_chord_mm, self.extended = 0.0, extended
-        self._value_per_count, self._placement = value_per_count, placement
+        self._value_per_count = value_per_count
         counts = volume.with_array(np.moveaxis(voxels, 2, 0))
         self._counts = counts if keeps_counts else None
-        self._index_per_mm: Floats = np.linalg.inv(lps_from_index[:3, :3]).astype(np.float64)
-        self._index_from_table = np.linalg.inv(lps_from_index) @ lps_from_table(placement)
         self._speck_voxels = np.zeros((0, 4), np.float32)
         if finds_specks:
             # One on an extended end is a line, and no speck.
@@ -152,6 +197,7 @@ class PreparedGrid:
             specks, self._speck_voxels = _native.take_specks(bordered.__dlpack__(), volume.spacing, *slices)
         self._specks = [*map(backend.keep, (specks, self._speck_voxels))] if len(self._speck_voxels) else []
         bend_power, line_power = roughness = _roughness(bordered) if is_filtered else _SMOOTH
+        self.roughness = roughness if line_power.all() else _SMOOTH
         is_rough = bool(bend_power.sum() > _SHARP_ROUGHNESS**2 * line_power.min())
         is_sharp = least_taps > 1 or is_rough or not is_filtered
         if extended[0]:
@@ -159,18 +205,18 @@ class PreparedGrid:
         if extended[1]:
             bordered[..., border + depth :] = bordered[..., border + depth - 1, None]
         self._stored = backend.store(flat, (ny, nx, nz), is_sharp)
-        self._hull = _hull(shadows)
+        self._hull = hull_of(shadows)
         self._kernels_within = partial(
             _native.Grid,
             size=(nx, ny, nz),
-            mm_per_index=lps_from_index[:3, :3],
+            mm_per_index=self.lps_from_index[:3, :3],
             roughness=roughness,
             value_per_count=value_per_count,
             voxels=None if self._stored.array is None else backend.capsule(self._stored.array),
             texture=self._stored.texture,
             peak_counts=int(flat.max()),
         )
-        self.kernels = self._kernels_within(hull=_opened(self._hull, extended))
+        self.kernels = self._kernels_within(hull=opened(self._hull, extended))
 
     def counts(self) -> Volume:
         """With the specks. The grid must have kept its counts."""
@@ -190,7 +236,7 @@ class PreparedGrid:
 
     def with_counts(self, counts: Volume, least_chord_mm: float) -> "PreparedGrid":
         """A blurred grid in the same units and on the same device, on which rays need not bend as closely."""
-        alike = self._value_per_count, self._placement, self._backend, self._least_taps
+        alike = self._value_per_count, self._placement, self.backend, self._least_taps
         grid = PreparedGrid(counts, _rounded, *alike, extended=self.extended)
         grid._least_chord_mm = least_chord_mm
         return grid
@@ -212,34 +258,49 @@ class PreparedGrid:
             bend = replace(bend, chord_mm=chord_mm, cell_mm=bend.cell_mm * across)
         kernel = self.kernels.siddon if is_siddon else self.kernels.trilinear
         field_of_view = _native.Field(views.center_px, views.field_radius_px if field_of_view_only else None)
-        backend, rays = self._backend, self.rays(views, bend)
+        backend, rays = self.backend, self.rays(views, bend)
         output = backend.capsule(integral)
         launch = kernel(*rays, field_of_view, output)
         if beside is None:
             backend.run(launch)
         else:
             backend.run_beside(launch, beside)
+        self._add_specks(rays, is_siddon, output, views)
+
+    def derive(
+        self,
+        views: Views,
+        bend: Bend | None,
+        integral: Array,
+        derivatives: _native.Derivatives | None,
+        adjoint: _native.Adjoint | None,
+    ) -> None:
+        backend, rays = self.backend, self.rays(views, bend)
+        output = backend.capsule(integral)
+        if bend is None and derivatives is not None:
+            backend.run(self.kernels.derivatives(rays[0], views.center_px, output, derivatives))
+        else:
+            backend.run(
+                self.kernels.cast_values(*rays, views.center_px, None, False, output, derivatives, adjoint)
+            )
+        self._add_specks(rays, False, output, views, derivatives, adjoint)
+
+    def _add_specks(
+        self,
+        rays: Rays,
+        is_siddon: bool,
+        output: object,
+        views: Views,
+        derivatives: _native.Derivatives | None = None,
+        adjoint: _native.Adjoint | None = None,
+    ) -> None:
         if self._specks:
-            specks, voxels = (backend.capsule(kept.array) for kept in self._specks)
-            backend.run(self.kernels.specks(*rays, specks, voxels, is_siddon, output, views.center_px))
+            specks, voxels = (self.backend.capsule(kept.array) for kept in self._specks)
+            outputs = output, views.center_px, derivatives, adjoint
+            self.backend.run(self.kernels.specks(*rays, specks, voxels, is_siddon, *outputs))
 
-    def rays(self, views: Views, bend: Bend | None) -> tuple[object, _native.Fields | None]:
-        """The first two arguments of a ray-casting kernel."""
-        bends = fields = None
-        if bend is not None:
-            ranges = mapped_bounds(self._index_per_mm, bend.range_mm).reshape(-1, 6)
-            by_field = np.column_stack([np.arange(len(ranges)), bend.chord_mm, bend.cell_mm, ranges])
-            bends = by_field[bend.field_indices]
-            fields = self.bind_fields(bend.basis, bend.nodes, (0, 0, 0))
-        vectors = views.vectors_to_cast(self._placement)
-        reduced = self.kernels.reduce_views(
-            vectors, self._index_from_table, views.parallel, views.center_px, self._least_taps, bends
-        )
-        return self._backend.capsule(self._backend.upload(reduced)), fields
-
-    def bind_fields(self, basis: FieldBasis, nodes: Array, first: Sequence[int]) -> _native.Fields:
-        maps = (basis.node_from_lps @ self.lps_from_index).tolist(), self._index_per_mm.tolist()
-        return _native.Fields(self._backend.capsule(nodes), first, *maps)
+    def peak(self) -> float:
+        return np.iinfo(np.uint16).max * self._value_per_count
 
 
 def mask_grid(
@@ -269,7 +330,7 @@ def mapped_bounds(matrix: Floats, bounds: Floats) -> Floats:
     return np.sort(ends, axis=-3).sum(axis=-1) + matrix[:, 3:].sum(axis=1)
 
 
-def _hull(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:
+def hull_of(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:
     """The bounds of kernels/arguments.h, beyond which the interpolated volume is zero.
 
     `shadows` marks where there is matter in the (x, y), (y, z) and (z, x) planes.
@@ -284,7 +345,7 @@ def _hull(shadows: list[NDArray[np.bool_]]) -> NDArray[np.float64]:
     return np.array(axes + diagonals, np.float64)
 
 
-def _opened(hull: NDArray[np.float64], extended: tuple[bool, bool]) -> NDArray[np.float64]:
+def opened(hull: NDArray[np.float64], extended: tuple[bool, bool]) -> NDArray[np.float64]:
     """Without the bounds that lie beyond an extended end."""
     z_in_slab = np.array([0, 0, 1, 0, 0, 1, -1, 1, 1])
     is_open = (np.outer(z_in_slab, (-1, 1))[..., None] == np.compress(extended, (-1, 1))).any(axis=-1)

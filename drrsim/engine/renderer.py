@@ -1,10 +1,11 @@
 """From a patient and views to radiographs and labels."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,17 +14,26 @@ from drrsim import _native
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU, TARGET_NAME, check_patient
 from drrsim.anatomy.volume import reduced
-from drrsim.arguments import Floats, finite, one_of, point_text, whole
+from drrsim.arguments import Floats, asks_gradient, finite, is_tensor, one_of, point_text, whole
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, CpuBackend, select_backend
 from drrsim.engine.classes import ClassRenderer, LabelMapRenderer
-from drrsim.engine.deformation import Bend, Deformation, Deformations, Displacement, FieldEvaluator
+from drrsim.engine.deformation import (
+    Bend,
+    Deformation,
+    Deformations,
+    Displacement,
+    FieldEvaluator,
+    tensors_of,
+)
 from drrsim.engine.device_fields import device_deformations, own_array
 from drrsim.engine.frames import Frames
+from drrsim.engine.gradients import Casting
 from drrsim.engine.grid import PreparedGrid, coarse_pixel_mm, levels_of
 from drrsim.engine.points import MAX_POINTS, joined_moves_mm, mapped, seen_at
 from drrsim.engine.target import LabelOptions, TargetRenderer
 from drrsim.engine.truncation import Sheet, Sheets, cut_surfaces, ends_in_matter
+from drrsim.engine.values import ValueGrid
 from drrsim.engine.window import apply_window, checked_window
 from drrsim.errors import InputError
 from drrsim.geometry import Setup, Views
@@ -100,6 +110,7 @@ class Renderer:
         self.backend = select_backend(backend, device, threads)
         self.setup = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
         self._ct = ct = patient.ct.upright()
+        self._stored_ct = patient.ct
         self._matter = matter = ct.cropped(above=AIR_HU)
         self.extend, self._allows_blank = bool(extend), bool(allow_blank)
         self._extended = ends_in_matter(ct) if extend else (False, False)
@@ -137,6 +148,7 @@ class Renderer:
             self._matter, counts, unit, *shared, self.antialias, ends, finds_specks=True
         )
         self._levels = levels_of(self._grid)
+        vars(self).pop("_values", None)
         self._attenuations: ClassRenderer | None = None
         if self._split_masks:
             self._attenuations = ClassRenderer(self._split_masks, *shared, (self._ct, attenuation))
@@ -179,9 +191,18 @@ class Renderer:
         return self.attenuation_bytes + (self._classes.size_bytes if self._classes else 0)
 
     def project(
-        self, views: Views, displacement: Displacement | None = None, *, pose: ArrayLike | None = None
+        self,
+        views: Views,
+        displacement: Displacement | None = None,
+        *,
+        pose: ArrayLike | None = None,
+        attenuation: Array | None = None,
+        vectors: ArrayLike | None = None,
     ) -> Array:
         """Integrate the attenuation along each pixel's ray.
+
+        If `pose`, `attenuation`, `vectors` or a field's array is a torch tensor, the result is a tensor on the
+        renderer's device, and gradients reach each that asks for them. "siddon" has only that of `attenuation`.
 
         Args:
             views: N views of H × W pixels.
@@ -189,14 +210,148 @@ class Renderer:
                 A field pulls back: the CT at p + u(p) shows at p. One that folds is refused.
             pose: A rigid `[4, 4]` for all views, or `[N, 4, 4]`. It moves the patient after any displacement:
                 the point p appears at pose · p, in LPS.
+            attenuation: Values per mm on the CT's grid, `[z, y, x]`, in place of the CT's own. They may be
+                negative, and the result is linear in them.
+            vectors: `[N, 4, 3]` in place of `views.vectors`, for the gradient of the imager's geometry.
 
         Returns:
             float32 `[N, H, W]`: −ln of the share of photons that pass. The field of view does not cut it.
+
+        Example:
+            >>> import torch
+            >>> renderer, pose = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=5)), torch.eye(4)
+            >>> renderer.project(drrsim.Imager.linac().views(), pose=pose.requires_grad_()).mean().backward()
+            >>> pose.grad.shape
+            torch.Size([4, 4])
         """
-        views = self._checked(views, 0, pose)
-        integral, _ = self.cast(views, displacement, None)
-        self._refuse_blank(views, displacement)
+        if any(map(is_tensor, (pose, attenuation, vectors))) or _has_tensor(displacement):
+            from drrsim.engine import autograd
+
+            with self.backend.on_torch_stream():
+                displacement = self._on_device(displacement)
+                casting = self._casting(views, displacement, *map(_detached, (pose, attenuation, vectors)))
+                if attenuation is None:
+                    with autograd.no_grad():
+                        self._refuse_blank(casting.views, displacement)
+                return autograd.projected(
+                    casting, autograd.cast_vectors(views, self.setup, pose, vectors), attenuation
+                )
+        casting = self._casting(views, displacement, pose, attenuation, vectors)
+        integral = casting.images()
+        if attenuation is None:
+            self._refuse_blank(casting.views, displacement)
         return integral
+
+    def pose_jacobian(
+        self,
+        views: Views,
+        displacement: Displacement | None = None,
+        *,
+        pose: ArrayLike | None = None,
+        center_mm: ArrayLike | None = None,
+    ) -> tuple[Array, Array]:
+        """Give the line integrals, and how each changes with the pose, in one pass. It needs "trilinear".
+
+        Args:
+            views: N views of H × W pixels.
+            displacement: One field for all views, or one for each, as for `project`.
+            pose: One rigid move for all views, or one for each, as for `project`.
+            center_mm: The point of the CT that it turns about, in LPS. By default the isocentre.
+
+        Returns:
+            float32 `[N, H, W]` and `[N, 6, H, W]`. The six are the derivatives by the shift per mm and then by
+            the rotation per degree of `pose @ drrsim.geometry.rigid_pose(shift, rotation, center_mm)`, at zero.
+
+        Example:
+            >>> renderer = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=5))
+            >>> images, jacobian = renderer.pose_jacobian(drrsim.Imager.linac().views(gantry=[0, 90]))
+            >>> jacobian.shape
+            (2, 6, 256, 256)
+        """
+        self._checked(views, _FLOAT_BYTES * (1 + _native.DERIVATIVES))
+        pivot_mm = self.setup.isocenter if center_mm is None else finite("center_mm", center_mm, (3,))
+        casting = self._casting(views, displacement, pose)
+        images, jacobian = casting.derivatives(pivot_mm)
+        self._refuse_blank(casting.views, displacement)
+        return images if displacement is None else casting.images(), jacobian
+
+    def backproject(
+        self,
+        images: Array,
+        views: Views,
+        displacement: Displacement | None = None,
+        *,
+        pose: ArrayLike | None = None,
+    ) -> Array:
+        """Spread images back along their rays. It is the exact adjoint of `project(..., attenuation=)`.
+
+        It gives the same bits on every run, with any number of threads.
+
+        Args:
+            images: Floats `[N, H, W]`. For a torch tensor the result is a tensor, and passes gradients to it.
+            views: N views of H × W pixels.
+            displacement: One field for all views, or one for each, as for `project`.
+            pose: One rigid move for all views, or one for each, as for `project`.
+
+        Returns:
+            float32 `[z, y, x]` on the CT's grid, in the images' unit times mm.
+
+        Example:
+            >>> patient, views = drrsim.phantoms.thorax(spacing_mm=5), drrsim.Imager.linac().views([0, 90])
+            >>> renderer = drrsim.Renderer(patient)
+            >>> renderer.backproject(renderer.project(views), views).shape == patient.ct.shape
+            True
+        """
+        posed = self._checked(views, _FLOAT_BYTES, pose)
+        _check_array("`images`", images, (len(views), *views.shape), "one for each view")
+        casting = Casting(
+            self._values, self.method, posed, displacement, self._runs, None, self._rays_across(views)
+        )
+        if not is_tensor(images):
+            return casting.backprojected(self.backend.floats_of(images))
+        from drrsim.engine import autograd
+
+        with self.backend.on_torch_stream():
+            return autograd.backprojected(casting, images)
+
+    @cached_property
+    def _values(self) -> ValueGrid:
+        shared = self.setup, self.backend, self._least_taps
+        return ValueGrid(self._stored_ct, *shared, self._extended, self._grid.roughness)
+
+    def _casting(
+        self,
+        views: Views,
+        displacement: Displacement | None,
+        pose: ArrayLike | None,
+        attenuation: Array | None = None,
+        vectors: ArrayLike | None = None,
+    ) -> Casting:
+        self._checked(views, _FLOAT_BYTES)
+        views = self._checked(views if vectors is None else views.with_vectors(vectors), 0, pose)
+        if attenuation is None:
+            grid, pixel_mm = self._grid_for(views)
+            return Casting(grid, self.method, views, displacement, self._runs, pixel_mm)
+        _check_array("`attenuation`", attenuation, self._stored_ct.shape, "as the CT is")
+        values = self._values.holding(self.backend.floats_of(attenuation))
+        return Casting(values, self.method, views, displacement, self._runs, None, self._rays_across(views))
+
+    def _rays_across(self, views: Views) -> int:
+        """What has no blurred copy is antialiased by casting this many rays across each pixel."""
+        pixel_mm = coarse_pixel_mm(views, self._voxel_mm) if self.antialias else None
+        return math.ceil((pixel_mm or self._voxel_mm) / self._voxel_mm)
+
+    def _on_device(self, displacement: Displacement | None) -> Displacement | None:
+        """With each volume that holds a tensor replaced by a `deformation` of that."""
+        if isinstance(displacement, list | tuple):
+            placed = {
+                key: self._on_device(one) for key, one in {id(one): one for one in displacement}.items()
+            }
+            return [cast(Volume, placed[id(one)]) for one in displacement]
+        if not isinstance(displacement, Volume) or displacement.tensor is None:
+            return displacement
+        tensor = displacement.tensor.to(self.backend.to_torch(self.backend.empty((1,), "float32")).device)
+        return self.deformation(tensor, displacement.spacing, displacement.origin, displacement.direction)
 
     def project_by_class(
         self, views: Views, displacement: Displacement | None = None, *, pose: ArrayLike | None = None
@@ -224,7 +379,7 @@ class Renderer:
         channels = len(self.label_names)
         views = self._checked(views, _FLOAT_BYTES * channels, pose)
         integrals = self.backend.zeros((len(views), channels, *views.shape), "float32")
-        rays_across = math.ceil((self._grid_for(views)[1] or 0) / self._voxel_mm)
+        rays_across = self._rays_across(views)
         for run, bend in self._runs(views, displacement, None):
             if rays_across <= 1:
                 self._attenuations.project(views[run], bend, integrals[run])
@@ -242,7 +397,8 @@ class Renderer:
         """Take displacement fields that are on this renderer's device, with no trip through the host.
 
         They are copied and checked there, and the target is found in them. Only a few numbers a field come
-        back, for which this waits. Rendering them then waits for nothing. No gradient flows through them.
+        back, for which this waits. Rendering them then waits for nothing. `project` and `render` pass
+        gradients to a tensor that asks for them.
 
         Args:
             array: A torch tensor, a CuPy array or a NumPy array of floats in mm LPS: `[z, y, x, 3]`, or
@@ -266,6 +422,8 @@ class Renderer:
         locator = target.device_locator if target else None
         batch = own[None] if own.ndim == 4 else own
         fields = device_deformations(batch, (spacing, origin, direction), self.backend, locator)
+        if asks_gradient(array):
+            fields.basis.tensor = array.reshape(tuple(batch.shape))
         return fields[0] if own.ndim == 4 else fields
 
     def landmarks_mm(self, count: int, displacement: Displacement | None = None) -> Array:
@@ -347,6 +505,9 @@ class Renderer:
     ) -> Frames:
         """Render radiographs, with the masks' thicknesses and labels, and the target's and landmarks' places.
 
+        If the pose or a field asks for a gradient, `line_integral`, `thickness` and `thicknesses` are tensors
+        that pass it. The other arrays have none, and neither have the thicknesses of over 8 structures.
+
         Args:
             views: N views of H × W pixels.
             displacement: One field for all views, or one for each, as for `project`. It moves the masks too.
@@ -362,6 +523,27 @@ class Renderer:
         Returns:
             `Frames`, with uint8 images and bool labels `[N, H, W]` among its arrays.
         """
+        if asks_gradient(pose) or _has_tensor(displacement, asks_gradient):
+            from drrsim.engine import autograd
+
+            with self.backend.on_torch_stream():
+                fields, still = self._on_device(displacement), _detached(pose)
+                labels = {"label_opening_px": label_opening_px, "label_closing_px": label_closing_px}
+                with autograd.no_grad():
+                    frames = self.render(
+                        views,
+                        fields,
+                        label_threshold_mm,
+                        **labels,
+                        window=window,
+                        pose=still,
+                        thicknesses=thicknesses,
+                    )
+                casting = self._casting(views, fields, still)
+                masks = [mask and mask.thickness_grid(casting.pixel_mm) for mask in self._masks]
+                return autograd.with_gradients(
+                    frames, casting, masks, autograd.cast_vectors(views, self.setup, pose, None)
+                )
         limits = None if window is None else checked_window(window)
         options = LabelOptions(label_threshold_mm, label_opening_px, label_closing_px)
         if not self.label_names and options != LabelOptions():
@@ -557,6 +739,23 @@ class Renderer:
                 f"{self.backend.memory_bytes / 2**30:,.1f} GiB; render slices such as views[:100]"
             )
         return views if pose is None else views.posed(pose, self.setup)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if is_tensor(value) else value
+
+
+def _has_tensor(displacement: object, counts: Callable[[object], bool] = is_tensor) -> bool:
+    return displacement is not None and any(map(counts, tensors_of(displacement)))
+
+
+def _check_array(name: str, array: Array, shape: tuple[int, ...], remark: str) -> None:
+    if not hasattr(array, "__dlpack_device__"):
+        raise InputError(f"{name} must be an array of NumPy, torch or CuPy, not {type(array).__name__}")
+    if tuple(array.shape) != shape or "float" not in str(array.dtype):
+        raise InputError(
+            f"{name} must be floats {list(shape)}, {remark}, not {array.dtype} {list(array.shape)}"
+        )
 
 
 def _middle_slices(ct: Volume) -> Iterator[Sheet]:

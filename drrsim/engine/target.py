@@ -14,7 +14,7 @@ from drrsim.anatomy import Volume
 from drrsim.arguments import Floats, finite, whole
 from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.deformation import Bend, Deformation, Deformations, FieldBasis, as_deformation
-from drrsim.engine.grid import blurred, levels_of, mapped_bounds, mask_grid
+from drrsim.engine.grid import PreparedGrid, blurred, levels_of, mapped_bounds, mask_grid
 from drrsim.errors import InputError
 from drrsim.geometry import Placement, Setup, Views
 
@@ -133,6 +133,9 @@ class TargetRenderer:
         self._backend = backend
         self._grid = mask_grid(_subdivided(mask), placement, backend, keeps_counts=antialias)
         self._levels = levels_of(self._grid)
+
+    def thickness_grid(self, pixel_mm: float | None) -> PreparedGrid:
+        return self._grid if pixel_mm is None else self._levels(pixel_mm)
 
     @cached_property
     def _locator(self) -> Locator:

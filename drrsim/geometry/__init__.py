@@ -9,6 +9,7 @@ from drrsim.geometry.cameras import (
     to_nanodrr,
 )
 from drrsim.geometry.imager import Imager
+from drrsim.geometry.poses import pose_parameters, rigid_pose
 from drrsim.geometry.transforms import PATIENT_POSITIONS, Placement, Setup
 from drrsim.geometry.views import Views
 
@@ -22,6 +23,8 @@ __all__ = [
     "Views",
     "from_diffdrr",
     "from_nanodrr",
+    "pose_parameters",
+    "rigid_pose",
     "to_diffdrr",
     "to_nanodrr",
 ]

@@ -101,14 +101,9 @@ def table_angles_deg(turns: Floats) -> tuple[Floats, Floats, Floats]:
     return np.degrees(couch_rad), np.degrees(pitch_rad), roll_deg
 
 
-def host_floats(name: str, value: Any) -> Floats:
-    """As `finite`, also from a torch tensor on any device."""
-    return finite(name, value.detach().cpu().double() if hasattr(value, "detach") else value)
-
-
 def rigid_poses(pose: ArrayLike, count: int) -> Floats:
     """`[count, 4, 4]` from one pose, or from one for each view. Whatever is not rigid is refused."""
-    poses = host_floats("`pose=`", pose)
+    poses = finite("`pose=`", pose)
     if poses.shape not in ((4, 4), (1, 4, 4), (count, 4, 4)):
         raise InputError(
             f"`pose=` must be [4, 4], or [{count}, 4, 4] for these views, not {list(poses.shape)}"

@@ -168,6 +168,22 @@ class Views:
         sides = image_shape(shape)
         return replace(self, vectors=vectors, field_radius_px=radius_px, shape=sides, center_px=(column, row))
 
+    def with_vectors(self, vectors: ArrayLike) -> "Views":
+        """Put the sources and the panels elsewhere.
+
+        Args:
+            vectors: `[N, 4, 3]` in mm, in place of `vectors`.
+
+        Returns:
+            Views with those vectors, and all else as it was.
+        """
+        given = finite("`vectors=`", vectors, self.vectors.shape)
+        check_reach("`vectors=`", given)
+        source, center, column_step, row_step = given.transpose(1, 0, 2)
+        if not np.vecdot(np.cross(column_step, row_step), center - source).all():
+            raise InputError("`vectors=` has a panel with no area, or a source in its panel's plane")
+        return replace(self, vectors=given)
+
     def shifted(self, shift_mm: ArrayLike) -> "Views":
         """Shift the table further.
 
@@ -380,12 +396,7 @@ class Views:
             `vectors_as_scanned`, with a C-arm's or a chest stand's rays twice as long. Such a panel stands so
             close that it could cut through a patient whom nobody has placed.
         """
-        vectors = self.vectors_as_scanned(patient)
-        if self.position is None or self.parallel:
-            return vectors
-        longer = 2 * vectors
-        longer[:, :2] -= vectors[:, :1]
-        return longer
+        return lengthened(self.vectors_as_scanned(patient), self)
 
     def field_mask(self) -> NDArray[np.bool_]:
         """Find the pixels inside the field of view.
@@ -576,6 +587,15 @@ class Views:
         starts, ends = self.rays(pixels, patient)
         along = (ends - starts) / np.linalg.norm(ends - starts, axis=-1, keepdims=True)
         return nearest_to_rays(starts, along)
+
+
+def lengthened(vectors: Any, views: Views) -> Any:
+    """`vectors`, which may be a tensor, with the rays as long as `Views.vectors_to_cast` has them."""
+    if views.position is None or views.parallel:
+        return vectors
+    longer = 2 * vectors
+    longer[:, :2] -= vectors[:, :1]
+    return longer
 
 
 def nearest_to_rays(starts: Floats, along: Floats, prior: Floats | None = None) -> Floats:

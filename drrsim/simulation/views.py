@@ -13,7 +13,7 @@ from drrsim.arguments import Floats, finite
 from drrsim.errors import InputError, refuse_unused
 from drrsim.geometry import Imager, Views
 from drrsim.geometry.imager import preset_name
-from drrsim.geometry.transforms import host_floats, rigid_poses
+from drrsim.geometry.transforms import rigid_poses
 from drrsim.io.frames import Recording
 from drrsim.io.paths import PathName, expanded
 from drrsim.io.plans import USUAL_STEP_DEG, Plan
@@ -77,7 +77,7 @@ class ViewSpec:
         if pose is None:
             return self
         files = (expanded(pose),) if isinstance(pose, str | PathLike) else ()
-        poses = read_poses(*files) if files else host_floats("`pose=`", pose)
+        poses = read_poses(*files) if files else finite("`pose=`", pose)
         count = len(poses) if poses.ndim == 3 and len(poses) else 1
         tubes = len(np.unique(self.views.poses["tube"]))
         frames = len(self.views) // tubes

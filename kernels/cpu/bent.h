@@ -20,7 +20,7 @@ struct BentScratch : ProjectScratch {
 template <Rule rule>
 __attribute__((noinline)) void march_loose(const Grid& grid, int taps, const Segment& segment, Sums& total,
                                            ClassSums* classes) {
-  Packet packet{segment, Sums{}, segment.mm_taper, classes, 0, 0};
+  Packet packet{segment, Sums{}, segment.mm_taper, classes, 0, 0, {}};
   for (int axis = 0; axis < 3; ++axis) {
     const Mask active = segment.axis == axis;
     if (!any(active)) continue;

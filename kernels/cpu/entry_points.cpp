@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with DRRSIM_TARGET as its namespace. It uses nothing from the
 // standard library, whose inline functions the linker could share between instruction sets.
 #include "../augment.h"
+#include "../bent_values.h"
 #include "../carry.h"
 #include "../compose.h"
 #include "../degrade.h"
@@ -10,6 +11,7 @@
 #include "../morphology.h"
 #include "../specks.h"
 #include "../tone.h"
+#include "bricks.h"
 #include "crossings.h"
 #include "kernel_table.h"
 #include "project.h"
@@ -20,10 +22,13 @@ namespace {
 // Large enough that redrawing the halo is cheap, small enough for the level 2 cache.
 constexpr int kImageTilePx = 128;
 // Each tile places every speck anew.
-constexpr int kSpeckTilePx = 256;
+constexpr int kSpeckTilePx = 256, kFineSpeckTilePx = 128;
 constexpr int kFlowTilePx = 32;
 
 int speck_tiles(const Panel& panel) { return tiles_per_image(panel, kSpeckTilePx, kSpeckTilePx); }
+int fine_speck_tiles(const Panel& panel) {
+  return tiles_per_image(panel, kFineSpeckTilePx, kFineSpeckTilePx);
+}
 int flow_tiles(const Panel& panel) { return tiles_per_image(panel, kFlowTilePx, kFlowTilePx); }
 int image_tiles(const Panel& panel) { return tiles_per_image(panel, kImageTilePx, kImageTilePx); }
 int whole_image(const Panel&) { return 1; }
@@ -60,7 +65,15 @@ constexpr auto bent_classes_entry =
     kEntry<tasks_per_view, project_tile<Rule::classes, WithClasses<BentScratch>>>;
 constexpr auto carry_entry = kEntry<image_tiles, without_scratch<CarryArguments, carry_tile<kImageTilePx>>>;
 constexpr auto flow_entry = kEntry<flow_tiles, without_scratch<FlowArguments, flow_tile<kFlowTilePx>>>;
-constexpr auto specks_entry = kEntry<speck_tiles, add_specks<kSpeckTilePx>>;
+constexpr auto specks_entry = kEntry<speck_tiles, add_specks<kSpeckTilePx, false>>;
+constexpr auto derivatives_entry = kEntry<tasks_per_view, project_tile<Rule::slopes, WithDerivatives>>;
+constexpr auto speck_derivatives_entry = kEntry<fine_speck_tiles, add_specks<kFineSpeckTilePx, true>>;
+constexpr auto values_entry = kEntry<flow_tiles, without_scratch<VoxelArguments, values_tile<kFlowTilePx>>>;
+constexpr auto backproject_entry =
+    kEntry<flow_tiles, without_scratch<VoxelArguments, backproject_tile<kFlowTilePx>>>;
+constexpr auto bent_values_entry =
+    kEntry<flow_tiles, without_scratch<VoxelArguments, bent_values_tile<kFlowTilePx>>>;
+constexpr auto bricks_entry = kEntry<whole_image, backproject_brick>;
 constexpr auto compose_entry =
     kEntry<image_tiles, without_scratch<ComposeArguments, compose_tile<kImageTilePx>>>;
 constexpr auto survey_entry = kEntry<whole_image, survey_planes<kImageTilePx - 2>>;

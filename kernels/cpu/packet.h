@@ -43,6 +43,7 @@ struct Packet {
   Float mm_taper;  // Of a bent ray's segment.
   ClassSums* classes;
   int top, left;
+  Slopes slopes;
 };
 
 template <class Combine>
@@ -122,9 +123,14 @@ DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler
                                 int last) {
   Sums sums = packet.sums;
   const Mask active = packet.ray.axis == axis;
+  Slopes slopes = packet.slopes;
   march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums,
-                       ClassMarch<ClassSums>{packet.classes, active, packet.mm_taper});
+                       ClassMarch<ClassSums>{packet.classes, active, packet.mm_taper}, &slopes);
   if constexpr (rule == Rule::classes) return;
+  for (int side = 0; side < 2 * (rule == Rule::slopes); ++side) {
+    packet.slopes.sums[side] = active ? slopes.sums[side] : packet.slopes.sums[side];
+    packet.slopes.moments[side] = active ? slopes.moments[side] : packet.slopes.moments[side];
+  }
   packet.sums.integral = active ? sums.integral : packet.sums.integral;
   if constexpr (keeps_moment) packet.sums.moment = sums.moment;
   if constexpr (rule == Rule::target) packet.sums.peak = active ? sums.peak : packet.sums.peak;

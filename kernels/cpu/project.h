@@ -1,6 +1,7 @@
 // Ray casting on a CPU. A task covers one tile of pixels, cut into packets of the shape that suits the view.
 #pragma once
 
+#include "../derivatives.h"
 #include "bent.h"
 
 namespace drrsim::DRRSIM_TARGET {
@@ -66,36 +67,73 @@ inline PacketShape choose_shape(const ProjectArguments& arguments, const View& v
   return best;
 }
 
-// The pixels are put in order in the scratch first, since the rows of a wide image evict each other from the
-// cache.
-template <Rule rule>
-void write_tile(const ProjectArguments& arguments, int image, const Tile& tile, int pitch, PacketShape shape,
-                int count, ProjectScratch& scratch) {
-  for_each_run(tile.rows, pitch, [&](int row, int column) {
-    store(scratch.integrals + row * pitch + column, splat(0.0f));
-    if constexpr (rule == Rule::target) store_lanes(scratch.labels + row * pitch + column, splat(0), kLanes);
-  });
-  for (int index = 0; index < count; ++index) {
-    const Packet& packet = scratch.packets[index];
-    const Int row = packet.top + shape.lane_row(), column = packet.left + shape.lane_column();
-    const Int offset = (row - tile.top) * pitch + column - tile.left;
-    const Float integral = integral_of(arguments.grid, packet.ray, packet.sums);
-    DRRSIM_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) scratch.integrals[offset[lane]] = integral[lane];
-    if constexpr (rule == Rule::target) {
-      const Mask is_target = label_of(arguments, integral, packet.sums.peak, row, column) != 0;
-      for_each_lane(is_target, [&](int lane) { scratch.labels[offset[lane]] = 1; });
+// Writes each packet's `values_of` to an image. They are put in order in `ordered` first, since the rows of a
+// wide image evict each other from the cache.
+template <class Element, class Pixel, class ValuesOf>
+DRRSIM_INLINE void write_image(const Panel& panel, Pixel* image, const Tile& tile, int pitch,
+                               PacketShape shape, const Packet* packets, int count, Element* ordered,
+                               ValuesOf values_of) {
+  using Vector = decltype(values_of(*packets));
+  for_each_run(tile.rows, pitch,
+               [&](int row, int column) { store_lanes(ordered + row * pitch + column, Vector{}, kLanes); });
+  for (const Packet* packet = packets; packet < packets + count; ++packet) {
+    const Int offset =
+        (packet->top + shape.lane_row() - tile.top) * pitch + packet->left + shape.lane_column() - tile.left;
+    const Vector values = values_of(*packet);
+    if constexpr (sizeof(Pixel) == 1) {
+      for_each_lane(values != 0, [&](int lane) { ordered[offset[lane]] = 1; });
+    } else {
+      DRRSIM_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) ordered[offset[lane]] = values[lane];
     }
   }
   const int top = max(tile.top, 0), left = max(tile.left, 0), columns = tile.left + tile.columns - left;
   for_each_run(tile.top + tile.rows - top, columns, [&](int row, int column) {
-    const int from = (top + row - tile.top) * pitch + left + column - tile.left, count = columns - column;
-    const int64 to = pixel_offset(arguments.panel, image, top + row, left + column);
-    store(arguments.integral + to, load(scratch.integrals + from), count);
-    if constexpr (rule == Rule::target)
-      store(arguments.label + to, load_lanes<Int>(scratch.labels + from, kLanes), count);
+    const int from = (top + row - tile.top) * pitch + left + column - tile.left;
+    store(image + pixel_offset(panel, 0, top + row, left + column),
+          load_lanes<Vector>(ordered + from, kLanes), columns - column);
   });
 }
+
+template <Rule rule, class Scratch>
+void write_tile(const ProjectArguments& arguments, int image, const Tile& tile, int pitch, PacketShape shape,
+                int count, Scratch& scratch) {
+  const Panel& panel = arguments.panel;
+  const int64 start = pixel_offset(panel, image, 0, 0);
+  const auto write = [&](auto* pixels, auto* ordered, auto values_of) DRRSIM_INLINE_LAMBDA {
+    write_image(panel, pixels, tile, pitch, shape, scratch.packets, count, ordered, values_of);
+  };
+  const auto integral = [&](const Packet& packet) {
+    return integral_of(arguments.grid, packet.ray, packet.sums);
+  };
+  write(arguments.integral + start, scratch.integrals, integral);
+  if constexpr (rule == Rule::target) {
+    write(arguments.label + start, scratch.labels, [&](const Packet& packet) {
+      return label_of(arguments, integral(packet), packet.sums.peak, packet.top + shape.lane_row(),
+                      packet.left + shape.lane_column());
+    });
+  }
+  if constexpr (rule == Rule::slopes) {
+    const View& view = arguments.views[image];
+    for (int index = 0; index < count; ++index) {
+      const Packet& packet = scratch.packets[index];
+      const Line line =
+          line_of(panel, view, packet.top + shape.lane_row(), packet.left + shape.lane_column());
+      const Moments moments = straight_moments(arguments.grid, arguments.grid, view, line, packet.ray,
+                                               integral(packet), packet.slopes);
+      find_derivatives(arguments.grid, arguments.derivatives, view, line, moments,
+                       scratch.derivatives[index]);
+    }
+    for (int channel = 0; channel < kDerivatives; ++channel) {
+      write(arguments.derivatives.images + derivative_offset(panel, image, channel, 0, 0), scratch.integrals,
+            [&](const Packet& packet) { return scratch.derivatives[&packet - scratch.packets][channel]; });
+    }
+  }
+}
+
+struct WithDerivatives : ProjectScratch {
+  Float derivatives[kTilePackets][kDerivatives];
+};
 
 template <class Marching>
 struct WithClasses : Marching {
@@ -187,6 +225,7 @@ void project_tile(const ProjectArguments& arguments, int task, Scratch& scratch)
     Packet& packet = scratch.packets[count++];
     packet.ray = ray, packet.top = top, packet.left = left;
     packet.sums.integral = packet.sums.peak = packet.sums.moment = splat(0.0f);
+    if constexpr (rule == Rule::slopes) packet.slopes = {};
     if constexpr (rule == Rule::classes) {
       packet.mm_taper = splat(0.0f), packet.classes = scratch.classes + count - 1;
       *packet.classes = {{}, scratch.class_integrals[0] + count - 1, scratch.class_halves[0] + count - 1};

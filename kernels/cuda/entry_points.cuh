@@ -3,6 +3,7 @@
 
 #define DRRSIM_CUDA
 #include "../augment.h"
+#include "../bent_values.h"
 #include "../carry.h"
 #include "../compose.h"
 #include "../degrade.h"
@@ -48,7 +49,24 @@ DRRSIM_ENTRY_POINT(flow, FlowArguments) { flow_tile<flow_shape.tile_px>(argument
 
 DRRSIM_ENTRY_POINT(specks, SpeckArguments) {
   __shared__ SpeckScratch scratch;
-  add_specks<specks_shape.tile_px>(arguments, blockIdx.x, scratch);
+  add_specks<specks_shape.tile_px, false>(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(derivatives, ProjectArguments) { derivatives_tile(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(speck_derivatives, SpeckArguments) {
+  __shared__ SpeckScratch scratch;
+  add_specks<speck_derivatives_shape.tile_px, true>(arguments, blockIdx.x, scratch);
+}
+
+DRRSIM_ENTRY_POINT(values, VoxelArguments) { values_tile<values_shape.tile_px>(arguments, blockIdx.x); }
+
+DRRSIM_ENTRY_POINT(backproject, VoxelArguments) {
+  backproject_tile<backproject_shape.tile_px>(arguments, blockIdx.x);
+}
+
+DRRSIM_ENTRY_POINT(bent_values, VoxelArguments) {
+  bent_values_tile<bent_values_shape.tile_px>(arguments, blockIdx.x);
 }
 
 DRRSIM_ENTRY_POINT(compose, ComposeArguments) { compose_tile<compose_shape.tile_px>(arguments, blockIdx.x); }

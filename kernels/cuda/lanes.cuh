@@ -64,6 +64,11 @@ DRRSIM_INLINE void gather_pairs(const uint16* voxels, Int index, Int& first, Int
   second = __ldg(voxels + index + 1);
 }
 
+// From a 16-bit texture with linear filtering, normalised reads and clamped addresses. Its x is the grid's z.
+DRRSIM_INLINE float fetch_counts(uint64 texture, float x, float y, float z) {
+  return 65535.0f * tex3D<float>(texture, z + 0.5f, x + 0.5f, y + 0.5f);
+}
+
 using NodeIndices = Int;
 
 // Each lane's node of a field, and the next one in x.

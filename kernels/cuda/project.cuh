@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../bend.h"
+#include "../derivatives.h"
 #include "block_shapes.h"
 #include "texture_sampler.cuh"
 
@@ -38,13 +39,13 @@ constexpr int kParts = rule == Rule::classes ? 1 : kRayParts;
 
 template <Rule rule, class Sampler>
 DRRSIM_INLINE void march_taps(const Ray& ray, const Sampler& sampler, int taps, int first, int last,
-                              Sums& sums, const ClassMarch<ClassPixel>& classes) {
+                              Sums& sums, const ClassMarch<ClassPixel>& classes, Slopes* slopes = nullptr) {
   const bool trimmed = ends_inside(ray, first, last);
   for (int tap = 0; tap < taps; ++tap) {
     if (trimmed) {
-      march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums, classes);
+      march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums, classes, slopes);
     } else {
-      march<rule, false>(ray, sampler, tent_tap(taps, tap), first, last, sums, classes);
+      march<rule, false>(ray, sampler, tent_tap(taps, tap), first, last, sums, classes, slopes);
     }
   }
 }
@@ -68,13 +69,13 @@ DRRSIM_INLINE void with_sampler(const Grid& grid, int axis, Body body) {
 // Sums every kParts-th slab of a ray.
 template <Rule rule>
 DRRSIM_INLINE Sums march_straight(const Grid& grid, const Ray& ray, int taps, int part,
-                                  ClassPixel* pixel = nullptr) {
+                                  ClassPixel* pixel = nullptr, Slopes* slopes = nullptr) {
   Sums sums{};
   with_sampler<rule>(grid, ray.axis, [&](const auto& sampler) {
     const int first = start_of_run(ray.first_plane, kParts<rule> * kSlabPlanes) + part * kSlabPlanes;
     for (int start = first; start <= ray.last_plane; start += kParts<rule> * kSlabPlanes) {
       march_taps<rule>(ray, sampler, taps, max(start, ray.first_plane),
-                       min(start + kSlabPlanes - 1, ray.last_plane), sums, {pixel, true, 0.0f});
+                       min(start + kSlabPlanes - 1, ray.last_plane), sums, {pixel, true, 0.0f}, slopes);
     }
   });
   return sums;
@@ -143,6 +144,38 @@ DRRSIM_INLINE void project_tile(const ProjectArguments& arguments, int index) {
   if constexpr (rule == Rule::target) {
     store(arguments.label + offset, label_of(arguments, integral, sums.peak, row, column));
   }
+}
+
+DRRSIM_INLINE void derivatives_tile(const ProjectArguments& arguments, int index) {
+  __shared__ struct {
+    float integral;
+    Slopes slopes;
+  } parts[kRayParts][kTileRays];
+  const Grid& grid = arguments.grid;
+  const Panel& panel = arguments.panel;
+  const Tile tile = tile_at(panel, kProjectTilePx, kProjectTilePx, index);
+  const View& view = arguments.views[tile.image];
+  const int part = threadIdx.x / kTileRays, slot = threadIdx.x % kTileRays;
+  const int row = tile.top + slot / kProjectTilePx, column = tile.left + slot % kProjectTilePx;
+  const Ray ray = make_ray(grid, panel, view, row, column);
+  Slopes slopes{};
+  Sums sums = march_straight<Rule::slopes>(grid, ray, tap_count<Rule::slopes>(view), part, nullptr, &slopes);
+  parts[part][slot] = {sums.integral, slopes};
+  __syncthreads();
+  if (part > 0 || row >= panel.rows || column >= panel.columns) return;
+  sums = {}, slopes = {};
+  for (const auto& other : parts) {
+    sums.integral += other[slot].integral;
+    DRRSIM_UNROLL
+    for (int side = 0; side < 2; ++side)
+      slopes.sums[side] += other[slot].slopes.sums[side],
+          slopes.moments[side] += other[slot].slopes.moments[side];
+  }
+  const float integral = integral_of(grid, ray, sums);
+  const Line line = line_of(panel, view, row, column);
+  arguments.integral[pixel_offset(panel, tile.image, row, column)] = integral;
+  write_derivatives<false>(arguments, tile.image, row, column, 1, line,
+                           straight_moments(grid, grid, view, line, ray, integral, slopes));
 }
 
 template <bool is_bent>

@@ -11,6 +11,13 @@ DRRSIM_INLINE bool leads_team() { return threadIdx.x == 0; }
 DRRSIM_INLINE void wait_for_team() { __syncthreads(); }
 DRRSIM_INLINE double square_root(double value) { return ::sqrt(value); }
 
+DRRSIM_INLINE int least_of_lanes(Int value, Mask) { return value; }
+
+DRRSIM_INLINE void add_to(int64* totals, Int index, Float amount, Mask active) {
+  if (active && abs(amount) >= 1.0f && abs(amount) < 9e18f)
+    atomicAdd(reinterpret_cast<uint64*>(totals + index), uint64(int64(amount)));
+}
+
 DRRSIM_INLINE float* team_floats() {
   __shared__ float floats[kMostReducers + kTeamFolds];
   return floats;

@@ -1,5 +1,4 @@
 // Samples a resident 16-bit texture: one fetch in place of four loads.
-// The texture has linear filtering, normalised reads and clamped addresses; its x is the grid's z.
 #pragma once
 
 #include "../sampler.h"
@@ -14,7 +13,7 @@ struct TextureSampler {
   DRRSIM_INLINE float fetch(int plane, float a, float b) const {
     const float x = axis == kX ? plane : a, y = axis == kX ? a : axis == kY ? plane : b;
     const float z = axis == kZ ? plane : b;
-    return 65535.0f * tex3D<float>(grid.texture, z + 0.5f, x + 0.5f, y + 0.5f);
+    return fetch_counts(grid.texture, x, y, z);
   }
 
   // At voxel centres the filter's 8-bit weights are exact.

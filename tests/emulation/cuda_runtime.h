@@ -28,7 +28,10 @@ struct alignas(16) float4 {
 
 void __syncthreads();
 
-inline unsigned atomicAdd(unsigned* counter, unsigned amount) { return (*counter += amount) - amount; }
+template <class Unsigned>
+Unsigned atomicAdd(Unsigned* counter, Unsigned amount) {
+  return (*counter += amount) - amount;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long long>(a) * b >> 32; }
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }

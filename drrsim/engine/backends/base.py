@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim import _native
-from drrsim.arguments import one_of
+from drrsim.arguments import is_tensor, one_of
 from drrsim.errors import BackendError, InputError
 
 if TYPE_CHECKING:
@@ -141,6 +141,20 @@ class Backend(ABC):
         import torch
 
         return torch.utils.dlpack.from_dlpack(array)
+
+    def floats_of(self, array: Array) -> Array:
+        """Any library's array as contiguous float32 of this one. It is copied only where that needs it."""
+        example = self.empty((1,), "float32")
+        with self.on_own_stream(), np.errstate(over="ignore"):
+            if is_tensor(array):
+                array = array.detach().float().contiguous()
+                if array.__dlpack_device__() != tuple(example.__dlpack_device__()):
+                    array = array.to(self.to_torch(example).device)
+            elif isinstance(array, np.ndarray):
+                return self.upload(np.require(array, np.float32, "CW"))
+            else:
+                array = array.astype(np.float32, order="C", copy=False)
+            return array if isinstance(array, type(example)) else self.library.from_dlpack(array)
 
     def claim_thread(self) -> None:  # noqa: B027
         """Make this the device of a new thread, which would otherwise open a context on GPU 0 too."""
