@@ -145,8 +145,9 @@ class BoundGrid {
     arguments.values = result.layout(launch, grid_, kFloat32, arguments.result);
     launch.panel = {1, 1, 1, 0, 0, 0};
     for (int axis = 0; axis < 3; ++axis)
-      launch.panel.count *= arguments.bricks[axis] =
-          (grid_.size[axis] - kBorderBefore - kBorderAfter - 1) / kBrickVoxels + 1;
+      launch.panel.count *= arguments.bricks[axis] = (grid_.size[axis] - kBorderBefore - kBorderAfter - 1) /
+                                                         (axis == kX ? kBrickColumns : kBrickVoxels) +
+                                                     1;
     launch.set_arguments(arguments);
     return launch;
   }

@@ -151,8 +151,8 @@ struct VoxelArguments {
   int is_siddon;
 };
 
-// No brick has a longer side.
-constexpr int kBrickVoxels = 34;
+// No brick has a longer side. Along x it is a whole number of vectors.
+constexpr int kBrickVoxels = 34, kBrickColumns = 32;
 
 struct BrickArguments {
   Panel panel;  // It counts the bricks.

@@ -118,6 +118,14 @@ DRRSIM_INLINE Float trimmed_share(const Ray& ray, Tap tap, Float& depth) {
 // The interpolated planes' slopes in a and in b, summed along a ray, and their sums times the depth.
 struct Slopes {
   Float sums[2], moments[2];
+
+  DRRSIM_INLINE void take(const Slopes& other, Mask lanes) {
+    DRRSIM_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      sums[side] = lanes ? other.sums[side] : sums[side];
+      moments[side] = lanes ? other.moments[side] : moments[side];
+    }
+  }
 };
 
 // Adds one tap of the planes first … last, which lie in one slab. `trimmed` also honours the ray's ends;

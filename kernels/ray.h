@@ -123,34 +123,39 @@ struct Line {
   Float enter_t, leave_t;
 };
 
+// From the source to the detector, for a pixel this far from the panel's centre.
+DRRSIM_INLINE Line unbounded_line(const View& view, Float down, Float right) {
+  return {by_axis([&](int axis) { return component_at(view.point, axis, down, right); }),
+          by_axis([&](int axis) { return component_at(view.direction, axis, down, right); }),
+          splat(view.source_t), splat(view.detector_t)};
+}
+
 DRRSIM_INLINE Line line_of(const Panel& panel, const View& view, Int row, Int column) {
-  const Float down = to_float(row) - panel.center_row, right = to_float(column) - panel.center_column;
+  Line line = unbounded_line(view, to_float(row) - panel.center_row, to_float(column) - panel.center_column);
   Float point[kHullSlabs], direction[kHullSlabs];
   DRRSIM_UNROLL
-  for (int axis = 0; axis < 3; ++axis) {
-    point[axis] = component_at(view.point, axis, down, right);
-    direction[axis] = component_at(view.direction, axis, down, right);
-  }
+  for (int axis = 0; axis < 3; ++axis) point[axis] = line.point[axis], direction[axis] = line.direction[axis];
   add_diagonals(point), add_diagonals(direction);
-
-  Float enter_t = splat(view.source_t), leave_t = splat(view.detector_t);
   DRRSIM_UNROLL
   for (int slab = 0; slab < kHullSlabs; ++slab) {
     keep_between(splat(view.hull.low[slab]), splat(view.hull.high[slab]), point[slab],
-                 reciprocal(direction[slab]), enter_t, leave_t);
+                 reciprocal(direction[slab]), line.enter_t, line.leave_t);
   }
-  return {by_axis([&](int axis) { return point[axis]; }), by_axis([&](int axis) { return direction[axis]; }),
-          enter_t, leave_t};
+  return line;
 }
 
 // It follows the favoured axis, if there is one and that is nearly its fastest.
-DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column,
-                           int favoured_axis = kMissed) {
-  const Line line = line_of(panel, view, row, column);
+DRRSIM_INLINE Ray ray_along(const Grid& grid, const View& view, const Line& line,
+                            int favoured_axis = kMissed) {
   const auto favour = [&](int axis) { return axis == favoured_axis ? 1.03f : 1.0f; };
   return ray_between(grid, line.point.parts, line.direction.parts, {favour(kX), favour(kY), favour(kZ)},
                      splat(view.source_t), splat(view.detector_t), line.enter_t, line.leave_t,
                      length_mm(grid, line.direction.parts));
+}
+
+DRRSIM_INLINE Ray make_ray(const Grid& grid, const Panel& panel, const View& view, Int row, Int column,
+                           int favoured_axis = kMissed) {
+  return ray_along(grid, view, line_of(panel, view, row, column), favoured_axis);
 }
 
 // Whether the source or the detector cuts into these planes.

@@ -203,9 +203,7 @@ DRRSIM_INLINE void add_specks(const SpeckArguments& arguments, int index, SpeckS
       for_each_run(rows, columns, [&](int row, int column) {
         const Float down = splat(float(top + row) - panel.center_row);
         const Float right = to_float(left + column + lane_index()) - panel.center_column;
-        const Line line{by_axis([&](int axis) { return component_at(view.point, axis, down, right); }),
-                        by_axis([&](int axis) { return component_at(view.direction, axis, down, right); }),
-                        splat(view.source_t), splat(view.detector_t)};
+        const Line line = unbounded_line(view, down, right);
         const int64 offset = pixel_offset(panel, tile.image, top + row, left + column);
         const int count = columns - column;
         GradientSums sum_up(arguments, view,

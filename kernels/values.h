@@ -45,7 +45,7 @@ DRRSIM_INLINE PlaneRange planes_of(const Ray& ray, Mask active) {
 
 template <class Body>
 DRRSIM_INLINE void for_each_axis_of(const Ray& ray, Body body) {
-  DRRSIM_UNROLL
+  DRRSIM_KEEP_LOOP
   for (int axis = 0; axis < 3; ++axis) {
     if (any(ray.axis == axis)) body(axis, ray.axis == axis, planes_of(ray, ray.axis == axis));
   }
@@ -59,21 +59,49 @@ struct NoClasses {
   DRRSIM_INLINE void add(Int, Float, Mask) {}
 };
 
-template <Rule rule>
-DRRSIM_INLINE void march_values(const Ray& ray, const ValueSampler& sampler, int taps, PlaneRange planes,
-                                Sums& sums, Slopes& slopes) {
-  const ClassMarch<NoClasses> none{nullptr, Mask{}, splat(0.0f)};
-  for (int start = start_of_run(planes.first, kSlabPlanes); start <= planes.last; start += kSlabPlanes) {
+// A run of pixels on its way through the values.
+struct ValueRun {
+  Ray ray;
+  Sums sums;
+  Slopes slopes;
+
+  // Takes the rays that follow `axis` through their planes in the slab at `start`.
+  DRRSIM_INLINE void cross(const VoxelArguments& arguments, const View& view, int axis, PlaneRange planes,
+                           int start) {
     const int first = max(start, planes.first), last = min(start + kSlabPlanes - 1, planes.last);
-    for (int tap = 0; tap < taps; ++tap) {
-      if (planes.is_trimmed) {
-        march<rule, true>(ray, sampler, tent_tap(taps, tap), first, last, sums, none, &slopes);
+    const ValueGrid volume{arguments.grid, arguments.values};
+    const ValueSampler sampler{volume, axis};
+    const ClassMarch<NoClasses> none{nullptr, Mask{}, splat(0.0f)};
+    const int taps = taps_of(view, arguments.is_siddon);
+    Sums more = sums;
+    Slopes more_slopes = slopes;
+    for (int index = 0; index < taps; ++index) {
+      const Tap tap = tent_tap(taps, index);
+      if (arguments.is_siddon) {
+        march<Rule::siddon, true>(ray, sampler, tap, first, last, more, none);
+      } else if (arguments.derivatives.images) {
+        march<Rule::slopes, true>(ray, sampler, tap, first, last, more, none, &more_slopes);
+      } else if (planes.is_trimmed) {
+        march<Rule::trilinear, true>(ray, sampler, tap, first, last, more, none);
       } else {
-        march<rule, false>(ray, sampler, tent_tap(taps, tap), first, last, sums, none, &slopes);
+        march<Rule::trilinear, false>(ray, sampler, tap, first, last, more, none);
       }
     }
+    sums.integral = ray.axis == axis ? more.integral : sums.integral;
+    slopes.take(more_slopes, ray.axis == axis);
   }
-}
+
+  DRRSIM_INLINE void write(const VoxelArguments& arguments, int image, int row, int column, int count) const {
+    const View& view = arguments.views[image];
+    const Float integral = ray.axis == kMissed ? splat(0.0f) : sums.integral * ray.mm_per_plane;
+    store(arguments.integral + pixel_offset(arguments.panel, image, row, column), integral, count);
+    if (!arguments.derivatives.images) return;
+    const Line line = line_of(arguments.panel, view, splat(row), column + lane_index());
+    const ValueGrid volume{arguments.grid, arguments.values};
+    write_derivatives<false>(arguments, image, row, column, count, line,
+                             straight_moments(arguments.grid, volume, view, line, ray, integral, slopes));
+  }
+};
 
 // Gives `body` each run of a tile's pixels, by its row, its first column and its length.
 template <int tile_px, class Body>
@@ -81,41 +109,6 @@ DRRSIM_INLINE void for_each_run_of_tile(const Panel& panel, int index, Body body
   const Tile tile = tile_at(panel, tile_px, tile_px, index);
   for_each_run(tile.rows, tile.columns, [&](int row, int column) {
     body(tile.image, tile.top + row, tile.left + column, tile.columns - column);
-  });
-}
-
-template <int tile_px>
-DRRSIM_INLINE void values_tile(const VoxelArguments& arguments, int index) {
-  const Grid& grid = arguments.grid;
-  const ValueGrid volume{grid, arguments.values};
-  for_each_run_of_tile<tile_px>(arguments.panel, index, [&](int image, int row, int column, int count) {
-    const View& view = arguments.views[image];
-    const Ray ray = make_ray(grid, arguments.panel, view, splat(row), column + lane_index());
-    const int taps = taps_of(view, arguments.is_siddon);
-    Float integral = splat(0.0f);
-    Slopes slopes{};
-    for_each_axis_of(ray, [&](int axis, Mask active, PlaneRange planes) {
-      Sums sums{};
-      Slopes own{};
-      if (arguments.is_siddon) {
-        march_values<Rule::siddon>(ray, {volume, axis}, taps, planes, sums, own);
-      } else if (arguments.derivatives.images) {
-        march_values<Rule::slopes>(ray, {volume, axis}, taps, planes, sums, own);
-      } else {
-        march_values<Rule::trilinear>(ray, {volume, axis}, taps, planes, sums, own);
-      }
-      integral = active ? sums.integral * ray.mm_per_plane : integral;
-      DRRSIM_UNROLL
-      for (int side = 0; side < 2; ++side) {
-        slopes.sums[side] = active ? own.sums[side] : slopes.sums[side];
-        slopes.moments[side] = active ? own.moments[side] : slopes.moments[side];
-      }
-    });
-    store(arguments.integral + pixel_offset(arguments.panel, image, row, column), integral, count);
-    if (!arguments.derivatives.images) return;
-    const Line line = line_of(arguments.panel, view, splat(row), column + lane_index());
-    write_derivatives<false>(arguments, image, row, column, count, line,
-                             straight_moments(grid, volume, view, line, ray, integral, slopes));
   });
 }
 

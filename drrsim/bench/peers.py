@@ -449,6 +449,7 @@ class Rtk:
         # It adds to its input, which must stay blank for the next run.
         self._projector.InPlaceOff()
         self._projector.GetMultiThreader().SetMaximumNumberOfThreads(threads)
+        self._geometry, self._threads = geometry, threads
 
     @staticmethod
     def available() -> bool:
@@ -460,3 +461,20 @@ class Rtk:
         self._projector.Modified()
         _, seconds = timed(self._projector.Update)
         return itk.array_from_image(self._projector.GetOutput()), seconds
+
+    def backproject(self, images: Images) -> tuple[Images, float]:
+        """The volume that its Joseph back projector makes of all the views, and the seconds that took."""
+        import itk
+
+        image_type = itk.Image[itk.F, 3]
+        blank = itk.image_from_array(np.zeros_like(itk.array_view_from_image(self._volume)))
+        stack = itk.image_from_array(images)
+        blank.CopyInformation(self._volume)
+        stack.CopyInformation(self._blank)
+        projector = itk.JosephBackProjectionImageFilter[image_type, image_type].New()
+        projector.SetInput(0, blank)
+        projector.SetInput(1, stack)
+        projector.SetGeometry(self._geometry)
+        projector.GetMultiThreader().SetMaximumNumberOfThreads(self._threads)
+        _, seconds = timed(projector.Update)
+        return itk.array_from_image(projector.GetOutput())[1:-1, 1:-1, 1:-1], seconds

@@ -14,7 +14,7 @@ from drrsim import _native
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU, TARGET_NAME, check_patient
 from drrsim.anatomy.volume import reduced
-from drrsim.arguments import Floats, asks_gradient, finite, is_tensor, one_of, point_text, whole
+from drrsim.arguments import Floats, asks_gradient, finite, is_tensor, one_of, point_text, positive, whole
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, CpuBackend, select_backend
 from drrsim.engine.classes import ClassRenderer, LabelMapRenderer
@@ -76,6 +76,7 @@ class Renderer:
     Attributes:
         label_names: The names of the label channels: "target" if there is one, and then the structures.
         landmark_names: The names of the patient's landmarks.
+        voxel_mm: The side of a cube with the volume of one of the CT's voxels.
 
     Example:
         >>> renderer = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=4))
@@ -114,7 +115,7 @@ class Renderer:
         self._matter = matter = ct.cropped(above=AIR_HU)
         self.extend, self._allows_blank = bool(extend), bool(allow_blank)
         self._extended = ends_in_matter(ct) if extend else (False, False)
-        self.antialias, self._voxel_mm = bool(antialias), float(np.cbrt(ct.voxel_mm3))
+        self.antialias, self.voxel_mm = bool(antialias), float(np.cbrt(ct.voxel_mm3))
         self._evaluator = FieldEvaluator(self.backend)
         host = self.backend if isinstance(self.backend, CpuBackend) else CpuBackend()
         self._cuts = Sheets(cut_surfaces(ct), ct, self.setup, host)
@@ -148,6 +149,7 @@ class Renderer:
             self._matter, counts, unit, *shared, self.antialias, ends, finds_specks=True
         )
         self._levels = levels_of(self._grid)
+        self._coarsened: dict[int, Renderer] = {}
         vars(self).pop("_values", None)
         self._attenuations: ClassRenderer | None = None
         if self._split_masks:
@@ -179,6 +181,47 @@ class Renderer:
         other = copy(self)
         other._prepare_ct(Attenuation(energy_kev))
         return other
+
+    def coarsened(self, pixel_mm: float) -> "Renderer":
+        """Give a quicker renderer for coarse pixels, as the first steps of a registration need.
+
+        Its CT is halved until the voxels are about as large as the pixels. That reads the patient's CT again,
+        the first time. It uses "trilinear" without `antialias`, and allows blank views.
+
+        Args:
+            pixel_mm: The pixels' size at the patient.
+
+        Returns:
+            A renderer that this one keeps. Its images are blurred, and are not held to the usual accuracy.
+
+        Example:
+            >>> drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=4)).coarsened(8).project(drrsim.Imager.linac().views()).shape
+            (1, 256, 256)
+        """
+        finest_mm = self._ct.spacing.min()
+        halvings = max(math.floor(math.log2(float(positive("pixel_mm", pixel_mm, ())) / finest_mm) + 0.3), 0)
+        if halvings not in self._coarsened:
+            other = copy(self.coarsened(finest_mm * 2 ** (halvings - 1)) if halvings else self)
+            other.method, other.antialias, other._allows_blank, other._coarsened = (
+                "trilinear",
+                False,
+                True,
+                {},
+            )
+            if halvings:
+                other._ct = other._matter = matter = reduced(other._matter, finest_mm * 2**halvings)
+                other.voxel_mm, units = float(np.cbrt(matter.voxel_mm3)), self.attenuation.per_mm_per_count
+                other._grid = PreparedGrid(
+                    matter,
+                    self.attenuation.counts,
+                    units,
+                    self.setup,
+                    self.backend,
+                    extended=self._extended,
+                    is_filtered=False,
+                )
+            self._coarsened[halvings] = other
+        return self._coarsened[halvings]
 
     @property
     def attenuation_bytes(self) -> int:
@@ -338,8 +381,8 @@ class Renderer:
 
     def _rays_across(self, views: Views) -> int:
         """What has no blurred copy is antialiased by casting this many rays across each pixel."""
-        pixel_mm = coarse_pixel_mm(views, self._voxel_mm) if self.antialias else None
-        return math.ceil((pixel_mm or self._voxel_mm) / self._voxel_mm)
+        pixel_mm = coarse_pixel_mm(views, self.voxel_mm) if self.antialias else None
+        return math.ceil((pixel_mm or self.voxel_mm) / self.voxel_mm)
 
     def _on_device(self, displacement: Displacement | None) -> Displacement | None:
         """With each volume that holds a tensor replaced by a `deformation` of that."""
@@ -717,7 +760,7 @@ class Renderer:
 
     def _grid_for(self, views: Views) -> tuple[PreparedGrid, float | None]:
         """With the size of the pixels that it is blurred for."""
-        pixel_mm = coarse_pixel_mm(views, self._voxel_mm) if self.antialias else None
+        pixel_mm = coarse_pixel_mm(views, self.voxel_mm) if self.antialias else None
         return self._grid if pixel_mm is None else self._levels(pixel_mm), pixel_mm
 
     def _runs(

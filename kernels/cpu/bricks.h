@@ -41,7 +41,7 @@ class Brick {
     for (int image = 0; image < arguments_.images.count; ++image) {
       const Tile shadow = shadow_in(image);
       if (shadow.rows <= 0 || shadow.columns <= 0 || !may_follow(axis, shadow)) continue;
-      for (int top = 0; top < shadow.rows; top += kLanes / 4) {
+      for (int top = 0; top < shadow.rows; top += kQuads) {
         for (int left = 0; left < shadow.columns; left += 4) add_packet<axis>(shadow, top, left);
       }
     }
@@ -49,8 +49,8 @@ class Brick {
   }
 
   // Gives each voxel the sums of the four cells that it is a corner of.
-  template <int axis>
-  void write(bool has_sums, bool adds) const {
+  template <int axis, bool has_sums = true>
+  void write(bool adds) const {
     constexpr int a = kCellStrides[a_axis(axis)], b = kCellStrides[b_axis(axis)];
     const Values& values = arguments_.values;
     const int columns = last_[kX] - first_[kX] + 1;
@@ -60,9 +60,30 @@ class Brick {
                            (z - first_[kZ] + 1) * kCellStrides[kZ];
         float* voxel = arguments_.result + values.first + (first_[kX] - kBorderBefore) * values.stride[kX] +
                        (y - kBorderBefore) * values.stride[kY] + (z - kBorderBefore) * values.stride[kZ];
-        for (int x = 0; x < columns; ++x, ++cell, voxel += values.stride[kX]) {
-          const float sum = has_sums ? (cell[0][0] + cell[-b][1]) + (cell[-a][2] + cell[-a - b][3]) : 0.0f;
-          *voxel = adds ? *voxel + sum : sum;
+        for (int x = 0; x < columns; x += kLanes, cell += kLanes, voxel += kLanes * values.stride[kX]) {
+          Float parts[4]{};
+          DRRSIM_UNROLL
+          for (int row = 0; row < 4 * has_sums; ++row) {
+            const auto at = [&](int offset) {
+              return load_lanes<Float>(cell + row * kQuads - offset, kQuads);
+            };
+            const auto mixed = [](Float low, Float high, int bit) {
+              return (lane_index() & bit) != 0 ? high : low;
+            };
+            parts[row] = mixed(mixed(at(0), at(b), 1), mixed(at(a), at(a + b), 1), 2);
+          }
+          transpose_quads(parts);
+          const Float shuffled = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+          const Float sums =
+              by_lane<Float>([&](int lane) { return shuffled[lane % kQuads * 4 + lane / kQuads]; });
+          if (values.stride[kX] == 1) {
+            store(voxel, adds ? load(voxel, columns - x) + sums : sums, columns - x);
+            continue;
+          }
+          for (int lane = 0; lane < min(kLanes, columns - x); ++lane) {
+            float& own = voxel[lane * values.stride[kX]];
+            own = adds ? own + sums[lane] : sums[lane];
+          }
         }
       }
     }
@@ -128,9 +149,10 @@ class Brick {
     const Panel& panel = arguments_.images;
     const View& view = arguments_.views[shadow.image];
     const Int down = top + (lane_index() >> 2), right = left + (lane_index() & 3);
-    const Int row = shadow.top + min(down, splat(shadow.rows - 1)),
-              column = shadow.left + min(right, splat(shadow.columns - 1));
-    const Ray ray = make_ray(grid_, panel, view, row, column);
+    // The brick is a tighter bound than the hull.
+    const Line line = unbounded_line(view, to_float(shadow.top + down) - panel.center_row,
+                                     to_float(shadow.left + right) - panel.center_column);
+    const Ray ray = ray_along(grid_, view, line);
     // Planes past an open end belong to its brick.
     Float enter = max(to_float(ray.first_plane), splat(low_[axis] + 1)),
           leave = min(to_float(ray.last_plane), splat(high_[axis] - 1));
@@ -145,18 +167,25 @@ class Brick {
     if (!is_clear_) __builtin_memset(scratch_.cells, 0, sizeof scratch_.cells), is_clear_ = true;
     const int first = -int(__builtin_floorf(most(-enter, active))),
               last = int(__builtin_floorf(most(leave, active)));
-    const Float weight =
-        gather(arguments_.weights + pixel_offset(panel, shadow.image, 0, 0), row * panel.columns + column);
+    Quad rows[kQuads];
+    DRRSIM_UNROLL
+    for (int row = 0; row < kQuads; ++row) {
+      const int64 offset =
+          pixel_offset(panel, shadow.image, min(shadow.top + top + row, panel.rows - 1), shadow.left + left);
+      rows[row] = load_lanes<Quad>(arguments_.weights + offset, panel.columns - shadow.left - left);
+      __builtin_prefetch(arguments_.weights + offset + kQuads * panel.columns);
+    }
+    const Float weight = by_lane<Float>([&](int lane) { return rows[lane / 4][lane % 4]; });
     const bool is_trimmed = any(active & ends_inside(ray, splat(first), splat(last)));
     const int taps = taps_of(view, arguments_.is_siddon);
     for (int tap = 0; tap < taps; ++tap) {
       for (int start = first; start <= last; start += kBrickCells) {
         const int count = min(last - start + 1, kBrickCells);
         if (is_trimmed || arguments_.is_siddon) {
-          place<axis>({ray, tent_tap(taps, tap), weight, arguments_.is_siddon != 0, is_trimmed}, active,
-                      start, count);
+          place<axis>({ray, tent_tap(taps, tap), weight, arguments_.is_siddon != 0, is_trimmed}, start,
+                      count);
         } else {
-          place<axis>({ray, tent_tap(taps, tap), weight, false, false}, active, start, count);
+          place<axis>({ray, tent_tap(taps, tap), weight, false, false}, start, count);
         }
         add(lane_bits(active), count);
       }
@@ -165,33 +194,35 @@ class Brick {
 
   // Works out the cells and the amounts of `count` planes.
   template <int axis>
-  DRRSIM_INLINE void place(const Spreader& spreader, Mask active, int start, int count) {
-    const Brick brick = *this;
+  DRRSIM_INLINE void place(const Spreader& spreader, int start, int count) {
+    constexpr int a = a_axis(axis), b = b_axis(axis), kBytes = sizeof(Quad);
+    const auto middle = [&](int along) { return splat(0.5f * (first_[along] + last_[along])); };
+    const auto half = [&](int along) { return splat(0.5f * (last_[along] - first_[along]) + 1); };
+    const Float a_middle = middle(a), b_middle = middle(b), a_half = half(a), b_half = half(b);
+    // All that lies past an open end falls on its last voxel.
+    const Float least_z = splat(low_[kZ] < 0 ? float(first_[kZ]) : -1e9f);
+    const Float most_z = splat(high_[kZ] > kMaxSide ? float(last_[kZ]) : 1e9f);
+    const int first = first_[axis], last = last_[axis];
+    const auto to_middle = [&](int along) {
+      return kBytes / 2 * (last_[along] - first_[along] + 2) * kCellStrides[along];
+    };
+    const int origin = to_middle(a) + to_middle(b) + kBytes * (1 - first) * kCellStrides[axis];
+    BrickScratch& scratch = scratch_;
     for (int step = 0; step < count; ++step) {
       Spreader::Sample sample = spreader.sample(start + step);
-      Mask is_inside = active;
-      Float cell =
-          splat(float((clamp(start + step, brick.first_[axis], brick.last_[axis]) - brick.first_[axis] + 1) *
-                      kCellStrides[axis]));
-      const auto across = [&](int other, Float& coordinate) {
-        // All that lies past an open end falls on its last voxel.
-        if (other == kZ)
-          coordinate = clamp(coordinate, splat(brick.low_[kZ] < -1e8f ? 1.0f : -1e9f),
-                             splat(brick.high_[kZ] > 1e8f ? float(brick.last_[kZ]) : 1e9f));
-        is_inside &=
-            (coordinate >= float(brick.first_[other] - 1)) & (coordinate < float(brick.last_[other] + 1));
-        const Float whole = whole_part(coordinate);
-        cell = fma(whole - float(brick.first_[other] - 1), splat(float(kCellStrides[other])), cell);
-        coordinate -= whole;
-      };
-      across(a_axis(axis), sample.a), across(b_axis(axis), sample.b);
+      if constexpr (b == kZ) sample.b = clamp(sample.b, least_z, most_z);
+      const Float beyond = max(abs(sample.a - a_middle) - a_half, abs(sample.b - b_middle) - b_half);
+      const Float low_a = whole_part(sample.a), low_b = whole_part(sample.b);
+      sample.a -= low_a, sample.b -= low_b;
       Float amounts[4];
       spreader.amounts(sample, amounts);
       transpose_quads(amounts);
       DRRSIM_UNROLL
-      for (int row = 0; row < 4; ++row) brick.scratch_.amounts[step][row] = amounts[row];
-      brick.scratch_.places[step] =
-          (is_inside ? truncate(cell) : splat(kSpareCell + step)) * int(sizeof(Quad));
+      for (int row = 0; row < 4; ++row) scratch.amounts[step][row] = amounts[row];
+      const Int across = truncate(fma(low_a - a_middle, splat(float(kBytes * kCellStrides[a])),
+                                      (low_b - b_middle) * float(kBytes * kCellStrides[b])));
+      const int plane = origin + kBytes * clamp(start + step, first, last) * kCellStrides[axis];
+      scratch.places[step] = beyond < 0.0f ? across + plane : splat(kBytes * (kSpareCell + step));
     }
   }
 
@@ -218,11 +249,12 @@ class Brick {
 inline void backproject_brick(const BrickArguments& arguments, int index, BrickScratch& scratch) {
   Brick brick(arguments, index, scratch);
   const bool has_x = brick.gather_rays<kX>();
-  if (has_x) brick.write<kX>(true, false);
+  if (has_x) brick.write<kX>(false);
   const bool has_y = brick.gather_rays<kY>();
-  if (has_y) brick.write<kY>(true, has_x);
+  if (has_y) brick.write<kY>(has_x);
   const bool has_z = brick.gather_rays<kZ>();
-  if (has_z || !(has_x || has_y)) brick.write<kZ>(has_z, has_x || has_y);
+  if (has_z) brick.write<kZ>(has_x || has_y);
+  if (!has_x && !has_y && !has_z) brick.write<kZ, false>(false);
 }
 
 }  // namespace drrsim::DRRSIM_TARGET

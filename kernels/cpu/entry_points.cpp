@@ -15,6 +15,7 @@
 #include "crossings.h"
 #include "kernel_table.h"
 #include "project.h"
+#include "value_tiles.h"
 
 namespace drrsim::DRRSIM_TARGET {
 namespace {
@@ -68,7 +69,7 @@ constexpr auto flow_entry = kEntry<flow_tiles, without_scratch<FlowArguments, fl
 constexpr auto specks_entry = kEntry<speck_tiles, add_specks<kSpeckTilePx, false>>;
 constexpr auto derivatives_entry = kEntry<tasks_per_view, project_tile<Rule::slopes, WithDerivatives>>;
 constexpr auto speck_derivatives_entry = kEntry<fine_speck_tiles, add_specks<kFineSpeckTilePx, true>>;
-constexpr auto values_entry = kEntry<flow_tiles, without_scratch<VoxelArguments, values_tile<kFlowTilePx>>>;
+constexpr auto values_entry = kEntry<value_tiles, values_tile>;
 constexpr auto backproject_entry =
     kEntry<flow_tiles, without_scratch<VoxelArguments, backproject_tile<kFlowTilePx>>>;
 constexpr auto bent_values_entry =

@@ -127,10 +127,7 @@ DRRSIM_INLINE void march_packet(Packet& packet, int axis, const Sampler& sampler
   march<rule, trimmed>(packet.ray, sampler, tap, first, last, sums,
                        ClassMarch<ClassSums>{packet.classes, active, packet.mm_taper}, &slopes);
   if constexpr (rule == Rule::classes) return;
-  for (int side = 0; side < 2 * (rule == Rule::slopes); ++side) {
-    packet.slopes.sums[side] = active ? slopes.sums[side] : packet.slopes.sums[side];
-    packet.slopes.moments[side] = active ? slopes.moments[side] : packet.slopes.moments[side];
-  }
+  if constexpr (rule == Rule::slopes) packet.slopes.take(slopes, active);
   packet.sums.integral = active ? sums.integral : packet.sums.integral;
   if constexpr (keeps_moment) packet.sums.moment = sums.moment;
   if constexpr (rule == Rule::target) packet.sums.peak = active ? sums.peak : packet.sums.peak;

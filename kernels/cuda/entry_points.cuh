@@ -59,7 +59,7 @@ DRRSIM_ENTRY_POINT(speck_derivatives, SpeckArguments) {
   add_specks<speck_derivatives_shape.tile_px, true>(arguments, blockIdx.x, scratch);
 }
 
-DRRSIM_ENTRY_POINT(values, VoxelArguments) { values_tile<values_shape.tile_px>(arguments, blockIdx.x); }
+DRRSIM_ENTRY_POINT(values, VoxelArguments) { values_tile(arguments, blockIdx.x); }
 
 DRRSIM_ENTRY_POINT(backproject, VoxelArguments) {
   backproject_tile<backproject_shape.tile_px>(arguments, blockIdx.x);

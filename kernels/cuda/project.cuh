@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../bend.h"
-#include "../derivatives.h"
+#include "../values.h"
 #include "block_shapes.h"
 #include "texture_sampler.cuh"
 
@@ -176,6 +176,20 @@ DRRSIM_INLINE void derivatives_tile(const ProjectArguments& arguments, int index
   arguments.integral[pixel_offset(panel, tile.image, row, column)] = integral;
   write_derivatives<false>(arguments, tile.image, row, column, 1, line,
                            straight_moments(grid, grid, view, line, ray, integral, slopes));
+}
+
+DRRSIM_INLINE void values_tile(const VoxelArguments& arguments, int index) {
+  for_each_run_of_tile<values_shape.tile_px>(
+      arguments.panel, index, [&](int image, int row, int column, int count) {
+        const View& view = arguments.views[image];
+        ValueRun run{make_ray(arguments.grid, arguments.panel, view, row, column), {}, {}};
+        for_each_axis_of(run.ray, [&](int axis, Mask, PlaneRange planes) {
+          for (int start = start_of_run(planes.first, kSlabPlanes); start <= planes.last;
+               start += kSlabPlanes)
+            run.cross(arguments, view, axis, planes, start);
+        });
+        run.write(arguments, image, row, column, count);
+      });
 }
 
 template <bool is_bent>
