@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from drrsim import motion as motion
     from drrsim import phantoms as phantoms
     from drrsim import recorded as recorded
+    from drrsim import registration as registration
     from drrsim import tracking as tracking
     from drrsim import training as training
     from drrsim.anatomy import Patient as Patient
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
     from drrsim.io import save as save
     from drrsim.io.traces.trajectories import Trajectory as Trajectory
     from drrsim.recorded import calibrate as calibrate
+    from drrsim.registration import Registration as Registration
+    from drrsim.registration import fit_motion as fit_motion
+    from drrsim.registration import register as register
     from drrsim.simulation.chain import RenderSettings as RenderSettings
     from drrsim.simulation.preparation import prepare_motion as prepare_motion
     from drrsim.simulation.radiographs import Frame as Frame

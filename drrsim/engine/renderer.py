@@ -74,6 +74,7 @@ class Renderer:
         flow: Also prepares a coarse copy of the CT, for `flow`.
 
     Attributes:
+        ct: The patient's CT, which is not copied.
         label_names: The names of the label channels: "target" if there is one, and then the structures.
         landmark_names: The names of the patient's landmarks.
         voxel_mm: The side of a cube with the volume of one of the CT's voxels.
@@ -111,7 +112,7 @@ class Renderer:
         self.backend = select_backend(backend, device, threads)
         self.setup = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
         self._ct = ct = patient.ct.upright()
-        self._stored_ct = patient.ct
+        self.ct = patient.ct
         self._matter = matter = ct.cropped(above=AIR_HU)
         self.extend, self._allows_blank = bool(extend), bool(allow_blank)
         self._extended = ends_in_matter(ct) if extend else (False, False)
@@ -222,6 +223,11 @@ class Renderer:
                 )
             self._coarsened[halvings] = other
         return self._coarsened[halvings]
+
+    @property
+    def matter_corners_mm(self) -> Floats:
+        """`[8, 3]` in LPS: the corners of the box of voxels that holds all that attenuates."""
+        return self._matter.corners_mm(0.5)
 
     @property
     def attenuation_bytes(self) -> int:
@@ -360,7 +366,7 @@ class Renderer:
     @cached_property
     def _values(self) -> ValueGrid:
         shared = self.setup, self.backend, self._least_taps
-        return ValueGrid(self._stored_ct, *shared, self._extended, self._grid.roughness)
+        return ValueGrid(self.ct, *shared, self._extended, self._grid.roughness)
 
     def _casting(
         self,
@@ -375,7 +381,7 @@ class Renderer:
         if attenuation is None:
             grid, pixel_mm = self._grid_for(views)
             return Casting(grid, self.method, views, displacement, self._runs, pixel_mm)
-        _check_array("`attenuation`", attenuation, self._stored_ct.shape, "as the CT is")
+        _check_array("`attenuation`", attenuation, self.ct.shape, "as the CT is")
         values = self._values.holding(self.backend.floats_of(attenuation))
         return Casting(values, self.method, views, displacement, self._runs, None, self._rays_across(views))
 

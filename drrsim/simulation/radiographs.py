@@ -21,7 +21,7 @@ from drrsim.engine.frames import HostFrames
 from drrsim.engine.window import Window
 from drrsim.errors import InputError, Notice, refuse_unused
 from drrsim.fluoro import colourise
-from drrsim.geometry import Imager, Views
+from drrsim.geometry import Imager, Setup, Views
 from drrsim.geometry.imager import CHEST_STANDS
 from drrsim.io.frames import Recording
 from drrsim.io.loading import Source, input_files, read_frames
@@ -224,6 +224,11 @@ class Radiographs:
         moved = recording.views(self.patient, self._spec.settings["kv_offset_deg"])
         moved = moved[np.arange(len(views)) % len(moved)]
         return moved if moved.shape == views.shape else moved.resized(views.shape)
+
+    @property
+    def setup(self) -> Setup:
+        """The patient's isocentre and position."""
+        return self._renderer.setup
 
     def _posed(self, places: Any) -> Views:
         """These of `views`, as the unmoved patient sees them."""

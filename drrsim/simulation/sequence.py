@@ -1,7 +1,7 @@
-"""`simulate`: fluoroscopy of a breathing patient, and how a tracker reads it, saved or not."""
+"""`simulate`: fluoroscopy of a breathing patient."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from drrsim.anatomy import Patient
 from drrsim.arguments import Floats, finite, positive, within
@@ -18,29 +18,21 @@ from drrsim.engine.frames import HostFrames
 from drrsim.engine.target import Locator
 from drrsim.engine.window import Window
 from drrsim.errors import InputError, Notice, refuse_unused
-from drrsim.geometry import Imager, Setup, Views
-from drrsim.geometry.transforms import lps_from_table, moved_points_mm
-from drrsim.geometry.views import ANGLES, POSE, image_shape
-from drrsim.io import read_frames
-from drrsim.io.paths import PathName, expanded, parse_document, reading
+from drrsim.geometry import Imager
+from drrsim.geometry.transforms import moved_points_mm
+from drrsim.io.paths import PathName, expanded
 from drrsim.io.plans import Plan
 from drrsim.io.traces.breathing import read_trace
-from drrsim.io.writers.folder import earlier_files
 from drrsim.motion import Breathing, Signal, build, signals
 from drrsim.motion.sampling.following import DeformationSequence
 from drrsim.progress import Progress
 from drrsim.simulation.chain import RenderSettings
 from drrsim.simulation.placing import AnyTumor
 from drrsim.simulation.radiographs import AnyPatient, Radiographs
+from drrsim.simulation.reading import FORMAT, FORMAT_VERSION, Images, SavedSequence, check_tubes
 from drrsim.simulation.views import AnyPose, ChosenImager, ViewSpec, planned_views, posed_views
 
 USUAL_DURATION_S, USUAL_PERIOD_S = 12, 4
-FORMAT, FORMAT_VERSION = "drrsim sequence", 1
-# The first that a sequence has is what an imager would have recorded.
-_LAYERS = ("colour", "degraded", "image")
-_VECTORS = ("source_mm", "detector_mm", "column_step_mm", "row_step_mm")
-
-Images = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -92,19 +84,6 @@ class SignalSpec:
         # The file's name is often the patient's.
         settings = {"fps": fps, "signal": "measured", "start_s": start_s, **reading}
         return cls(trace.resampled(fps, duration_s, start_s), False, trace.amplitude_mm, settings, (*files,))
-
-
-@dataclass(frozen=True)
-class SavedSequence:
-    time_s: Floats
-    images_of: Callable[[int], Images]
-    """A frame's `[tubes, H, W]`, or `[tubes, H, W, 3]`."""
-    views: Views
-    """One for each frame and tube."""
-    setup: Setup
-    target_mm: Floats | None
-    inputs: list[Path]
-    """The files that it comes from, which no output may replace."""
 
 
 class Sequence(Radiographs):
@@ -170,11 +149,6 @@ class Sequence(Radiographs):
         """The range of `target_mm` along L, P and S."""
         return None if self.target_mm is None else np.ptp(self.target_mm, axis=0).tolist()
 
-    @property
-    def setup(self) -> Setup:
-        """The patient's isocentre and position."""
-        return self._renderer.setup
-
     def through(self, tubes: Collection[int], imager: str | None = None) -> SavedSequence:
         """The sequence as a tracker reads it, which is the same as if it had been saved.
 
@@ -185,7 +159,7 @@ class Sequence(Radiographs):
         Returns:
             The times, views and recorded images of those tubes.
         """
-        _check_tubes("the sequence", self._stored_settings, tubes, imager)
+        check_tubes("the sequence", self._stored_settings, tubes, imager)
         places = [self.tubes.index(tube) for tube in tubes]
         views = self.views[np.add.outer(np.arange(len(self)) * len(self.tubes), places).ravel()]
 
@@ -383,73 +357,3 @@ def simulate(
     return Sequence(
         patient, spec, breaths, changes, rendering, runs_on, colour, progress, insert_tumor, by_class
     )
-
-
-def is_simulated(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" or (path / "settings.json").is_file()
-
-
-def read_sequence(path: Path, tubes: Collection[int], imager: str | None) -> SavedSequence:
-    """A folder or an NPZ file, through a run's tubes. `imager` is the run's preset, if it has one."""
-    with reading(path):
-        settings, metadata = _folder_contents(path) if path.is_dir() else _archive_contents(path)
-        _check_tubes(path, settings, tubes, imager)
-        rows = np.column_stack([np.flatnonzero(metadata["tube"] == tube) for tube in tubes])
-        firsts, count = rows[:, 0], settings["frames"]
-        if not np.array_equal(metadata["frame"][firsts], np.arange(count)):
-            raise InputError(f"{path} is damaged: it does not list its {count:,} frames in order")
-        setup = Setup(finite("isocenter_mm", settings["isocenter_mm"], (3,)), settings["position"])
-        stack = metadata.get("recorded")
-        images_of = _png_reader(path, tubes, count) if stack is None else lambda frame: stack[rows[frame]]
-        views = _views(settings, metadata, setup)[rows.ravel()]
-        target_mm = metadata["target_mm"][firsts] if "target_mm" in metadata else None
-        time_s = finite("time_s", metadata["time_s"][firsts])
-    return SavedSequence(time_s, images_of, views, setup, target_mm, earlier_files(path, views, None, False))
-
-
-def _check_tubes(name: object, settings: dict[str, Any], tubes: Collection[int], imager: str | None) -> None:
-    if lacking := [tube for tube in tubes if tube not in settings["tubes"]]:
-        if imager and (own := settings.get("imager")) and str(own).casefold() != imager.casefold():
-            raise InputError(
-                f"{name} was simulated with {own}, and the run was trained for {imager}; simulate it "
-                f"with the imager {imager}"
-            )
-        raise InputError(f"{name} has the tubes {settings['tubes']}, and the run needs tube {lacking[0]} too")
-
-
-def _png_reader(path: Path, tubes: Collection[int], count: int) -> Callable[[int], Images]:
-    layer = next((name for name in _LAYERS if (path / f"{name}_tube{min(tubes)}").is_dir()), _LAYERS[-1])
-    files = [read_frames(path / f"{layer}_tube{tube}") for tube in tubes]
-    if any(len(own) != count for own in files):
-        raise InputError(f"{path} is damaged: it does not hold its {count:,} frames")
-    return lambda frame: np.rint(np.stack([own[frame] for own in files]).clip(0, 1) * 255).astype(np.uint8)
-
-
-def _folder_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    settings = parse_document(path, (path / "settings.json").read_bytes(), FORMAT, FORMAT_VERSION)
-    table = np.genfromtxt(path / "views.csv", delimiter=",", names=True, ndmin=1, encoding="utf-8-sig")
-    metadata = {name: table[name] for name in table.dtype.names or ()}
-    for name in ("shift_mm", "target_mm", *_VECTORS):
-        if name.replace("_mm", "_x_mm") in metadata:
-            metadata[name] = np.column_stack([metadata[name.replace("_mm", f"_{axis}_mm")] for axis in "xyz"])
-    return settings, metadata
-
-
-def _archive_contents(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    with np.load(path) as arrays:
-        settings = parse_document(path, str(arrays.get("settings")), FORMAT, FORMAT_VERSION)
-        recorded = next(arrays[name] for name in _LAYERS if name in arrays)
-        names = ("frame", "time_s", "tube", *ANGLES, "shift_mm", "target_mm", *_VECTORS)
-        return settings, {name: arrays[name] for name in names if name in arrays} | {"recorded": recorded}
-
-
-def _views(settings: dict[str, Any], metadata: dict[str, Any], setup: Setup) -> Views:
-    poses = np.empty(len(metadata["tube"]), POSE)
-    for name in ("tube", *ANGLES, "shift_mm"):
-        poses[name] = finite(name, metadata[name])
-    vectors, to_lps = np.stack([metadata[name] for name in _VECTORS], axis=1), lps_from_table(setup)
-    vectors[:, :2] -= to_lps[:3, 3]
-    rows, columns = shape = image_shape(settings["shape"])
-    center_px = ((columns - 1) / 2, (rows - 1) / 2)
-    parallel, radius_px = settings["parallel"], settings["field_radius_px"]
-    return Views(vectors @ to_lps[:3, :3], poses, parallel, radius_px, shape, center_px)

@@ -46,8 +46,8 @@ from drrsim.recorded.session import (
     fixed_angles_deg,
 )
 from drrsim.recorded.similarity import PROFILE_ADVICE, FrameSimilarity, compare_with_drr
+from drrsim.simulation.reading import is_simulated, read_sequence, stored_settings
 from drrsim.simulation.sequence import Sequence as SimulatedSequence
-from drrsim.simulation.sequence import is_simulated, read_sequence
 from drrsim.tracking.filters import LowPass
 from drrsim.tracking.inference import torch_threads
 from drrsim.tracking.run import Run, is_same_setup, recall, setup_for
@@ -277,8 +277,7 @@ def _check_window(run: Run, sequence: Any, path: Path | None) -> None:
     if path is None:
         own = sequence._stored_settings["window"]
     else:
-        stored = (path / "settings.json").read_bytes() if path.is_dir() else str(np.load(path)["settings"])
-        own = json.loads(stored)["window"]
+        own = json.loads(stored_settings(path))["window"]
     if own is None or not np.allclose(own, window):
         raise InputError(
             f"this run has learnt the fixed window {window[0]:g} to {window[1]:g}, and the sequence has "

@@ -22,7 +22,7 @@ from drrsim.bench.speed import BenchmarkReport
 from drrsim.cli import main
 from drrsim.data import Profile, Recipe, Shards
 from drrsim.io.traces.trajectories import read_positions
-from drrsim.simulation.sequence import read_sequence
+from drrsim.simulation.reading import read_sequence
 from drrsim.tracking.run import Run
 from tests.shared import shared_folder
 

@@ -12,7 +12,7 @@ from drrsim import InputError
 from drrsim.data import Recipe
 from drrsim.io import read_trace
 from drrsim.io.writers.folder import telling_frames
-from drrsim.simulation.sequence import read_sequence
+from drrsim.simulation.reading import read_sequence
 from tests.cli.outputs import names_here, pngs, table
 from tests.engine.scenes import centroids_px
 from tests.simulation.sequences import AXES, positions_mm

@@ -77,10 +77,10 @@ class SurrogateModel:
     """
 
     def __init__(self, patient: Patient, model: MotionFields, host: CpuBackend) -> None:
-        self._space = MotionSpace(patient, model, host)
+        self.space = MotionSpace(patient, model, host)
         # Deeper breaths and the tables are added as they are needed.
         self._lock = Lock()
-        self.path_mm = self._space.cycle.path_mm
+        self.path_mm = self.space.cycle.path_mm
         self.middle_mm: Floats = (self.path_mm.min(axis=0) + self.path_mm.max(axis=0)) / 2
 
     def solve(
@@ -131,7 +131,7 @@ class SurrogateModel:
         self, solutions: Sequence[Solution], shrinkage: Shrinkage | None = None
     ) -> DeformationSequence:
         """The frames of these, one after the other."""
-        space, motions = self._space, np.concatenate([one.motions for one in solutions])
+        space, motions = self.space, np.concatenate([one.motions for one in solutions])
         with self._lock:
             space.basis(motions)
             blocks = np.split(motions, range(_BLOCK_FRAMES, len(motions), _BLOCK_FRAMES))
@@ -154,7 +154,7 @@ class SurrogateModel:
 
         Where a goal is NaN, the breath decides.
         """
-        space, cycle, frames = self._space, self._space.cycle, np.arange(len(motions))
+        space, cycle, frames = self.space, self.space.cycle, np.arange(len(motions))
         levels_mm = cycle.reached(goals_mm[:, 2])
         motions[:, STAGE] = cycle.stages(levels_mm, motions[:, INHALING])
 
@@ -194,7 +194,7 @@ class SurrogateModel:
 
     def _find(self, motions: Motions, shrinkage: Shrinkage | None) -> Floats:
         """The locator finds what the table cannot: a target that is shrunk, or not where it is solid."""
-        space = self._space
+        space = self.space
         if self._table is None or shrinkage:
             return space.locator.find(space.deformations(motions, shrinkage))
         places, holds = self._table.find(motions)
@@ -204,11 +204,11 @@ class SurrogateModel:
 
     @cached_property
     def _table(self) -> PlaceTable | None:
-        return PlaceTable(self._space, self._space.solid) if self._space.solid else None
+        return PlaceTable(self.space, self.space.solid) if self.space.solid else None
 
     @cached_property
     def _checker(self) -> MotionChecker:
-        return MotionChecker(self._space, self._table)
+        return MotionChecker(self.space, self._table)
 
 
 def _inhaling_share(signal: Signal) -> Floats:
