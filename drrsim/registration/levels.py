@@ -16,7 +16,7 @@ from drrsim.geometry.views import nearest_to_rays
 from drrsim.registration.similarity import PATCH_PX, Images, PatchedFrames
 
 # The coarsest level has at least this many pixels across what is matched.
-_COARSEST_SIDE_PX = 28
+_COARSEST_SIDE_PX = 24
 LEAST_SIDE_PX = 2 * PATCH_PX
 _COARSEST_PIXEL_MM = 12.0
 # Pixels much finer than the voxels add only noise and time.
@@ -91,7 +91,7 @@ class Pyramid:
         panel_px_mm = np.sqrt(np.linalg.norm(np.cross(views.vectors[:, 2], views.vectors[:, 3]), axis=1))
         pixel_mm = float(np.median(panel_px_mm * np.maximum(depths, 0.05)))
         self.side_mm = float(
-            min(pixel_mm * math.sqrt(math.prod(views.shape)), np.median(np.ptp(box_mm, axis=0)))
+            min(pixel_mm * math.sqrt(math.prod(views.shape)), np.sort(np.ptp(box_mm, axis=0))[1:].mean())
         )
 
         least = max(

@@ -101,8 +101,7 @@ class Matcher:
     def whole(self, pose: Floats, reach_mm: float, reach_deg: float) -> Match:
         pyramid, levels = self.pyramid, self.pyramid.levels
         count = _FAR_GUESSES if reach_deg or reach_mm > NEAR_MM else _NEAR_GUESSES
-        found = guesses(
-            levels[0], pyramid.beams, pose, self.model_at(pose).center_mm, reach_mm, reach_deg, count
+        found = guesses(pyramid, levels[0], pose, reach_mm, reach_deg, count
         )
         poses, rival_share = np.concatenate([pose[None], found]), 0.0
         for place, level in enumerate([*levels, *levels[: len(levels) == 1]]):
@@ -136,7 +135,7 @@ class Matcher:
                 model, level, Trials(pose[None], np.zeros((1, 0))), SOFTNESS, tolerance_px, MOST_STEPS
             )
 
-        found = guesses(first, pyramid.beams, pose, model.center_mm, _REGION_REACH_MM, 0, _RIVALS - 1, pixels)
+        found = guesses(pyramid, first, pose, _REGION_REACH_MM, 0, _RIVALS - 1, pixels)
         tried = [refined(first, one, TOLERANCE_PX) for one in (pose, *found)]
         # Each has its own patches, so their scores are compared as means.
         scores = np.array([fit.likeness.score[0] / max(len(level.patches), 1) for level, fit in tried])

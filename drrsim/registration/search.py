@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.arguments import Floats
-from drrsim.geometry import Views, rigid_pose
+from drrsim.geometry import rigid_pose
 from drrsim.geometry.transforms import moved_points_mm
-from drrsim.registration.levels import Level, window_of
+from drrsim.registration.levels import Level, Pyramid, window_of
 from drrsim.registration.similarity import Images
 
 _STEP_DEG = 15.0
@@ -16,7 +16,8 @@ _MOST_VIEWS = 4
 # The blur that is taken away from an image, and the square over which its contrast is levelled.
 _BROAD_PX, _CONTRAST_PX = 5, 9
 _MOST_SHIFTS_ALONG, _MOST_MARGIN_PX = 41, 160
-_PIXELS_AT_ONCE = 2_000_000
+_FAR_PX = 1e6
+_NUMBERS_AT_ONCE = 1_000_000
 _LEAST_GUESSES_PER_ROTATION = 3
 
 
@@ -29,75 +30,79 @@ def rotation_vectors_deg(reach_deg: float) -> Floats:
     return vectors[np.argsort(angles_deg, kind="stable")][np.sort(angles_deg) <= 180]
 
 
+class _Slider:
+    """Correlates one view's frame with DRRs, for each of a lattice of shifts.
+
+    The DRRs are only as wide as the shifts need, and as the object can be in any rotation.
+    """
+
+    def __init__(self, level: Level, view: int, pivot_mm: Floats, radius_mm: float, shifts_mm: Floats, region: NDArray[np.bool_] | None) -> None:
+        from scipy import fft
+
+        views, self._renderer = level.views[view], level.renderer
+        pixels = views.project(np.vstack([pivot_mm, pivot_mm + shifts_mm]), level.renderer.setup)[0, :, ::-1]
+        pixels = np.nan_to_num(pixels, nan=-_FAR_PX).clip(-_FAR_PX, _FAR_PX)
+        slides = np.rint(pixels[1:] - pixels[0]).clip(-_MOST_MARGIN_PX, _MOST_MARGIN_PX).astype(int)
+        margin, radius_px = np.abs(slides).max(axis=0), 1.1 * radius_mm / level.pixel_mm + _BROAD_PX
+        # Each is the first row and column, and those after the last.
+        own = (pixels[0] + [[-radius_px], [radius_px]]).astype(int)
+        seen = (own + [-margin, margin]).clip(0, views.shape)
+        own = own.clip(seen[0] - margin, seen[1] + margin)
+        own[1] = np.maximum(own[1], own[0] + 1)
+        self.views = window_of(views, *own[0], own[1] - own[0])
+        frame, lags = _detail(level.frames[view])[*map(slice, *seen)], seen[0] - own[0] - slides
+        sides = np.max([own[1] - own[0] - lags.min(axis=0), seen[1] - seen[0] + lags.max(axis=0), own[1] - own[0], seen[1] - seen[0]], axis=0)
+        self.size = [fft.next_fast_len(side, real=True) for side in sides.tolist()]
+        self._spectrum = fft.rfft2(np.pad(frame, (0, not frame.size)), self.size).conj()
+        self._lines = [np.arange(low, high + 1) % side for low, high, side in zip(lags.min(axis=0), lags.max(axis=0), self.size, strict=True)]
+        self._places = (lags - lags.min(axis=0)) @ (len(self._lines[1]), 1)
+        self._wanted = None
+        if region is not None:
+            self._wanted = np.pad(region[view], _MOST_MARGIN_PX + 1)[*map(slice, *own + _MOST_MARGIN_PX + 1)]
+
+    def scores(self, poses: Floats, pooled_px: int) -> Images:
+        """`[poses, shifts]`. Each is the best in a square, since the lattice is coarser than the pixels."""
+        from scipy import fft, ndimage
+
+        renderer = self._renderer
+        drrs = _detail(renderer.backend.to_numpy(renderer.project(self.views[[0] * len(poses)], pose=poses)))
+        if self._wanted is not None:
+            drrs *= self._wanted
+        drrs /= np.sqrt(np.square(drrs).sum(axis=(1, 2), keepdims=True)) + np.float32(1e-6)
+        sums = fft.irfft2(fft.rfft2(drrs, self.size) * self._spectrum, self.size)[:, self._lines[0]][..., self._lines[1]]
+        return ndimage.maximum_filter(sums, pooled_px, axes=(1, 2)).reshape(len(poses), -1).take(self._places, axis=1)
+
+
 def guesses(
-    level: Level,
-    beams: Floats,
-    pose: Floats,
-    center_mm: Floats,
-    reach_mm: float,
-    reach_deg: float,
-    count: int,
-    region: NDArray[np.bool_] | None = None,
+    pyramid: Pyramid, level: Level, pose: Floats, reach_mm: float, reach_deg: float, count: int, region: NDArray[np.bool_] | None = None
 ) -> Floats:
-    """The best `[count, 4, 4]` that turn the patient about `center_mm` of the CT, and shift them, from `pose`.
+    """The best `[count, 4, 4]` that turn and shift the patient from `pose`, by up to this much on each axis.
 
     `region` is the part `[N, H, W]` of the DRRs in that pose to look for. It goes with no rotation.
     """
-    from scipy import fft, ndimage
-
-    renderer, chosen = level.renderer, _most_different(beams)
-    views, frames = level.views[chosen], _detail(level.frames[chosen])
+    center_mm = pyramid.center_mm(pose[None])[0]
     pivot_mm = moved_points_mm(pose[None], center_mm)
+    radius_mm = float(np.linalg.norm(pyramid.box_mm - center_mm, axis=1).max())
     step_mm = max(2 * level.pixel_mm, 2 * reach_mm / (_MOST_SHIFTS_ALONG - 1))
     line_mm = np.arange(-(half := math.ceil(reach_mm / step_mm)), half + 1) * step_mm
     shifts_mm = np.stack(np.meshgrid(*[line_mm] * 3, indexing="ij"), axis=-1).reshape(-1, 3)
-    slides_px = views.project(pivot_mm + shifts_mm, renderer.setup) - views.project(
-        pivot_mm[None], renderer.setup
-    )
-    slides_px = (
-        np.rint(np.nan_to_num(slides_px, nan=_MOST_MARGIN_PX))
-        .clip(-_MOST_MARGIN_PX, _MOST_MARGIN_PX)
-        .astype(int)
-    )
-    left, top = np.abs(slides_px).max(axis=(0, 1)).tolist()
-    wide = window_of(views, -top, -left, (views.shape[0] + 2 * top, views.shape[1] + 2 * left))
-    # Where the frame's corner lies in a wide DRR, for each view and shift.
-    places = (top - slides_px[..., 1]) * (2 * left + 1) + left - slides_px[..., 0]
-    size = [fft.next_fast_len(side, real=True) for side in wide.shape]
-    spectra = fft.rfft2(frames, size).conj()
-
+    sliders = [_Slider(level, view, pivot_mm, radius_mm, shifts_mm, region) for view in _most_different(pyramid.beams)]
     turned = rigid_pose(rotation=rotation_vectors_deg(reach_deg), center_mm=pivot_mm) @ pose
-    at_once, pooled_px = (
-        max(_PIXELS_AT_ONCE // (len(views) * math.prod(size)), 1),
-        2 * round(step_mm / level.pixel_mm / 2) + 1,
-    )
+    at_once = max(_NUMBERS_AT_ONCE // max(len(shifts_mm), *(math.prod(one.size) for one in sliders)), 1)
+    pooled_px = 2 * round(step_mm / level.pixel_mm / 2) + 1
     # Among equals, as along a lone beam, the shortest shift wins.
-    penalties = (1e-4 * np.abs(frames).sum() * np.linalg.norm(shifts_mm, axis=1) / max(reach_mm, 1)).astype(
-        np.float32
-    )
-    scores, found_mm = [], []
+    penalties = (1e-3 * np.linalg.norm(shifts_mm, axis=1) / max(reach_mm, 1)).astype(np.float32)
+    scores, found = [], []
     for poses in np.split(turned, range(at_once, len(turned), at_once)):
-        drrs = _detail(_drrs(level, wide, poses))
-        if region is not None:
-            drrs *= np.pad(region[chosen], ((0, 0), (top, top), (left, left)))
-        sums = fft.irfft2(fft.rfft2(drrs, size) * spectra, size)[..., : 2 * top + 1, : 2 * left + 1]
-        sums = ndimage.maximum_filter(sums, pooled_px, axes=(2, 3)).reshape(len(poses), len(views), -1)
-        totals = sum(sums[:, view].take(own, axis=1) for view, own in enumerate(places)) - penalties
+        totals = sum(slider.scores(poses, pooled_px) for slider in sliders) - penalties
         for _ in range(max(_LEAST_GUESSES_PER_ROTATION, count // len(turned))):
             best = totals.argmax(axis=1)
             scores.append(totals[np.arange(len(poses)), best])
-            found_mm.append(rigid_pose(shifts_mm[best]) @ poses)
-            for own, place in zip(totals.reshape(len(poses), *[len(line_mm)] * 3), best, strict=True):
-                own[
-                    tuple(slice(max(at - 1, 0), at + 2) for at in np.unravel_index(place, own.shape))
-                ] = -np.inf
-    return np.concatenate(found_mm)[np.argsort(-np.concatenate(scores), kind="stable")[:count]]
-
-
-def _drrs(level: Level, views: Views, poses: Floats) -> Images:
-    renderer, each = level.renderer, np.tile(np.arange(len(views)), len(poses))
-    drrs = renderer.backend.to_numpy(renderer.project(views[each], pose=poses.repeat(len(views), axis=0)))
-    return drrs.reshape(len(poses), len(views), *views.shape)
+            found.append(rigid_pose(shifts_mm[best]) @ poses)
+            places = np.transpose(np.unravel_index(best, [len(line_mm)] * 3)).tolist()
+            for own, place in zip(totals.reshape(len(poses), *[len(line_mm)] * 3), places, strict=True):
+                own[*(slice(max(at - 1, 0), at + 2) for at in place)] = -np.inf
+    return np.concatenate(found)[np.argsort(-np.concatenate(scores), kind="stable")[:count]]
 
 
 def _detail(images: Images) -> Images:

@@ -274,10 +274,7 @@ def _check_window(run: Run, sequence: Any, path: Path | None) -> None:
     """A simulated sequence has been windowed already, and must have any fixed window of the run's."""
     if (window := run.recipe.render.window) is None:
         return
-    if path is None:
-        own = sequence._stored_settings["window"]
-    else:
-        own = json.loads(stored_settings(path))["window"]
+    own = (sequence._stored_settings if path is None else json.loads(stored_settings(path)))["window"]
     if own is None or not np.allclose(own, window):
         raise InputError(
             f"this run has learnt the fixed window {window[0]:g} to {window[1]:g}, and the sequence has "
