@@ -34,7 +34,7 @@ def refuse_gradient(
         raise InputError(f"{name} asks for a gradient, and there is none here; detach it, or {advice}")
 
 
-def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
+def finite(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Floats:
     """A float64 copy of `value`, which must be finite and, if given, of `shape`."""
     if is_tensor(value):
         refuse_gradient(name, value)

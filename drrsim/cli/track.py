@@ -1,5 +1,6 @@
 """`drrsim track`."""
 
+import math
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -59,6 +60,13 @@ def track(
         bool, typer.Option("--paint-out", help="Paint markers out of the frames first.")
     ] = False,
     check: Annotated[bool, typer.Option(help="Refuse a first frame that is unlike its DRR.")] = True,
+    register: Annotated[
+        bool,
+        typer.Option("--register", help="Match the first frames to the CT, and allow for the set-up error."),
+    ] = False,
+    pose: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The set-up error, as drrsim register writes it.")
+    ] = None,
     device: options.Device = None,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
@@ -79,6 +87,8 @@ def track(
         patient=patient,
         target=target,
         check=check,
+        register=register,
+        pose=pose,
         fps=fps,
         gantry_deg=parse_angle("--gantry", gantry),
         couch_deg=parse_angle("--couch", couch),
@@ -104,6 +114,8 @@ def track(
             figures["latency_ms"] = trajectory.latency_ms
         if trajectory.similarity is not None:
             figures |= {"first_frame": str(first), "likeness": trajectory.similarity}
+        if trajectory.pose is not None:
+            figures["pose"] = trajectory.pose.tolist()
         print_json(figures | {"seconds": time.perf_counter() - started_s})
         return
     print(
@@ -111,6 +123,13 @@ def track(
         f"{timing.median_ms:.1f} ms each."
     )
     print_refusals(trajectory)
+    if trajectory.pose is not None:
+        from drrsim.geometry.transforms import along_axes
+
+        shift_mm, turn_deg = drrsim.geometry.pose_parameters(trajectory.pose, trajectory.setup.isocenter)
+        print(
+            f"The patient lies {along_axes(shift_mm)} of the plan, and is turned by {math.hypot(*turn_deg):.1f}°."
+        )
     if timing.dropped_frames:
         print(f"At {timing.rate_hz:.3g} a second, {timing.dropped_frames:,} frames are missing.")
     if timing.filter != "none":

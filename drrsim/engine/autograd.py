@@ -141,9 +141,8 @@ class _Projection(Function):
 def _of_vectors(casting: Casting, derivatives: Tensor, weights: Tensor) -> Tensor:
     """`[N, 4, 3]` on the host. A ray ends at the panel's centre plus its steps, and a parallel one starts so."""
     rays, weighted = casting.rays, derivatives * weights[:, None]
-    by_column, by_row = (
-        torch.cat([weighted.sum(2), weighted.sum(3)], -1).cpu().double().split(rays.shape[::-1], -1)
-    )
+    both = torch.cat([weighted.sum(2), weighted.sum(3)], -1).cpu().double()
+    by_column, by_row = torch.split(both, [*rays.shape[::-1]], -1)
     moments = []
     for sums, center_px in zip((by_column, by_row), rays.center_px, strict=True):
         moment = (sums * (torch.arange(sums.shape[-1]) - center_px)).sum(-1) / casting.rays_across

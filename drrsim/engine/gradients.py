@@ -141,10 +141,8 @@ class Casting:
             return result
         (scaled, in_units), totals = self._in_whole_numbers(weights, 1), backend.zeros(grid.shape, "int64")
         for run, bend in self._runs():
-            outputs = grid.bound(totals), is_siddon, backend.capsule(scaled[run])
-            backend.run(
-                grid.kernels.backproject(*grid.rays(self.rays[run], bend), self.rays.center_px, *outputs)
-            )
+            inputs = *grid.rays(self.rays[run], bend), self.rays.center_px, grid.bound(totals), is_siddon
+            backend.run(grid.kernels.backproject(*inputs, backend.capsule(scaled[run])))
         return in_units(totals)
 
     def _in_whole_numbers(

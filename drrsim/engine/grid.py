@@ -296,8 +296,11 @@ class PreparedGrid(PlacedGrid):
     ) -> None:
         if self._specks:
             specks, voxels = (self.backend.capsule(kept.array) for kept in self._specks)
-            outputs = output, views.center_px, derivatives, adjoint
-            self.backend.run(self.kernels.specks(*rays, specks, voxels, is_siddon, *outputs))
+            self.backend.run(
+                self.kernels.specks(
+                    *rays, specks, voxels, is_siddon, output, views.center_px, derivatives, adjoint
+                )
+            )
 
     def peak(self) -> float:
         return np.iinfo(np.uint16).max * self._value_per_count

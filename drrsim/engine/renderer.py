@@ -589,7 +589,7 @@ class Renderer:
                         thicknesses=thicknesses,
                     )
                 casting = self._casting(views, fields, still)
-                masks = [mask and mask.thickness_grid(casting.pixel_mm) for mask in self._masks]
+                masks = [mask.thickness_grid(casting.pixel_mm) if mask else None for mask in self._masks]
                 return autograd.with_gradients(
                     frames, casting, masks, autograd.cast_vectors(views, self.setup, pose, None)
                 )

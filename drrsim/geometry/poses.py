@@ -13,7 +13,8 @@ from drrsim.errors import InputError
 from drrsim.geometry.transforms import rigid_poses
 
 # A NumPy array or a torch tensor, and the module that it belongs to.
-Array = Library = Any
+Array = Any
+Library = Any
 
 
 def _cross_matrix(vector: Array, library: Library) -> Array:

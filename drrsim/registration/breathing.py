@@ -14,15 +14,15 @@ from drrsim.engine.deformation import Deformation, Deformations, FieldBasis
 from drrsim.errors import InputError
 from drrsim.geometry import Views
 from drrsim.geometry.transforms import moved_points_mm
+from drrsim.io.atomic import reserved
 from drrsim.io.paths import PathName
 from drrsim.motion import Breathing
 from drrsim.motion.warping import warped
-from drrsim.recorded.session import FrameOptions
-from drrsim.registration.frames import open_shots
+from drrsim.registration.frames import Shots, open_shots
 from drrsim.registration.levels import Level
 from drrsim.registration.matching import LAST_TOLERANCE_PX, MOST_STEPS, SOFTNESS, TOLERANCE_PX, Match, Matcher
-from drrsim.registration.results import Registration, described
-from drrsim.registration.rigid import best_match, explained, first_guess, pyramid_of, search_reach
+from drrsim.registration.results import Registration, described, result_files
+from drrsim.registration.rigid import best_match, explained, first_guess, pose_files, pyramid_of, search_reach
 from drrsim.registration.similarity import Images, Likeness
 from drrsim.registration.solver import RIGID, RigidModel, Trials, ascend, covariance
 
@@ -52,7 +52,7 @@ class BreathSpace:
         powers, mixes = np.linalg.eigh(np.einsum("ik,jk->ij", phases, phases, dtype=float))
         if not powers[-1] > 0:
             raise InputError("this motion model does not move")
-        count = min(most_modes, np.count_nonzero(powers > _LEAST_MODE_SHARE**2 * powers[-1]))
+        count = min(most_modes, int(np.count_nonzero(powers > _LEAST_MODE_SHARE**2 * powers[-1])))
         mixes = mixes[:, ::-1][:, :count].T
         heights_mm = breathing.path_mm[:, 2] - breathing.path_mm[:, 2].mean()
         mixes *= np.where(mixes @ heights_mm > 0, -1, 1)[:, None]
@@ -66,7 +66,7 @@ class BreathSpace:
             fields[0].with_array(one.reshape(fields[0].array.shape))
             for one in (mean, *modes / sizes_mm[:, None, None])
         ]
-        self._basis, self.modes = FieldBasis([*volumes, *self._space.shifter.planes]), int(count)
+        self._basis, self.modes = FieldBasis([*volumes, *self._space.shifter.planes]), count
 
     def fields(self, weights: Floats) -> Deformations:
         """For `[K, modes + 3]`, of which the last three are the baseline in LPS."""
@@ -165,19 +165,22 @@ def fit_motion(
     patient: Patient | Breathing,
     images: Any,
     views: Views | None = None,
-    pose: ArrayLike | PathName | None = None,
+    pose: ArrayLike | PathName | Registration | None = None,
     *,
     renderer: Renderer | None = None,
     fits_pose: bool = True,
     fits_baseline: bool = True,
     modes: int = 2,
     frame: int | None = None,
+    output: PathName | None = None,
+    overwrite: bool = False,
+    **recorded: Any,
 ) -> MotionFit:
     """Find the state of breathing that X-rays of one instant show. Nothing is trained.
 
     Args:
         patient: A `Patient` with a motion model, or a single CT. To fit many frames, keep its `Breathing`.
-        images: As for `drrsim.register`. Give recorded files as a `Session`.
+        images: As for `drrsim.register`.
         views: Those of an array.
         pose: A first guess of the pose, or the pose itself without `fits_pose`.
         renderer: A `Renderer` of that patient, on any backend. By default one is made.
@@ -185,6 +188,9 @@ def fit_motion(
         fits_baseline: Whether to fit a shift of the target against the bones.
         modes: The most principal modes of the model's phases to fit, from 1 to 3.
         frame: The time step of a sequence. By default the first.
+        output: A JSON file to save the result to, with the overlay beside it.
+        overwrite: Whether `output` may replace earlier files.
+        **recorded: The options of `drrsim.register` for files, such as `imager`, `gantry_deg` and `profile`.
 
     Returns:
         The weights, the baseline, the target's place and the field, with all that `register` gives.
@@ -196,6 +202,7 @@ def fit_motion(
         >>> bool(np.linalg.norm(fit.target_mm - sequence.target_mm[1]) < 1)
         True
     """
+    files = [] if output is None else result_files(output, overwrite)
     modes, first_pose = whole("modes", modes, 1, MAX_MODES), first_guess(pose)
     breathing = patient if isinstance(patient, Breathing) else Breathing(patient)
     renderer = Renderer(breathing.patient) if renderer is None else renderer
@@ -203,21 +210,38 @@ def fit_motion(
         raise InputError("`renderer=` must be a Renderer of the same patient")
     is_array = views is not None or hasattr(images, "line_integral")
     step = frame if is_array else whole("`frame=`", frame or 0, -(2**31), 2**31)
-    shots = open_shots(images, views, renderer.setup, step, None, None, FrameOptions())
+    shots = open_shots(images, views, renderer.setup, step, **recorded)
+    shots = shots._replace(inputs=[*shots.inputs, *pose_files(pose)])
+    with reserved(files, shots.inputs):
+        reach = search_reach(pose, None, None, True) if fits_pose else None
+        result = _fitted(breathing, modes, renderer, shots, first_pose, reach, bool(fits_baseline))
+        if output is not None:
+            result.save(output, overwrite=overwrite)
+    return result
+
+
+def _fitted(
+    breathing: Breathing,
+    modes: int,
+    renderer: Renderer,
+    shots: Shots,
+    first_pose: Floats,
+    reach: tuple[float, float] | None,
+    fits_baseline: bool,
+) -> MotionFit:
+    """Without a `reach`, the pose is held."""
     spaces = _SPACES.setdefault(breathing, {})
     space = spaces.get(modes) or spaces.setdefault(modes, BreathSpace(breathing, modes))
 
     pyramid = pyramid_of(renderer, shots, first_pose)
     matcher, starts = Matcher(pyramid, True), first_pose[None]
-    if fits_pose:
-        starts = np.stack(
-            [best_match(matcher, first_pose, search_reach(pose, None, None, True), None).pose, first_pose]
-        )
+    if reach:
+        starts = np.stack([best_match(matcher, first_pose, reach, None).pose, first_pose])
     rigid = matcher.model_at(starts[0])
     model = BreathingModel(
         rigid.center_mm,
         np.concatenate([rigid.mm_per_unit, np.full(space.modes + 3, 0.5)]),
-        np.repeat([bool(fits_pose), True, bool(fits_baseline)], [RIGID, space.modes, 3]),
+        np.repeat([bool(reach), True, fits_baseline], [RIGID, space.modes, 3]),
         space,
         np.concatenate(
             [[np.inf] * RIGID, _MODE_SPREADS * space.of_phases_mm.std(axis=1), [_BASELINE_SD_MM] * 3]

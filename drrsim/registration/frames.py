@@ -48,11 +48,12 @@ def open_shots(
     views: Views | None,
     setup: Setup,
     frame: ArrayLike | None,
-    imager: PathName | Imager | None,
-    tubes: ArrayLike | None,
-    options: FrameOptions,
+    imager: PathName | Imager | None = None,
+    tubes: ArrayLike | None = None,
+    **recorded: Any,
 ) -> Shots:
-    """`setup` is for frames that state none."""
+    """`setup` is for frames that state none. `recorded` are fields of `FrameOptions`."""
+    options = FrameOptions(**recorded)
     first = images[0] if isinstance(images, list | tuple) and images else images
     path = expanded(first) if isinstance(first, str | PathLike) else None
     is_saved = path is not None and is_simulated(path)

@@ -1,9 +1,9 @@
 """Frames at coarser and coarser pixels, each with a CT that is as coarse."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +51,7 @@ class Level:
         return replace(self, views=window_of(self.views, top, left, shape), frames=frames)
 
 
-def window_of(views: Views, top: int, left: int, shape: Sequence[int]) -> Views:
+def window_of(views: Views, top: int, left: int, shape: Any) -> Views:
     """As `Views.crop`, but it may reach beyond the image."""
     center_px = float(views.center_px[0] - left), float(views.center_px[1] - top)
     return replace(views, shape=(int(shape[0]), int(shape[1])), center_px=center_px, field_radius_px=None)
@@ -63,8 +63,8 @@ def binned(frames: Images, views: Views, factor: int) -> tuple[Images, Views]:
         return frames, views
     rows, columns = (side // factor for side in views.shape)
     whole = frames[:, : rows * factor, : columns * factor]
-    lines = sum(whole[:, first::factor] for first in range(factor))
-    means = sum(lines[..., first::factor] for first in range(factor)) / np.float32(factor**2)
+    lines: Any = sum(whole[:, first::factor] for first in range(factor))
+    means: Any = sum(lines[..., first::factor] for first in range(factor)) / np.float32(factor**2)
     return means, window_of(views, 0, 0, whole.shape[1:]).resized((rows, columns))
 
 

@@ -32,7 +32,7 @@ _REGION_REACH_MM, _LEAST_TURNING_MM = 18.0, 80.0
 _LEAST_REGION_PATCHES = 12
 
 # These were set on 22 real chests, through wide and narrow imagers, at rest and breathing.
-_UNLIKE, _CHANCE, _SURE = 0.3, 4.5, 0.7
+_UNLIKE, _CHANCE, _SURE = 0.3, 5.0, 0.7
 _LEAST_PATCHES, _LEAST_SIGNAL_SHARE, _LEAST_VIEW_SHARE, _MOST_RIVAL_SHARE = 4, 0.04, 0.35, 0.93
 
 TOO_LITTLE = "the frames show too little of the patient, or of the region"
@@ -101,8 +101,7 @@ class Matcher:
     def whole(self, pose: Floats, reach_mm: float, reach_deg: float) -> Match:
         pyramid, levels = self.pyramid, self.pyramid.levels
         count = _FAR_GUESSES if reach_deg or reach_mm > NEAR_MM else _NEAR_GUESSES
-        found = guesses(pyramid, levels[0], pose, reach_mm, reach_deg, count
-        )
+        found = guesses(pyramid, levels[0], pose, reach_mm, reach_deg, count)
         poses, rival_share = np.concatenate([pose[None], found]), 0.0
         for place, level in enumerate([*levels, *levels[: len(levels) == 1]]):
             # An object that is much smaller than the frames leaves most of them empty.

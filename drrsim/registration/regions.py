@@ -71,7 +71,7 @@ def _prepared(renderer: Renderer, mask: Volume) -> PreparedGrid:
 
 def _spine(renderer: Renderer) -> Volume:
     distances = RegionDistances(Patient(renderer.ct, position=renderer.setup.position))
-    spine = distances.placed((distances.from_spine_mm < -_SPINE_ROOM_MM) & distances.body)
+    spine = distances.placed((distances.from_spine_mm < -_SPINE_ROOM_MM) * 1.0 * distances.body)
     if not spine.array.any():
         raise InputError("no spine was found in this CT; give its mask as `region=`")
     return spine

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from drrsim.geometry.transforms import rigid_poses
 from drrsim.io.atomic import reserved
 from drrsim.io.paths import PathName, expanded
 from drrsim.io.poses import read_poses
-from drrsim.recorded.session import FrameOptions, Profiles, Tables
+from drrsim.recorded.session import Profiles, Tables
 from drrsim.registration.frames import Shots, open_shots
 from drrsim.registration.levels import LEAST_SIDE_PX, Pyramid
 from drrsim.registration.matching import NEAR_MM, UNCONVERGED, Match, Matcher, Region
@@ -41,7 +42,7 @@ def register(
     renderer: Renderer | Patient,
     images: Any,
     views: Views | None = None,
-    pose: ArrayLike | PathName | None = None,
+    pose: ArrayLike | PathName | Registration | None = None,
     *,
     region: str | Volume | None = None,
     margin_mm: float | None = None,
@@ -69,7 +70,7 @@ def register(
             NaN where hidden. Whole numbers are frames with air bright. It may also be what `render` or
             `simulate` returns or saves, a `Session`, or a path or a `Recording` for each tube or view.
         views: Those of an array. All else has its own.
-        pose: A first guess, as a rigid `[4, 4]` or its file.
+        pose: A first guess, as a rigid `[4, 4]`, its file, or an earlier result.
         region: What to match on in the end: "spine", "target", a structure's name, or a mask. One that is
             under 80 mm across gives only the shift, and the whole frames give the rotation.
         margin_mm: How far beyond the region's shadow pixels still count. By default 5.
@@ -108,11 +109,17 @@ def register(
     if region is None:
         refuse_unused("needs `region=`", margin_mm=margin_mm)
     own = renderer if isinstance(renderer, Renderer) else Renderer(renderer)
-    options = FrameOptions(fps, gantry_deg, couch_deg, geometry, kv_offset_deg, header_isocenter, profile)  # type: ignore[arg-type]
-    shots = open_shots(images, views, own.setup, frame, imager, tubes, options)
-    shots = shots._replace(
-        inputs=[*shots.inputs, *([expanded(pose)] if isinstance(pose, str | PathLike) else [])]
-    )
+    recorded: dict[str, Any] = {
+        "imager": imager,
+        "tubes": tubes,
+        "gantry_deg": gantry_deg,
+        "couch_deg": couch_deg,
+        "geometry": geometry,
+        "fps": fps,
+    }
+    recorded |= {"kv_offset_deg": kv_offset_deg, "header_isocenter": header_isocenter, "profile": profile}
+    shots = open_shots(images, views, own.setup, frame, **recorded)
+    shots = shots._replace(inputs=[*shots.inputs, *pose_files(pose)])
     with reserved(files, shots.inputs):
         pixels = None if region is None else region_of(own, region, 5 if margin_mm is None else margin_mm)
         pyramid = pyramid_of(own, shots, first_pose)
@@ -124,7 +131,11 @@ def register(
     return result
 
 
-def first_guess(pose: ArrayLike | PathName | None) -> Floats:
+def pose_files(pose: object) -> list[Path]:
+    return [expanded(pose)] if isinstance(pose, str | PathLike) else []
+
+
+def first_guess(pose: ArrayLike | PathName | Registration | None) -> Floats:
     if isinstance(pose, Registration):
         pose = pose.pose
     given = (

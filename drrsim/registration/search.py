@@ -36,7 +36,15 @@ class _Slider:
     The DRRs are only as wide as the shifts need, and as the object can be in any rotation.
     """
 
-    def __init__(self, level: Level, view: int, pivot_mm: Floats, radius_mm: float, shifts_mm: Floats, region: NDArray[np.bool_] | None) -> None:
+    def __init__(
+        self,
+        level: Level,
+        view: int,
+        pivot_mm: Floats,
+        radius_mm: float,
+        shifts_mm: Floats,
+        region: NDArray[np.bool_] | None,
+    ) -> None:
         from scipy import fft
 
         views, self._renderer = level.views[view], level.renderer
@@ -46,15 +54,26 @@ class _Slider:
         margin, radius_px = np.abs(slides).max(axis=0), 1.1 * radius_mm / level.pixel_mm + _BROAD_PX
         # Each is the first row and column, and those after the last.
         own = (pixels[0] + [[-radius_px], [radius_px]]).astype(int)
-        seen = (own + [-margin, margin]).clip(0, views.shape)
+        seen = np.add(own, [-margin, margin]).clip(0, views.shape)
         own = own.clip(seen[0] - margin, seen[1] + margin)
         own[1] = np.maximum(own[1], own[0] + 1)
-        self.views = window_of(views, *own[0], own[1] - own[0])
+        self.views = window_of(views, own[0, 0], own[0, 1], own[1] - own[0])
         frame, lags = _detail(level.frames[view])[*map(slice, *seen)], seen[0] - own[0] - slides
-        sides = np.max([own[1] - own[0] - lags.min(axis=0), seen[1] - seen[0] + lags.max(axis=0), own[1] - own[0], seen[1] - seen[0]], axis=0)
+        sides = np.max(
+            [
+                own[1] - own[0] - lags.min(axis=0),
+                seen[1] - seen[0] + lags.max(axis=0),
+                own[1] - own[0],
+                seen[1] - seen[0],
+            ],
+            axis=0,
+        )
         self.size = [fft.next_fast_len(side, real=True) for side in sides.tolist()]
         self._spectrum = fft.rfft2(np.pad(frame, (0, not frame.size)), self.size).conj()
-        self._lines = [np.arange(low, high + 1) % side for low, high, side in zip(lags.min(axis=0), lags.max(axis=0), self.size, strict=True)]
+        self._lines = [
+            np.arange(low, high + 1) % side
+            for low, high, side in zip(lags.min(axis=0), lags.max(axis=0), self.size, strict=True)
+        ]
         self._places = (lags - lags.min(axis=0)) @ (len(self._lines[1]), 1)
         self._wanted = None
         if region is not None:
@@ -69,12 +88,24 @@ class _Slider:
         if self._wanted is not None:
             drrs *= self._wanted
         drrs /= np.sqrt(np.square(drrs).sum(axis=(1, 2), keepdims=True)) + np.float32(1e-6)
-        sums = fft.irfft2(fft.rfft2(drrs, self.size) * self._spectrum, self.size)[:, self._lines[0]][..., self._lines[1]]
-        return ndimage.maximum_filter(sums, pooled_px, axes=(1, 2)).reshape(len(poses), -1).take(self._places, axis=1)
+        sums = fft.irfft2(fft.rfft2(drrs, self.size) * self._spectrum, self.size)[:, self._lines[0]][
+            ..., self._lines[1]
+        ]
+        return (
+            ndimage.maximum_filter(sums, pooled_px, axes=(1, 2))
+            .reshape(len(poses), -1)
+            .take(self._places, axis=1)
+        )
 
 
 def guesses(
-    pyramid: Pyramid, level: Level, pose: Floats, reach_mm: float, reach_deg: float, count: int, region: NDArray[np.bool_] | None = None
+    pyramid: Pyramid,
+    level: Level,
+    pose: Floats,
+    reach_mm: float,
+    reach_deg: float,
+    count: int,
+    region: NDArray[np.bool_] | None = None,
 ) -> Floats:
     """The best `[count, 4, 4]` that turn and shift the patient from `pose`, by up to this much on each axis.
 
@@ -86,7 +117,10 @@ def guesses(
     step_mm = max(2 * level.pixel_mm, 2 * reach_mm / (_MOST_SHIFTS_ALONG - 1))
     line_mm = np.arange(-(half := math.ceil(reach_mm / step_mm)), half + 1) * step_mm
     shifts_mm = np.stack(np.meshgrid(*[line_mm] * 3, indexing="ij"), axis=-1).reshape(-1, 3)
-    sliders = [_Slider(level, view, pivot_mm, radius_mm, shifts_mm, region) for view in _most_different(pyramid.beams)]
+    sliders = [
+        _Slider(level, view, pivot_mm, radius_mm, shifts_mm, region)
+        for view in _most_different(pyramid.beams)
+    ]
     turned = rigid_pose(rotation=rotation_vectors_deg(reach_deg), center_mm=pivot_mm) @ pose
     at_once = max(_NUMBERS_AT_ONCE // max(len(shifts_mm), *(math.prod(one.size) for one in sliders)), 1)
     pooled_px = 2 * round(step_mm / level.pixel_mm / 2) + 1

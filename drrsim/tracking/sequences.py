@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from drrsim.anatomy import Patient
@@ -46,10 +46,13 @@ from drrsim.recorded.session import (
     fixed_angles_deg,
 )
 from drrsim.recorded.similarity import PROFILE_ADVICE, FrameSimilarity, compare_with_drr
+from drrsim.registration import Registration
+from drrsim.registration.rigid import first_guess, pose_files
 from drrsim.simulation.reading import is_simulated, read_sequence, stored_settings
 from drrsim.simulation.sequence import Sequence as SimulatedSequence
 from drrsim.tracking.filters import LowPass
 from drrsim.tracking.inference import torch_threads
+from drrsim.tracking.realigning import Realigner, first_match
 from drrsim.tracking.run import Run, is_same_setup, recall, setup_for
 from drrsim.tracking.tracker import Forecaster, Tracker, check_pace, greys_of, trained_views
 from drrsim.viz.frames import Animation
@@ -103,6 +106,8 @@ def track(
     patient: Patient | PathName | None = None,
     target: str | None = None,
     check: bool = True,
+    register: bool = False,
+    pose: ArrayLike | PathName | Registration | None = None,
     fps: float | None = None,
     gantry_deg: float | None = None,
     couch_deg: float | None = None,
@@ -135,6 +140,10 @@ def track(
             positions. By default it is the run's own patient, if that can be found again.
         target: A structure's name or a mask file, where `patient` is a path.
         check: Whether to refuse a first frame that is unlike its DRR. A simulated sequence needs no check.
+        register: Whether to match the first seconds to the planning scan, as `drrsim.register` does, and to
+            allow for the set-up error that it finds. That takes the place of `check`.
+        pose: That error, as a `Registration`, its file or a `[4, 4]`. With `register` it is a first guess.
+            Either way the target may lie outside the trained region, and positions are where it really is.
         fps: The frames per second, for frames that hold no times.
         gantry_deg: The gantry angle of frames that state none.
         couch_deg: The couch angle of frames that state none.
@@ -156,7 +165,7 @@ def track(
         A position or a reason for each time step, with `save(path)`.
 
     Raises:
-        FirstFrameError: If the first frame is unlike its DRR. The error has the picture of both.
+        FirstFrameError: If the first frame is unlike its DRR, or has no match. The error has the picture of both.
 
     Example:
         >>> trajectory = drrsim.track("run/", drrsim.simulate(patient, duration_s=10))
@@ -175,6 +184,9 @@ def track(
         patient = Source(str(patient), target)()
     else:
         refuse_unused("needs a path as `patient=`", target=target)
+    if isinstance(pose, Registration) and not pose.found and not register:
+        raise InputError(f"`pose=` is a match that was not found: {pose.reason}")
+    setup_error = None if pose is None else first_guess(pose)
     loading = {"network": network, "before": None if before is True else before, "device": device}
     with torch_threads(threads):
         tracker = private_tracker(run, patient, loading, limits)
@@ -183,12 +195,18 @@ def track(
         source = open_frames(tracker.run, tracker.setup, frames, options, paint_out)
         if source.session is not None and patient is not None and not is_same_setup(source.setup, patient):
             raise InputError("the `Session` has another isocentre or position than `patient=`")
+        source = source._replace(inputs=[*source.inputs, *pose_files(pose)])
         with reserved(files, source.inputs):
             compared = None
-            if check and not source.is_simulated:
+            if register or (check and not source.is_simulated):
                 picture = first_frame_file(files[0], overwrite) if files else None
-                compared = _check_first_frame(tracker, source, patient, picture)
-            trajectory = _follow(tracker, source, filter == "causal", progress or unreported)
+                refuse_inputs([picture] if picture else [], source.inputs)
+                if register:
+                    setup_error, compared = _matched(tracker, source, patient, picture, setup_error)
+                else:
+                    compared = _check_first_frame(tracker, source, patient, picture, setup_error)
+            realigner = None if setup_error is None else Realigner(setup_error, source.setup)
+            trajectory = _follow(tracker, source, filter == "causal", progress or unreported, realigner)
             if compared is not None:
                 trajectory = replace(
                     trajectory, first_frame=compared.picture, similarity=compared.correlations
@@ -305,10 +323,9 @@ def _open_array(run: Run, setup: Setup, images: Any, options: FrameOptions) -> F
 
 
 def _check_first_frame(
-    tracker: Tracker, source: FrameSource, patient: Patient | None, picture: Path | None
+    tracker: Tracker, source: FrameSource, patient: Patient | None, picture: Path | None, pose: Floats | None
 ) -> FrameSimilarity:
     run, session = tracker.run, source.session
-    refuse_inputs([picture] if picture else [], source.inputs)
     steps = (step for step in range(len(source.time_s)) if session is None or not session.absence(step))
     whole, field = [*islice(steps, _MOST_SKIPPED_FRAMES)], tracker.views.field_mask()
     integrals: NDArray[np.float32]
@@ -321,7 +338,11 @@ def _check_first_frame(
             break
     else:
         raise InputError(f"the first {len(whole)} frames show nothing but noise")
-    views, patient = trained_views(run, source.views_at(step)), patient or _own_patient(tracker)
+    views, patient = (
+        trained_views(run, source.views_at(step)),
+        patient or _own_patient(tracker, ", or pass `check=False`"),
+    )
+    views = views if pose is None else views.posed(pose, patient)
     are_linear = [False] * len(views) if session is None else [one.is_linear for one in session.converters]
     compared = compare_with_drr(
         integrals, views, patient, run.recipe.degradation, are_linear, run.imager.on_gantry
@@ -330,14 +351,33 @@ def _check_first_frame(
         return compared
     if session is None:
         reason = reason.partition(PROFILE_ADVICE)[0]
-    if picture is not None:
-        save_refused_frame(compared.picture, picture)
-    error = FirstFrameError(f"{reason}. Look at {picture or 'the `picture` of this error'}")
-    error.picture = compared.picture
-    raise error
+    raise _refusal(reason, compared.picture, picture)
 
 
-def _own_patient(tracker: Tracker) -> Patient:
+def _matched(
+    tracker: Tracker, source: FrameSource, patient: Patient | None, picture: Path | None, guess: Floats | None
+) -> tuple[Floats, FrameSimilarity]:
+    trained_views(tracker.run, source.views_at(0))
+    scan, time_s = patient or _own_patient(tracker, ""), source.time_s[:_MOST_SKIPPED_FRAMES]
+    match = first_match(
+        scan, source.setup, time_s, lambda step: (source.frames_at(step), source.views_at(step)), guess
+    )
+    if match is None:
+        raise InputError(f"the first {len(time_s)} frames show nothing but noise")
+    if not match.found:
+        raise _refusal(f"the first frames have no match: {match.reason}", match.overlay, picture)
+    return match.pose, FrameSimilarity([*match.view_similarities], None, match.overlay)
+
+
+def _refusal(reason: str, picture: Image.Image, path: Path | None) -> FirstFrameError:
+    if path is not None:
+        save_refused_frame(picture, path)
+    error = FirstFrameError(f"{reason}. Look at {path or 'the `picture` of this error'}")
+    error.picture = picture
+    return error
+
+
+def _own_patient(tracker: Tracker, otherwise: str) -> Patient:
     own = tracker.run.own_patient
     if own is not None and is_same_setup(own.setup, tracker.setup):
         with suppress(InputError):
@@ -346,11 +386,13 @@ def _own_patient(tracker: Tracker) -> Patient:
                 return patient
     raise InputError(
         "the first frame is compared with its DRR, and a run holds no CT; name the planning scan with "
-        "`patient=` and `target=`, or pass `check=False`"
+        f"`patient=` and `target=`{otherwise}"
     )
 
 
-def _follow(tracker: Tracker, source: FrameSource, is_causal: bool, progress: Progress) -> Trajectory:
+def _follow(
+    tracker: Tracker, source: FrameSource, is_causal: bool, progress: Progress, realigner: Realigner | None
+) -> Trajectory:
     """`tracker` is changed, so it must be this pass's own."""
     tubes, time_s, count = len(tracker.imager.tubes), source.time_s, len(source.time_s)
     rate_hz = float(1 / np.median(np.diff(time_s))) if count > 1 else 1
@@ -378,6 +420,8 @@ def _follow(tracker: Tracker, source: FrameSource, is_causal: bool, progress: Pr
         else:
             start_s, read = time.perf_counter(), tracker if frames.dtype == np.uint8 else tracker.measure
             try:
+                if realigner is not None and frames.shape[1:3] == views.shape:
+                    frames = realigner.frames(frames, views)
                 result = read(frames, views, float(time_s[step]))
             except InputError as error:
                 raise InputError(f"frame {step}: {error}") from None
@@ -387,6 +431,9 @@ def _follow(tracker: Tracker, source: FrameSource, is_causal: bool, progress: Pr
             # NumPy stores None as NaN.
             position_mm[step], beams[step] = result.position_mm, result.beam
             forecast_mm[step], radius_mm[step] = result.forecast_mm, result.forecast_radius_mm
+            for points_mm in (position_mm, forecast_mm):
+                if realigner and np.isfinite(points_mm[step]).all():
+                    points_mm[step] = realigner.position_mm(points_mm[step], views)
             uncertainty_mm[step] = result.uncertainty_mm if result.found else None
             depth_sd_mm[step] = result.depth_sd_mm
         if animation.shows(step):
@@ -424,6 +471,7 @@ def _follow(tracker: Tracker, source: FrameSource, is_causal: bool, progress: Pr
             filter="none" if not delay_s else "causal" if is_causal else "zero-phase",
             filter_delay_ms=1000 * delay_s * is_causal,
         ),
+        pose=None if realigner is None else realigner.pose,
         _animation=animation,
         _inputs=[path.absolute() for path in source.inputs],
     )

@@ -151,7 +151,7 @@ class Backend(ABC):
                 if array.__dlpack_device__() != tuple(example.__dlpack_device__()):
                     array = array.to(self.to_torch(example).device)
             elif isinstance(array, np.ndarray):
-                return self.upload(np.require(array, np.float32, "CW"))
+                return self.upload(np.require(array, np.float32, ("C", "W")))
             else:
                 array = array.astype(np.float32, order="C", copy=False)
             return array if isinstance(array, type(example)) else self.library.from_dlpack(array)

@@ -126,6 +126,7 @@ class Trajectory:
         timing: A tracker's speed, and what its filter did.
         first_frame: A Pillow image of the first frame beside its DRR, if that was checked.
         similarity: For each tube, the correlation of that frame's detail with the DRR's.
+        pose: `[4, 4]`: the set-up error that was allowed for, if any. The positions include it.
 
     Example:
         >>> trajectory = drrsim.track("run/", "sequence/")
@@ -152,6 +153,7 @@ class Trajectory:
     similarity: list[float] | None = None
     _animation: Animation | None = None
     _inputs: Sequence[Path] = ()
+    pose: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.time_s)
