@@ -269,6 +269,15 @@ class Nanodrr:
         images, seconds = _timed_in_torch(lambda: [drr() for drr in self._calls], self._device, self._threads)
         return torch.cat(images)[:, self._channels].cpu().numpy(), seconds
 
+    def posed(self, pose: Any) -> Any:
+        """A tensor `[N, H, W]` of the patient in a pose, which is a tensor `[4, 4]` in LPS. It passes gradients."""
+        import torch
+
+        to_ras = torch.diag(pose.new_tensor([-1, -1, 1, 1]))
+        back = (to_ras @ pose.inverse() @ to_ras).to(self._device, torch.float32)
+        images = [call.func(call.args[0], back @ call.args[1], **call.keywords) for call in self._calls]
+        return torch.cat(images)[:, self._channels]
+
 
 def _import_without_needing_torchio() -> None:
     """nanodrr imports TorchIO, and with it SimpleITK, but uses it only to read files."""
