@@ -100,16 +100,15 @@ class BoundGrid {
     return launch;
   }
 
-  // Rays through `values`, or if those are bent, also through the grid's own voxels.
+  // Rays through `values`, or else the grid's own voxels. Only straight ones through `values` can be marched.
   Launch cast_values(const py::capsule& views, const BoundFields* fields,
                      const std::array<double, 2>& center_px, const BoundValues* values, bool is_siddon,
                      const py::capsule& integral, const BoundDerivatives* derivatives,
-                     const BoundAdjoint* adjoint) const {
-    if (!fields && (!values || adjoint))
-      throw py::value_error("straight rays need values, and take no adjoint");
+                     const BoundAdjoint* adjoint, bool is_exact) const {
+    const bool is_traced = is_exact || fields || !values || adjoint;
     if (is_siddon && (derivatives || adjoint)) throw py::value_error("Siddon's method has no derivatives");
-    Launch launch = start_launch(fields ? Kernel::bent_values : Kernel::values, "integral", integral,
-                                 kFloat32, {center_px, {}});
+    Launch launch = start_launch(is_traced ? Kernel::trace : Kernel::values, "integral", integral, kFloat32,
+                                 {center_px, {}});
     VoxelArguments arguments = voxel_arguments(launch, views, fields, is_siddon);
     arguments.grid = values ? without_voxels() : for_launch(launch);
     if (values) arguments.values = values->layout(launch, grid_, kFloat32, arguments.values.voxels);
@@ -124,8 +123,8 @@ class BoundGrid {
   Launch backproject(const py::capsule& views, const BoundFields* fields,
                      const std::array<double, 2>& center_px, const BoundValues& totals, bool is_siddon,
                      const py::capsule& weights) const {
-    Launch launch = start_launch(fields ? Kernel::bent_values : Kernel::backproject, "weights", weights,
-                                 kFloat32, {center_px, {}});
+    Launch launch = start_launch(fields ? Kernel::trace : Kernel::backproject, "weights", weights, kFloat32,
+                                 {center_px, {}});
     VoxelArguments arguments = voxel_arguments(launch, views, fields, is_siddon);
     arguments.grid = without_voxels();
     arguments.values = totals.layout(launch, grid_, kInt64, arguments.adjoint.voxel_totals);

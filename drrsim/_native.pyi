@@ -154,6 +154,7 @@ class Grid:
         integral: _Capsule,
         derivatives: Derivatives | None,
         adjoint: Adjoint | None,
+        is_exact: bool,
         /,
     ) -> Launch: ...
     def backproject(

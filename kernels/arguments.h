@@ -517,7 +517,7 @@ struct SoftenArguments {
   X(speck_derivatives, SpeckArguments) \
   X(values, VoxelArguments)            \
   X(backproject, VoxelArguments)       \
-  X(bent_values, VoxelArguments)       \
+  X(trace, VoxelArguments)             \
   X(carry, CarryArguments)             \
   X(flow, FlowArguments)               \
   X(compose, ComposeArguments)         \

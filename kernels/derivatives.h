@@ -135,11 +135,6 @@ struct FieldCell {
                         (at[axis] <= float(fields.first[axis] + fields.size[axis] - 1));
     }
   }
-
-  DRRSIM_INLINE Triple displaced(const Fields& fields, const Triple& point) const {
-    const Triple move_mm = by_axis([&](int axis) { return mm[axis].value(); });
-    return by_axis([&](int axis) { return add_product(point[axis], fields.index_per_mm[axis], move_mm); });
-  }
 };
 
 // Takes the volume's gradients along a ray, straight or bent, and makes its moments and its share of the
@@ -158,10 +153,7 @@ class GradientSums {
   // `gradient` is per index where the field reads, and is weighted by the length that it stands for.
   DRRSIM_INLINE void add(const Line& line, Float t, const Triple& gradient) {
     if (!fields_.count) return add_moments(t, gradient);
-    add(FieldCell(fields_, nodes_, advanced(line.point, line.direction, t)), t, gradient);
-  }
-
-  DRRSIM_INLINE void add(const FieldCell& cell, Float t, const Triple& gradient) {
+    const FieldCell cell(fields_, nodes_, advanced(line.point, line.direction, t));
     const Triple per_mm = pulled_back(fields_.index_per_mm, gradient);
     Cube along;
     along.share = cell.mm[0].share;

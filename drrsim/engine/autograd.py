@@ -99,7 +99,7 @@ class _Projection(Function):
         *fields: Tensor,
     ) -> Tensor:
         derivatives = None
-        if images is None and vectors is not None and casting.displacement is None:
+        if images is None and vectors is not None and not casting.is_exact:
             integrals, of_rays = casting.derivatives()
             images, derivatives = casting.averaged(integrals), casting.backend.to_torch(of_rays)
         # The values are read again only if the derivatives are yet to be found. Torch then checks them.
@@ -141,13 +141,12 @@ class _Projection(Function):
 def _of_vectors(casting: Casting, derivatives: Tensor, weights: Tensor) -> Tensor:
     """`[N, 4, 3]` on the host. A ray ends at the panel's centre plus its steps, and a parallel one starts so."""
     rays, weighted = casting.rays, derivatives * weights[:, None]
-    both = torch.cat([weighted.sum(2), weighted.sum(3)], -1).cpu().double()
-    by_column, by_row = torch.split(both, [*rays.shape[::-1]], -1)
+    by_column, by_row = (weighted.sum(axis).cpu().double() for axis in (2, 3))
     moments = []
     for sums, center_px in zip((by_column, by_row), rays.center_px, strict=True):
         moment = (sums * (torch.arange(sums.shape[-1]) - center_px)).sum(-1) / casting.rays_across
         moments.append(moment[:, 3:] + moment[:, :3] * rays.parallel)
-    return torch.stack([*by_row.sum(-1).split(3, -1), *moments], 1)
+    return torch.stack([*by_row.sum(-1).chunk(2, -1), *moments], 1)
 
 
 class _Backprojection(Function):

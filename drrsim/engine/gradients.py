@@ -1,5 +1,6 @@
 """One set of rays through one grid: its images, their derivatives, and its passes back into volumes."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,8 @@ from drrsim.geometry import Views
 Runs = Iterable[tuple[slice, Bend | None]]
 # Totals are int64, and no sum may pass this.
 _MOST_TOTAL = 2.0**62
+# The errors of sampled derivatives cancel in a loss only if it has many pixels.
+_LEAST_SAMPLED_PIXELS = 128 * 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,15 @@ class Casting:
     pixel_mm: float | None = None
     rays_across: int = 1
     """Each pixel is the mean of this many rays each way."""
+    exact_gradients: bool | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether derivatives are traced. The integrals that come with them then differ from `images`."""
+        is_small = math.prod(self.views.shape) < _LEAST_SAMPLED_PIXELS
+        return self.displacement is not None or (
+            is_small if self.exact_gradients is None else self.exact_gradients
+        )
 
     @property
     def backend(self) -> Backend:
@@ -89,7 +101,12 @@ class Casting:
         integral, derivatives = self._empty(), self._empty(_native.DERIVATIVES)
         for run, bend in self._runs():
             self.grid.derive(
-                self.rays[run], bend, integral[run], self._bound(derivatives[run], pivot_mm), None
+                self.rays[run],
+                bend,
+                integral[run],
+                self._bound(derivatives[run], pivot_mm),
+                None,
+                self.is_exact,
             )
         return integral, derivatives
 
@@ -118,7 +135,7 @@ class Casting:
             totals = backend.zeros((*bend.nodes.shape[:-1], 3), "int64")
             adjoint = _native.Adjoint(backend.capsule(scaled[run]), backend.capsule(totals))
             self.grid.derive(
-                self.rays[run], bend, integral[run], self._bound(derivatives[run], None), adjoint
+                self.rays[run], bend, integral[run], self._bound(derivatives[run], None), adjoint, True
             )
             take(bend, in_units(totals))
         return derivatives

@@ -119,8 +119,12 @@ class PlacedGrid(ABC):
         integral: Array,
         derivatives: _native.Derivatives | None,
         adjoint: _native.Adjoint | None,
+        is_exact: bool,
     ) -> None:
-        """Fills `integral` by "trilinear", and whichever of the other two it is given."""
+        """Fills `integral` by "trilinear", and whichever of the next two it is given.
+
+        Unless it `is_exact`, straight rays have the derivatives of the marcher's samples.
+        """
 
     @abstractmethod
     def peak(self) -> Array | float:
@@ -274,14 +278,17 @@ class PreparedGrid(PlacedGrid):
         integral: Array,
         derivatives: _native.Derivatives | None,
         adjoint: _native.Adjoint | None,
+        is_exact: bool,
     ) -> None:
         backend, rays = self.backend, self.rays(views, bend)
         output = backend.capsule(integral)
-        if bend is None and derivatives is not None:
+        if bend is None and derivatives is not None and not is_exact:
             backend.run(self.kernels.derivatives(rays[0], views.center_px, output, derivatives))
         else:
             backend.run(
-                self.kernels.cast_values(*rays, views.center_px, None, False, output, derivatives, adjoint)
+                self.kernels.cast_values(
+                    *rays, views.center_px, None, False, output, derivatives, adjoint, True
+                )
             )
         self._add_specks(rays, False, output, views, derivatives, adjoint)
 

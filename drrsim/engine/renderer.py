@@ -72,6 +72,9 @@ class Renderer:
         allow_blank: Renders views of which none sees the patient. Otherwise they are refused.
         by_class: Also prepares the attenuation inside each mask, for `project_by_class`.
         flow: Also prepares a coarse copy of the CT, for `flow`.
+        exact_gradients: True gives the derivatives of the exact integral. False gives those of the samples that
+            make the image, which is many times quicker, and nearly as good in a loss of many pixels. By
+            default they are exact for images of under 128 × 128 pixels. Under a displacement they always are.
 
     Attributes:
         ct: The patient's CT, which is not copied.
@@ -104,12 +107,14 @@ class Renderer:
         allow_blank: bool = False,
         by_class: bool = False,
         flow: bool = False,
+        exact_gradients: bool | None = None,
     ) -> None:
         check_patient("a Renderer", patient)
         self.method = checked_method(method, antialias)
         self._least_taps = whole("min_samples_per_voxel", min_samples_per_voxel, 1, _native.MAX_TAPS)
         attenuation = Attenuation(energy_kev)
         self.backend = select_backend(backend, device, threads)
+        self._exact_gradients = None if exact_gradients is None else bool(exact_gradients)
         self.setup = Setup(finite("isocenter", patient.isocenter, (3,)), patient.position)
         self._ct = ct = patient.ct.upright()
         self.ct = patient.ct
@@ -209,6 +214,7 @@ class Renderer:
                 True,
                 {},
             )
+            other._exact_gradients = False
             if halvings:
                 other._ct = other._matter = matter = reduced(other._matter, finest_mm * 2**halvings)
                 other.voxel_mm, units = float(np.cbrt(matter.voxel_mm3)), self.attenuation.per_mm_per_count
@@ -322,7 +328,7 @@ class Renderer:
         casting = self._casting(views, displacement, pose)
         images, jacobian = casting.derivatives(pivot_mm)
         self._refuse_blank(casting.views, displacement)
-        return images if displacement is None else casting.images(), jacobian
+        return casting.images() if casting.is_exact else images, jacobian
 
     def backproject(
         self,
@@ -380,10 +386,21 @@ class Renderer:
         views = self._checked(views if vectors is None else views.with_vectors(vectors), 0, pose)
         if attenuation is None:
             grid, pixel_mm = self._grid_for(views)
-            return Casting(grid, self.method, views, displacement, self._runs, pixel_mm)
+            return Casting(
+                grid, self.method, views, displacement, self._runs, pixel_mm, 1, self._exact_gradients
+            )
         _check_array("`attenuation`", attenuation, self.ct.shape, "as the CT is")
         values = self._values.holding(self.backend.floats_of(attenuation))
-        return Casting(values, self.method, views, displacement, self._runs, None, self._rays_across(views))
+        return Casting(
+            values,
+            self.method,
+            views,
+            displacement,
+            self._runs,
+            None,
+            self._rays_across(views),
+            self._exact_gradients,
+        )
 
     def _rays_across(self, views: Views) -> int:
         """What has no blurred copy is antialiased by casting this many rays across each pixel."""

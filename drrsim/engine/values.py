@@ -51,7 +51,7 @@ class ValueGrid(PlacedGrid):
         return _native.Values(self.backend.capsule(array), *self._order)
 
     def project(self, method: str, views: Views, bend: Bend | None, integral: Array) -> None:
-        self._cast(views, bend, method == "siddon", integral, None, None)
+        self._cast(views, bend, method == "siddon", integral, None, None, False)
 
     def derive(
         self,
@@ -60,8 +60,9 @@ class ValueGrid(PlacedGrid):
         integral: Array,
         derivatives: _native.Derivatives | None,
         adjoint: _native.Adjoint | None,
+        is_exact: bool,
     ) -> None:
-        self._cast(views, bend, False, integral, derivatives, adjoint)
+        self._cast(views, bend, False, integral, derivatives, adjoint, is_exact)
 
     def _cast(
         self,
@@ -71,10 +72,11 @@ class ValueGrid(PlacedGrid):
         integral: Array,
         derivatives: _native.Derivatives | None,
         adjoint: _native.Adjoint | None,
+        is_exact: bool,
     ) -> None:
         inputs = *self.rays(views, bend), views.center_px, self.bound(self._array), is_siddon
         self.backend.run(
-            self.kernels.cast_values(*inputs, self.backend.capsule(integral), derivatives, adjoint)
+            self.kernels.cast_values(*inputs, self.backend.capsule(integral), derivatives, adjoint, is_exact)
         )
 
     def peak(self) -> Array:

@@ -101,7 +101,14 @@ def rigid_pose(
         if tuple(array.shape[-1:]) != (size,):
             raise InputError(f"{name} must end in an axis of {size}, not be of shape {list(array.shape)}")
         arrays.append(library.as_tensor(array).to(tensors[0].device, library.float64) if tensors else array)
-    shift, turns, center = arrays[0], to_matrix(arrays[1], library), arrays[2]
+    try:
+        np.broadcast_shapes(*(array.shape[:-1] for array in arrays))
+    except ValueError:
+        raise InputError("the shifts, rotations and centres must be as many as each other, or one") from None
+    with np.errstate(invalid="ignore"):
+        shift, turns, center = arrays[0], to_matrix(arrays[1], library), arrays[2]
+    if not tensors and not np.isfinite(turns).all():
+        raise InputError(f"a {form} of zeros, or of parallel columns, is no rotation")
     moves = shift + center - (turns @ center[..., None])[..., 0]
     poses = library.broadcast_to(_identity(4, moves, library), (*moves.shape[:-1], 4, 4)) + 0
     poses[..., :3, :3], poses[..., :3, 3] = turns, moves

@@ -1,7 +1,6 @@
 // Compiled once for each instruction set, with DRRSIM_TARGET as its namespace. It uses nothing from the
 // standard library, whose inline functions the linker could share between instruction sets.
 #include "../augment.h"
-#include "../bent_values.h"
 #include "../carry.h"
 #include "../compose.h"
 #include "../degrade.h"
@@ -11,6 +10,7 @@
 #include "../morphology.h"
 #include "../specks.h"
 #include "../tone.h"
+#include "../trace.h"
 #include "bricks.h"
 #include "crossings.h"
 #include "kernel_table.h"
@@ -72,8 +72,7 @@ constexpr auto speck_derivatives_entry = kEntry<fine_speck_tiles, add_specks<kFi
 constexpr auto values_entry = kEntry<value_tiles, values_tile>;
 constexpr auto backproject_entry =
     kEntry<flow_tiles, without_scratch<VoxelArguments, backproject_tile<kFlowTilePx>>>;
-constexpr auto bent_values_entry =
-    kEntry<flow_tiles, without_scratch<VoxelArguments, bent_values_tile<kFlowTilePx>>>;
+constexpr auto trace_entry = kEntry<flow_tiles, without_scratch<VoxelArguments, trace_tile<kFlowTilePx>>>;
 constexpr auto bricks_entry = kEntry<whole_image, backproject_brick>;
 constexpr auto compose_entry =
     kEntry<image_tiles, without_scratch<ComposeArguments, compose_tile<kImageTilePx>>>;

@@ -30,7 +30,7 @@ constexpr BlockShape derivatives_shape = trilinear_shape;
 constexpr BlockShape speck_derivatives_shape = specks_shape;
 constexpr BlockShape values_shape = classes_shape;
 constexpr BlockShape backproject_shape = classes_shape;
-constexpr BlockShape bent_values_shape = classes_shape;
+constexpr BlockShape trace_shape = classes_shape;
 constexpr BlockShape carry_shape{16, 256};
 constexpr BlockShape flow_shape{16, 256};
 constexpr BlockShape compose_shape{32, 256};

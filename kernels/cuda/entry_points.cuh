@@ -3,7 +3,6 @@
 
 #define DRRSIM_CUDA
 #include "../augment.h"
-#include "../bent_values.h"
 #include "../carry.h"
 #include "../compose.h"
 #include "../degrade.h"
@@ -13,6 +12,7 @@
 #include "../morphology.h"
 #include "../specks.h"
 #include "../tone.h"
+#include "../trace.h"
 #include "project.cuh"
 
 namespace drrsim::cuda {
@@ -65,9 +65,7 @@ DRRSIM_ENTRY_POINT(backproject, VoxelArguments) {
   backproject_tile<backproject_shape.tile_px>(arguments, blockIdx.x);
 }
 
-DRRSIM_ENTRY_POINT(bent_values, VoxelArguments) {
-  bent_values_tile<bent_values_shape.tile_px>(arguments, blockIdx.x);
-}
+DRRSIM_ENTRY_POINT(trace, VoxelArguments) { trace_tile<trace_shape.tile_px>(arguments, blockIdx.x); }
 
 DRRSIM_ENTRY_POINT(compose, ComposeArguments) { compose_tile<compose_shape.tile_px>(arguments, blockIdx.x); }
 

@@ -23,7 +23,7 @@ ENTRY_POINTS = (
     "speck_derivatives",
     "values",
     "backproject",
-    "bent_values",
+    "trace",
     "carry",
     "flow",
     "compose",

@@ -54,8 +54,8 @@ def test_any_values_give_the_references_integrals(backend, method):
     renderer = Renderer(PATIENT, method, backend, extend=False, min_samples_per_voxel=16)
     volume = PATIENT.ct.with_array(noise(PATIENT.ct.shape) - 0.3)
     found, expected = (
-        backend.to_numpy(renderer.project(VIEWS, attenuation=volume.array)),
-        reference.line_integrals(volume, VIEWS, PATIENT, method),
+        backend.to_numpy(renderer.project(VIEWS, attenuation=volume.array, pose=POSE)),
+        reference.line_integrals(volume, VIEWS.posed(POSE, PATIENT), PATIENT, method),
     )
     assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
 

@@ -62,16 +62,38 @@ def true_jacobian():
 
 
 def test_the_jacobian_is_that_of_the_reference(backend, true_jacobian):
-    renderer = Renderer(PATIENT, backend=backend, extend=False, min_samples_per_voxel=8)
+    renderer = Renderer(PATIENT, backend=backend, extend=False)
     images, jacobian = map(backend.to_numpy, renderer.pose_jacobian(VIEWS, pose=POSE))
     assert gap(images, backend.to_numpy(renderer.project(VIEWS, pose=POSE))) < 1e-6
-    assert gap(jacobian, true_jacobian) < 0.03
-    weights = smooth_weights(VIEWS)[:, None]
-    assert gap((jacobian * weights).sum((0, 2, 3)), (true_jacobian * weights).sum((0, 2, 3))) < 1e-3
+    assert gap(jacobian, true_jacobian) < 1e-3
 
 
-def test_a_tensor_changes_no_bit_of_the_image():
-    renderer, pose = Renderer(PATIENT), torch.tensor(POSE, requires_grad=True)
+def test_sampled_derivatives_approach_the_reference(backend, true_jacobian):
+    for samples, bound in ((1, 0.08), (32, 0.007)):
+        options = {"extend": False, "min_samples_per_voxel": samples, "exact_gradients": False}
+        jacobian = Renderer(PATIENT, backend=backend, **options).pose_jacobian(VIEWS, pose=POSE)[1]
+        assert gap(backend.to_numpy(jacobian), true_jacobian) < bound
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["ct", "attenuation"])
+def test_sampled_derivatives_allow_for_a_panel_in_the_patient(backend, own):
+    views = Imager.linac(shape=(20, 24), pixel_mm=1.5).views(gantry=20).at_distances(300, 308)
+
+    def of(is_exact):
+        renderer = Renderer(PATIENT, backend=backend, min_samples_per_voxel=32, exact_gradients=is_exact)
+        return gradient(
+            lambda vectors: (
+                renderer.project(views, vectors=vectors, attenuation=MU.array if own else None).square().sum()
+            ),
+            views.vectors,
+        )
+
+    assert gap(of(False), of(True)) < 3e-3
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_a_tensor_changes_no_bit_of_the_image(is_exact):
+    renderer, pose = Renderer(PATIENT, exact_gradients=is_exact), torch.tensor(POSE, requires_grad=True)
     assert np.array_equal(renderer.project(VIEWS, pose=pose).detach(), renderer.project(VIEWS, pose=POSE))
     plain = renderer.project(VIEWS, pose=pose.detach())
     assert isinstance(plain, torch.Tensor) and not plain.requires_grad
@@ -80,7 +102,7 @@ def test_a_tensor_changes_no_bit_of_the_image():
 @pytest.mark.parametrize("own", [False, True], ids=["ct", "attenuation"])
 def test_the_pose_gradient_is_that_of_the_reference(backend, own):
     renderer, weights = (
-        Renderer(PATIENT, backend=backend, extend=False, min_samples_per_voxel=8),
+        Renderer(PATIENT, backend=backend, extend=False),
         smooth_weights(VIEWS),
     )
     attenuation = MU.array if own else None
@@ -107,7 +129,7 @@ def test_the_pose_gradient_is_that_of_the_reference(backend, own):
     ids=["cone", "cropped", "parallel", "panel-in-the-patient"],
 )
 def test_the_gradient_of_the_geometry_is_that_of_the_reference(views):
-    renderer, weights = Renderer(PATIENT, extend=False, min_samples_per_voxel=16), smooth_weights(views)
+    renderer, weights = Renderer(PATIENT, extend=False), smooth_weights(views)
     found = gradient(
         lambda vectors: (renderer.project(views, vectors=vectors) * torch.tensor(weights)).sum(),
         views.vectors,
@@ -116,19 +138,19 @@ def test_the_gradient_of_the_geometry_is_that_of_the_reference(views):
         lambda vectors: (truth(views.with_vectors(vectors)) * weights).sum(), views.vectors, 1e-4
     )
     for part in range(4):
-        assert gap(found[:, part], expected[:, part]) < 3e-3
+        assert gap(found[:, part], expected[:, part]) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["c-arm", "along-the-extension", "antialiased", "a-pose-for-each"])
 @pytest.mark.parametrize("own", [False, True], ids=["ct", "attenuation"])
-def test_the_gradient_is_that_of_the_images(kind, own):
+def test_the_sampled_gradient_is_that_of_the_images(kind, own):
     views = {
         "c-arm": Imager.preset("c-arm").resized((160, 160)).views(lao=[30, 100]),
         "along-the-extension": VIEWS[2],
         "antialiased": Imager.linac(shape=(16, 20), pixel_mm=7).views(gantry=[10, 100]),
     }.get(kind, VIEWS)
     renderer, weights = (
-        Renderer(PATIENT, antialias=kind == "antialiased", min_samples_per_voxel=4),
+        Renderer(PATIENT, antialias=kind == "antialiased", exact_gradients=False),
         torch.tensor(smooth_weights(views)),
     )
     offsets = torch.tensor(rigid_pose(np.eye(3), 4 * np.eye(3)) if kind == "a-pose-for-each" else np.eye(4))
@@ -144,7 +166,7 @@ def test_beads_have_exact_derivatives(backend):
     hu = np.full((20, 20, 20), AIR + 60, np.int16)
     hu[6, 7, 12] = hu[13, 11, 5:7] = 9000
     patient = at_origin(hu, (2, 2, 2))
-    renderer = Renderer(patient, backend=backend, extend=False, min_samples_per_voxel=8)
+    renderer = Renderer(patient, backend=backend, extend=False)
     views, volume = (
         Imager.linac(shape=(40, 40), pixel_mm=1).views(gantry=35),
         Attenuation().per_mm(patient.ct),
@@ -173,9 +195,9 @@ def bent_loss(volume, weights):
             FIELD.with_array(FIELD.array + np.tensordot(four[:2], CHANGES, 1)),
             FEW.posed(rigid_pose((0, 0, four[2]), (four[3], 0, 0)), PATIENT),
         )
-        return (reference.trace(volume, views, PATIENT, "trilinear", field, refinement=2)[0] * weights).sum()
+        return (reference.trace(volume, views, PATIENT, "trilinear", field, refinement=4)[0] * weights).sum()
 
-    return differences(loss, np.zeros(4), 0.02)
+    return differences(loss, np.zeros(4), 0.06)
 
 
 def bent_gradient(render, weights):
@@ -195,7 +217,7 @@ def true_bent():
 @pytest.mark.parametrize("own", [False, True], ids=["ct", "attenuation"])
 def test_the_gradient_of_a_field_is_that_of_the_reference(backend, true_bent, own):
     renderer, attenuation = (
-        Renderer(PATIENT, backend=backend, extend=False, min_samples_per_voxel=8),
+        Renderer(PATIENT, backend=backend, extend=False),
         MU.array if own else None,
     )
     found = bent_gradient(
@@ -211,7 +233,12 @@ def test_beads_pull_on_a_field(backend):
     patient, weights = at_origin(hu, (3, 3, 3)), smooth_weights(FEW)
     renderer = Renderer(patient, backend=backend, extend=False)
     found = bent_gradient(lambda field, pose: renderer.project(FEW, field, pose=pose), weights)
-    assert gap(found, bent_loss(Attenuation().per_mm(patient.ct), weights)) < 0.03
+    # The reference's samples are too coarse for beads. As a caller's values they are ordinary voxels.
+    own = Attenuation().per_mm(patient.ct).array
+    expected = bent_gradient(
+        lambda field, pose: renderer.project(FEW, field, pose=pose, attenuation=own), weights
+    )
+    assert gap(found, expected) < 5e-3
 
 
 def test_each_field_of_a_batch_gets_its_own_gradient():
@@ -260,12 +287,12 @@ def test_thickness_has_the_gradient_of_the_reference(backend):
     )
     for name, channel in (("thickness", ()), ("thicknesses", np.s_[:, 0])):
         found = gradient(
-            lambda six: (
+            lambda six, name=name, channel=channel: (
                 getattr(renderer.render(views, pose=moved(six)), name)[channel].cpu() * torch.tensor(weights)
             ).sum(),
             START,
         )
-        assert gap(found, expected) < 2e-3
+        assert gap(found, expected) < 1e-3
 
 
 @pytest.mark.slow
@@ -281,7 +308,7 @@ def test_the_pose_gradient_is_nanodrrs():
         Nanodrr(Attenuation().per_mm(patient.ct), patient, views, 1, samples=600),
     )
     ours, theirs = (
-        gradient(lambda six: (render(moved(six)) * weights).sum(), START)
+        gradient(lambda six, render=render: (render(moved(six)) * weights).sum(), START)
         for render in (lambda pose: renderer.project(views, pose=pose), peer.posed)
     )
     assert gap(ours, theirs) < 1e-2
