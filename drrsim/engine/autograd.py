@@ -112,7 +112,7 @@ class _Projection(Function):
     @once_differentiable
     def backward(ctx: Any, of_images: Tensor) -> tuple[Tensor | None, ...]:
         casting: Casting = ctx.casting
-        backend, (derivatives, _) = casting.backend, ctx.saved_tensors
+        backend, (saved, _) = casting.backend, ctx.saved_tensors
         of_vectors = of_values = None
         of_fields = {id(field): torch.zeros_like(field, dtype=torch.float32) for field in ctx.fields}
 
@@ -125,28 +125,18 @@ class _Projection(Function):
 
         with backend.on_torch_stream():
             of_pixels = backend.floats_of(of_images)
-            weights = casting.shared_out(of_pixels)
+            weights, derivatives = (
+                casting.shared_out(of_pixels),
+                None if saved is None else backend.floats_of(saved),
+            )
             if of_fields:
-                derivatives = backend.to_torch(casting.field_gradients(weights, add_to_field))
+                derivatives = casting.field_gradients(weights, add_to_field)
             if ctx.needs_input_grad[2]:
-                derivatives = (
-                    backend.to_torch(casting.derivatives()[1]) if derivatives is None else derivatives
-                )
-                of_vectors = _of_vectors(casting, derivatives, backend.to_torch(weights))
+                derivatives = casting.derivatives()[1] if derivatives is None else derivatives
+                of_vectors = torch.from_numpy(casting.vector_gradients(derivatives, weights))
             if ctx.needs_input_grad[3]:
                 of_values = backend.to_torch(casting.backprojected(of_pixels)).to(ctx.values_device)
         return None, None, of_vectors, of_values, *of_fields.values()
-
-
-def _of_vectors(casting: Casting, derivatives: Tensor, weights: Tensor) -> Tensor:
-    """`[N, 4, 3]` on the host. A ray ends at the panel's centre plus its steps, and a parallel one starts so."""
-    rays, weighted = casting.rays, derivatives * weights[:, None]
-    by_column, by_row = (weighted.sum(axis).cpu().double() for axis in (2, 3))
-    moments = []
-    for sums, center_px in zip((by_column, by_row), rays.center_px, strict=True):
-        moment = (sums * (torch.arange(sums.shape[-1]) - center_px)).sum(-1) / casting.rays_across
-        moments.append(moment[:, 3:] + moment[:, :3] * rays.parallel)
-    return torch.stack([*by_row.sum(-1).chunk(2, -1), *moments], 1)
 
 
 class _Backprojection(Function):

@@ -119,6 +119,20 @@ class Casting:
         )
         return _native.Derivatives(self.backend.capsule(derivatives), grid.index_per_mm.tolist(), pivot)
 
+    def vector_gradients(self, derivatives: Array, weights: Array) -> Floats:
+        """`[N, 4, 3]`: that of Σ weights × rays by the vectors that are cast, in LPS.
+
+        A ray ends at the panel's centre plus its steps, and a parallel one starts likewise.
+        """
+        backend, rays, moments = self.backend, self.rays, []
+        with backend.on_own_stream():
+            weighted = derivatives * weights[:, None]
+            both = backend.to_numpy(backend.joined([weighted.sum(2), weighted.sum(3)], 2)).astype(float)
+        for sums, center_px in zip(np.split(both, rays.shape[1:], 2), rays.center_px, strict=True):
+            moment = np.vecdot(sums, np.arange(sums.shape[2]) - center_px) / self.rays_across
+            moments.append(moment[:, 3:] + moment[:, :3] * rays.parallel)
+        return np.stack([*np.split(sums.sum(axis=2), 2, 1), *moments], 1)
+
     def field_gradients(self, weights: Array, take: Callable[[Bend, Array], None]) -> Array:
         """Gives `take` each bend, with the gradient `[fields, z, y, x, 3]` of Σ weights × rays by its nodes.
 

@@ -12,7 +12,7 @@ from drrsim.arguments import Floats, whole
 from drrsim.engine import Renderer
 from drrsim.engine.deformation import Deformation, Deformations, FieldBasis
 from drrsim.errors import InputError
-from drrsim.geometry import Views
+from drrsim.geometry import Views, rigid_pose
 from drrsim.geometry.transforms import moved_points_mm
 from drrsim.io.atomic import reserved
 from drrsim.io.paths import PathName
@@ -24,7 +24,7 @@ from drrsim.registration.matching import LAST_TOLERANCE_PX, MOST_STEPS, SOFTNESS
 from drrsim.registration.results import Registration, described, result_files
 from drrsim.registration.rigid import best_match, explained, first_guess, pose_files, pyramid_of, search_reach
 from drrsim.registration.similarity import Images, Likeness
-from drrsim.registration.solver import RIGID, RigidModel, Trials, ascend, covariance
+from drrsim.registration.solver import PRIOR_WEIGHT, RIGID, RigidModel, Trials, ascend, covariance
 
 # With the mean field and a shift, the kernel has terms for this many.
 MAX_MODES = 3
@@ -34,6 +34,7 @@ _LEAST_MODE_SHARE = 0.05
 _MODE_SPREADS, _BASELINE_SD_MM = 3.0, 10.0
 # The first mode starts from each of these shares of its greatest value among the phases.
 _FIRST_DEPTHS = (-1.5, -0.75, 0, 0.75, 1.5)
+_KEPT_TRIALS = 3
 _NUDGE_PX = 0.25
 FOLDING = "the breath that fits best folds tissue, so the frames show more motion than the model can make"
 
@@ -46,6 +47,7 @@ class BreathSpace:
 
     def __init__(self, breathing: Breathing, most_modes: int) -> None:
         fields, self._space = breathing.model.fields, breathing.surrogate.space
+        self.rest_mm = self._space.locator.mask.centroid_mm()
         phases = np.stack([one.array.ravel() for one in fields]).astype(np.float32)
         mean = phases.mean(axis=0)
         phases -= mean
@@ -76,8 +78,8 @@ class BreathSpace:
         planes[:, -2:] = self._space.shifter.weights(weights[:, self.modes :] @ self._space.axes_from_lps.T)
         return Deformations.blended(self._basis, planes)
 
-    def centroid_mm(self, fields: Deformations) -> Floats:
-        return self._space.locator.centroids_mm(fields)[0]
+    def centroids_mm(self, fields: Deformations) -> Floats:
+        return self._space.locator.centroids_mm(fields)
 
 
 _SPACES: WeakKeyDictionary[Breathing, dict[int, BreathSpace]] = WeakKeyDictionary()
@@ -114,14 +116,12 @@ class BreathingModel(RigidModel):
     def likeness(self, level: Level, trials: Trials, softness: float) -> Likeness:
         """With the prior, which holds what the frames hardly show."""
         score, gradients, curvature, correlations = super().likeness(level, trials, softness)
-        offsets = np.pad(trials.weights, ((0, 0), (RIGID, 0))) / self.prior_sd
-        gradients -= (offsets / self.prior_sd / max(gradients.shape[1], 1))[:, None]
-        return Likeness(
-            score - np.vecdot(offsets, offsets) / 2,
-            gradients,
-            curvature + np.diag(self.prior_sd**-2),
-            correlations,
-        )
+        offsets, pull = np.pad(trials.weights, ((0, 0), (RIGID, 0))), self.prior_curvature()
+        gradients -= (offsets * pull / max(gradients.shape[1], 1))[:, None]
+        return Likeness(score - offsets**2 @ pull / 2, gradients, curvature + np.diag(pull), correlations)
+
+    def prior_curvature(self) -> Floats:
+        return PRIOR_WEIGHT / self.prior_sd**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,7 @@ class MotionFit(Registration):
         displacement: The field, for `Renderer.project` together with `pose`.
 
     Example:
-        >>> patient = drrsim.phantoms.dynamic(spacing_mm=4)
+        >>> patient = drrsim.phantoms.thorax(spacing_mm=4)
         >>> fit = drrsim.fit_motion(patient, drrsim.simulate(patient, size_px=128, duration_s=1))
         >>> fit.deformed_ct().shape == patient.ct.shape
         True
@@ -196,7 +196,7 @@ def fit_motion(
         The weights, the baseline, the target's place and the field, with all that `register` gives.
 
     Example:
-        >>> patient = drrsim.phantoms.dynamic(spacing_mm=4)
+        >>> patient = drrsim.phantoms.thorax(spacing_mm=4)
         >>> sequence = drrsim.simulate(patient, size_px=128, duration_s=2, fps=1)
         >>> fit = drrsim.fit_motion(patient, sequence, frame=1)
         >>> bool(np.linalg.norm(fit.target_mm - sequence.target_mm[1]) < 1)
@@ -234,10 +234,9 @@ def _fitted(
     space = spaces.get(modes) or spaces.setdefault(modes, BreathSpace(breathing, modes))
 
     pyramid = pyramid_of(renderer, shots, first_pose)
-    matcher, starts = Matcher(pyramid, True), first_pose[None]
-    if reach:
-        starts = np.stack([best_match(matcher, first_pose, reach, None).pose, first_pose])
-    rigid = matcher.model_at(starts[0])
+    matcher = Matcher(pyramid, True)
+    start = best_match(matcher, first_pose, reach, None).pose if reach else first_pose
+    rigid = matcher.model_at(start)
     model = BreathingModel(
         rigid.center_mm,
         np.concatenate([rigid.mm_per_unit, np.full(space.modes + 3, 0.5)]),
@@ -247,16 +246,23 @@ def _fitted(
             [[np.inf] * RIGID, _MODE_SPREADS * space.of_phases_mm.std(axis=1), [_BASELINE_SD_MM] * 3]
         ),
     )
-    weights = np.zeros((len(starts) * len(_FIRST_DEPTHS), space.modes + 3))
-    weights[:, 0] = np.tile(_FIRST_DEPTHS, len(starts)) * np.abs(space.of_phases_mm[0]).max()
-    trials = Trials(starts.repeat(len(_FIRST_DEPTHS), axis=0), weights)
+    weights = np.zeros((len(_FIRST_DEPTHS), space.modes + 3))
+    weights[:, 0] = np.multiply(_FIRST_DEPTHS, np.abs(space.of_phases_mm[0]).max())
+    poses = np.tile(start, (len(weights), 1, 1))
+    if reach:
+        # The rigid match may have followed the bones, or else what breathes.
+        moves_mm = space.centroids_mm(space.fields(weights)) - space.rest_mm
+        poses, weights = np.concatenate([poses, start @ rigid_pose(-moves_mm)]), np.tile(weights, (2, 1))
+    trials = Trials(poses, weights)
     # Coarse pixels cannot tell a baseline from a breath, so the depth of the breath is found first.
     depth_only = replace(model, is_free=model.is_free & (np.arange(len(model.is_free)) <= RIGID))
     for place, level in enumerate([pyramid.levels[0], *(pyramid.levels[1:] or pyramid.levels)]):
         tolerance_px = LAST_TOLERANCE_PX if place and level is pyramid.levels[-1] else TOLERANCE_PX
         level = level.within(pyramid.shadow(level, trials.poses))
         fit = ascend(model if place else depth_only, level, trials, SOFTNESS, tolerance_px, MOST_STEPS)
-        trials = (fit := fit.taken([int(fit.likeness.score.argmax())])).trials
+        trials = (
+            fit := fit.taken(np.argsort(-fit.likeness.score)[: 1 if place else _KEPT_TRIALS].tolist())
+        ).trials
 
     match = Match(model, fit, level, covariance(model, level, fit.likeness), 0)
     fields, (of_modes, baseline_mm) = space.fields(trials.weights), np.split(trials.weights[0], [space.modes])
@@ -271,7 +277,7 @@ def _fitted(
         phase_weights=1 / len(depths_mm) + of_modes @ space.phases_per_mm,
         inhale=float((of_modes[0] - depths_mm.min()) / np.ptp(depths_mm)),
         baseline_mm=baseline_mm,
-        target_mm=moved_points_mm(trials.poses, space.centroid_mm(fields)) if has_target else None,
+        target_mm=moved_points_mm(trials.poses, space.centroids_mm(fields))[0] if has_target else None,
         displacement=displacement,
         _ct=breathing.patient.ct,
     )

@@ -12,7 +12,7 @@ import numpy as np
 from drrsim.arguments import Floats
 from drrsim.engine.deformation import Displacement
 from drrsim.geometry import Setup, Views, pose_parameters, rigid_pose
-from drrsim.geometry.transforms import shortest_deg
+from drrsim.geometry.transforms import moved_points_mm, shortest_deg
 from drrsim.io.atomic import new_files, staged_files
 from drrsim.io.paths import PathName
 from drrsim.registration.frames import Shots
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # Beams that lie within this of one line leave the depth along it hardly seen.
 _ONE_BEAM_DEG = 10
+_MOST_UNCERTAINTY_MM = 3
 _MOST_SHOWN_VIEWS = 4
 
 
@@ -171,8 +172,15 @@ def described(
         slopes = (values[1:] - values[0]) / nudge
         return slopes.T @ match.covariance[:RIGID, :RIGID] @ slopes
 
-    line = np.linalg.svd(pyramid.beams)[2][0]
-    is_one_line = np.abs(pyramid.beams @ line).min() > np.cos(np.radians(_ONE_BEAM_DEG / 2))
+    sources_mm, beams = shots.views.vectors_lps(setup)[:, 0], pyramid.beams
+    if not shots.views.parallel:
+        beams = moved_points_mm(pose[None], match.model.center_mm) - sources_mm
+        beams /= np.linalg.norm(beams, axis=1, keepdims=True)
+    line = np.linalg.svd(beams, full_matrices=False)[2][0]
+    is_one_line = np.abs(beams @ line).min() > np.cos(np.radians(_ONE_BEAM_DEG / 2))
+    uncertainty_mm = float(np.sqrt(np.linalg.eigvalsh(spread(shifts_mm))[-1].clip(0)))
+    if reason is None and not is_one_line and uncertainty_mm > _MOST_UNCERTAINTY_MM:
+        reason = f"the frames leave the position uncertain by {uncertainty_mm:.0f} mm"
     similarities = tuple(map(match.similarity, range(len(shots.views))))
 
     def draw() -> "Image.Image":
@@ -194,8 +202,8 @@ def described(
         "rotation_deg": rotations_deg[0],
         "correction": CouchMove(*moves[0].tolist()),
         "uncertainty": CouchMove(*np.sqrt(spread(moves).diagonal().clip(0)).tolist()),
-        "uncertainty_mm": float(np.sqrt(np.linalg.eigvalsh(spread(shifts_mm))[-1].clip(0))),
-        "unseen_direction": line * np.sign(line @ pyramid.beams[0]) if is_one_line else None,
+        "uncertainty_mm": uncertainty_mm,
+        "unseen_direction": line * np.sign(line @ beams[0]) if is_one_line else None,
         "similarity": match.similarity(),
         "view_similarities": similarities,
         "_draw": draw,

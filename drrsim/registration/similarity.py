@@ -80,7 +80,7 @@ class PatchedFrames:
         stack = np.empty((len(self), count, channels, PATCH_PX, PATCH_PX), np.float32)
         stack[:, :, 0] = np.moveaxis(_patches(drrs), 0, 3)[view, down, across]
         stack[:, :, 1:] = np.moveaxis(_patches(jacobians), (0, 2), (3, 4))[view, down, across]
-        stack = stack.reshape(len(self), count, channels, -1).swapaxes(0, 1)
+        stack = stack.reshape(len(self), count, channels, PATCH_PX**2).swapaxes(0, 1)
         stack[:, :, 0] -= stack[:, :, 0, PATCH_PX * (PATCH_PX + 1) // 2, None].copy()
         if self._known is not None:
             stack *= self._known
@@ -88,14 +88,16 @@ class PatchedFrames:
         products = stack @ stack.mT - along[..., :-1] @ along[..., :-1].mT
 
         variances = products[..., 0, 0].clip(0)
-        flat = _FLAT_SHARE * variances.mean(axis=1, keepdims=True) + 1e-20
+        flat = _FLAT_SHARE * variances.sum(axis=1, keepdims=True) / max(len(self), 1) + 1e-20
         per_size = 1 / np.sqrt(variances + flat)
         correlations = along[..., 0, -1] * per_size
         growths = products[..., 0, 1:] * per_size[..., None] ** 2
         slopes = along[..., 1:, -1] * per_size[..., None] - correlations[..., None] * growths
         slack = (1 + softness - correlations).clip(softness / 2)
         weights = correlations.clip(_LEAST_CORRELATION) / slack
-        spreads = (weights * per_size**2)[:, None] @ products[..., 1:, 1:].reshape(count, len(self), -1)
+        spreads = (weights * per_size**2)[:, None] @ products[..., 1:, 1:].reshape(
+            count, len(self), (channels - 1) ** 2
+        )
         curvature = spreads.reshape(count, channels - 1, -1) - (growths.mT * weights[:, None]) @ growths
         score = -np.log(slack / (1 + softness)).sum(axis=1)
         return Likeness(

@@ -12,6 +12,8 @@ from drrsim.registration.levels import Level
 from drrsim.registration.similarity import Images, Likeness
 
 RIGID = 6
+# A patch's score counts one observation where it has dozens of pixels, so a prior is weakened likewise.
+PRIOR_WEIGHT = 1 / 32
 # In pixels: how far a step may move the image, and one that is short enough to stop at.
 _LONGEST_STEP_PX = 2.5
 # Of the mean curvature. It holds still what the frames cannot see.
@@ -55,6 +57,10 @@ class RigidModel:
 
     def likeness(self, level: Level, trials: Trials, softness: float) -> Likeness:
         return level.patches.likeness(*self.images(level, trials), softness)
+
+    def prior_curvature(self) -> Floats:
+        """`[P]`: the part of the curvature that comes from no frame."""
+        return np.zeros(len(self.is_free))
 
     def moved(self, trials: Trials, steps: Floats) -> Trials:
         poses = trials.poses @ rigid_pose(steps[:, :3], steps[:, 3:RIGID], self.center_mm)
@@ -126,4 +132,5 @@ def covariance(model: RigidModel, level: Level, likeness: Likeness) -> Floats:
     blocks = np.zeros((len(level.views), _BLOCKS, _BLOCKS, len(inverse)))
     np.add.at(blocks, (view, down, across), likeness.gradients[0])
     gradients = np.concatenate([likeness.gradients[0], blocks.reshape(-1, len(inverse))])
-    return inverse @ (gradients.T @ gradients + np.diag(damping * _UNSEEN_MM) ** 2) @ inverse
+    unseen = (damping * _UNSEEN_MM) ** 2 + model.prior_curvature() * PRIOR_WEIGHT
+    return inverse @ (gradients.T @ gradients + np.diag(unseen)) @ inverse

@@ -15,7 +15,7 @@ from drrsim.geometry import Setup, Views
 from drrsim.geometry.transforms import lps_from_table
 from drrsim.geometry.views import ANGLES, POSE, image_shape
 from drrsim.io import read_frames
-from drrsim.io.frames import Recording
+from drrsim.io.frames import Recording, in_order
 from drrsim.io.paths import parse_document, reading
 from drrsim.io.writers.folder import earlier_files
 
@@ -76,7 +76,7 @@ def read_rendered(path: Path) -> SavedSequence:
             files = next(filter(None, ([*path.glob(f"{layer}_[0-9]*.*")] for layer in _LAYERS)), [])
             if len(files) != len(views):
                 raise InputError(f"{path} is damaged: it does not hold its {len(views):,} images")
-            recording = read_frames(files)
+            recording = read_frames(in_order(files))
 
     def images_of(pose: int) -> Images:
         return (

@@ -30,6 +30,16 @@ def figures_of(name, capsys):
     return [*map(float, re.findall(r"(?:loss|error|against) (\d+\.\d+)", capsys.readouterr().out))]
 
 
+def test_an_optimiser_reconstructs_a_phantom(capsys):
+    first, *_, last = figures_of("reconstruction.py", capsys)
+    assert last < 0.2 * first
+
+
+def test_an_optimiser_finds_a_pose(capsys):
+    first, *_, last = figures_of("pose_optimiser.py", capsys)
+    assert first > 5 and last < 0.3
+
+
 def test_the_plain_loop_learns(capsys):
     first, _, last = figures_of("torch_loop.py", capsys)
     assert last < first and last < 0.2

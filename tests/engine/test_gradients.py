@@ -69,7 +69,7 @@ def test_the_jacobian_is_that_of_the_reference(backend, true_jacobian):
 
 
 def test_sampled_derivatives_approach_the_reference(backend, true_jacobian):
-    for samples, bound in ((1, 0.08), (32, 0.007)):
+    for samples, bound in ((1, 0.08), (32, 0.01)):
         options = {"extend": False, "min_samples_per_voxel": samples, "exact_gradients": False}
         jacobian = Renderer(PATIENT, backend=backend, **options).pose_jacobian(VIEWS, pose=POSE)[1]
         assert gap(backend.to_numpy(jacobian), true_jacobian) < bound

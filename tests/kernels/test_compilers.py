@@ -113,6 +113,7 @@ def test_kernels_under_address_sanitizer(sanitized):
         "engine/test_bending.py",
         "engine/test_scan_ends.py",
         "engine/test_specks.py",
+        "engine/test_adjoint.py",
         "engine/test_fields.py",
         "engine/test_device_fields.py",
         "motion/test_hybrid_batches.py",
