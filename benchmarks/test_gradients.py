@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.conftest import announce
 from drrsim import Imager, Renderer
-from drrsim.bench.accuracy import relative_rms
 from drrsim.bench.peers import Nanodrr, Rtk, timed
 from drrsim.engine import reference
 from drrsim.geometry import rigid_pose
@@ -31,6 +30,10 @@ def median_ms(backend, pytestconfig):
         )
 
     return measure
+
+
+def relative_gap(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def posed(six, patient):
@@ -69,7 +72,7 @@ def test_image_and_pose_gradient(patient, backend, imager, median_ms, name):
             device=str(goal.device),
         )
         theirs = partial(pose_gradient, peer.posed, goal, patient)
-        peer_ms, gap = median_ms(theirs, None if goal.is_cuda else 1), relative_rms(ours(), theirs())
+        peer_ms, gap = median_ms(theirs, None if goal.is_cuda else 1), relative_gap(ours(), theirs())
         cells += [
             f"nanodrr {peer_ms:.1f} ms",
             f"lead {peer_ms / torch_ms:.0f} (target {4 if goal.is_cuda else 200})",
@@ -99,7 +102,7 @@ def test_the_pose_gradient_against_the_reference(patient, backend, imager):
         found = pose_gradient(
             lambda pose, own=renderer: own.project(views, pose=pose).cpu(), torch.tensor(goal), patient
         )
-        gaps.append(relative_rms(found, expected))
+        gaps.append(relative_gap(found, expected))
     announce(
         patient.ct, f"by default {gaps[0]:.1e} from the reference", f"exact {gaps[1]:.1e}", "target 1e-3"
     )
@@ -120,7 +123,7 @@ def test_adjoint(patient, backend, imager, median_ms, count):
     if backend.name == "cpu" and Rtk.available():
         peer = Rtk(volume, patient, views, backend.threads)
         theirs, seconds = peer.backproject(images)
-        gap = relative_rms(renderer.backproject(images, views), theirs)
+        gap = relative_gap(renderer.backproject(images, views), theirs)
         cells += [
             f"RTK {1000 * seconds / count:.0f} ms",
             f"lead {1000 * seconds / count / back_ms:.1f} (target 10)",

@@ -3,6 +3,9 @@
 Frames are made at 75 keV by Siddon's method, with 20,000 photons a pixel. The renderer matches at 50 keV.
 """
 
+import time
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -69,7 +72,7 @@ def trials(patient, renderer, kind, imager, rng, count):
         pose = pose if aim is None else pose @ aim
         images = exposed(source.project(views, field, pose=pose), rng.integers(2**31))
         result, seconds = timed(
-            lambda: drrsim.register(renderer, images, views, aim, region="spine" if field else None)
+            partial(drrsim.register, renderer, images, views, aim, region="spine" if field else None)
         )
         yield error_mm(result.pose, pose, center_mm), seconds, result.found, result.uncertainty_mm
 
@@ -139,14 +142,16 @@ def test_beside_nanodrr(chests):
         )
         optimiser = torch.optim.Adam([six], rate)
 
-        def descend():
-            for _ in range(steps):  # noqa: B023
-                optimiser.zero_grad()  # noqa: B023
-                found = peer.posed(rigid_pose(six[:3], six[3:] / 2, patient.isocenter))  # noqa: B023
-                (-similarity(found[:, None], goal).mean()).backward()  # noqa: B023
-                optimiser.step()  # noqa: B023
-
-        seconds += timed(descend)[1]
+        started_s = time.perf_counter()
+        for _ in range(steps):
+            optimiser.zero_grad()
+            (
+                -similarity(
+                    peer.posed(rigid_pose(six[:3], six[3:] / 2, patient.isocenter))[:, None], goal
+                ).mean()
+            ).backward()
+            optimiser.step()
+        seconds += time.perf_counter() - started_s
         found = rigid_pose(*six.detach().numpy().reshape(2, 3) / [[1], [2]], patient.isocenter)
         announce(
             f"nanodrr to {own.shape[0]} px",
@@ -154,7 +159,7 @@ def test_beside_nanodrr(chests):
             f"error {error_mm(found, pose, patient.isocenter):.2f} mm",
         )
     for name in ("first call", "again"):
-        result, own_s = timed(lambda: drrsim.register(renderer, images, views))
+        result, own_s = timed(partial(drrsim.register, renderer, images, views))
         announce(
             f"drrsim, {name}",
             f"{own_s:.3f} s",
@@ -178,8 +183,8 @@ def test_motion_fits(chests):
             field, views = breathing.follow(signal, baseline_mm=rng.uniform(-2, 2, 3))[0], pair("linac", rng)
             frames = source.render(views, field, pose=random_pose(rng, 20, 5, patient.isocenter))
             fit, seconds = timed(
-                lambda: drrsim.fit_motion(
-                    breathing, exposed(frames.line_integral, 0), views, renderer=renderer
+                partial(
+                    drrsim.fit_motion, breathing, exposed(frames.line_integral, 0), views, renderer=renderer
                 )
             )
             rows.append((np.linalg.norm(fit.target_mm - frames.target_mm[0]), seconds, fit.found, 0))
@@ -221,7 +226,7 @@ def test_a_real_wrist(tmp_path):
     guess = rigid_pose(views.triangulate([[880, 1250], [700, 1300]], patient) - center_mm)
     for number, images in enumerate(frames):
         both, seconds = timed(
-            lambda: drrsim.register(renderer, images, views, guess, search_mm=40, search_deg=180)
+            partial(drrsim.register, renderer, images, views, guess, search_mm=40, search_deg=180)
         )
         both.save(tmp_path / f"wrist{number}.json")
         cells = [f"wrist {number}", f"{seconds:.1f} s", f"similarity {both.similarity:.2f}"]

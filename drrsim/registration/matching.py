@@ -64,7 +64,7 @@ class Match(NamedTuple):
         counts = np.isfinite(correlations) & (view is None or patches.places[0] == view)
         if not counts.any():
             return 0.0
-        most = math.sqrt(max(patches.signal_shares()[counts].mean(), _LEAST_SIGNAL_SHARE))
+        most = math.sqrt(max(patches.signal_shares[counts].mean(), _LEAST_SIGNAL_SHARE))
         return float(np.clip(correlations[counts].mean() / most, 0, 1))
 
     @property

@@ -4,6 +4,7 @@ Each patch has its own gain, offset and ramp. So the beam's energy, scatter, vig
 response hardly count. A patch that matches well weighs more, so moved organs and foreign objects count less.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class PatchedFrames:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @cached_property
     def signal_shares(self) -> Floats:
         """How much of each patch's variance is no noise, judged by how alike neighbouring pixels are."""
         detail = self._rows[..., -1].reshape(-1, PATCH_PX, PATCH_PX)

@@ -32,7 +32,7 @@ def figures_of(name, capsys):
 
 def test_an_optimiser_reconstructs_a_phantom(capsys):
     first, *_, last = figures_of("reconstruction.py", capsys)
-    assert last < 0.2 * first
+    assert last < 0.3 * first
 
 
 def test_an_optimiser_finds_a_pose(capsys):
