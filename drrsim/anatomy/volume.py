@@ -34,7 +34,7 @@ class Volume:
 
     Args:
         array: Real numbers `[z, y, x]`, or `[z, y, x, 3]` for a displacement field, whose vectors are in mm
-            along the LPS axes. It is not copied. A field may be a torch tensor, which is then kept as `tensor`.
+            along the LPS axes. It is not copied. A field may be a torch tensor, which is kept as `tensor`.
             A renderer reads that, and gives it its gradient.
         spacing: The distance between voxels along (x, y, z), in mm.
         origin: The centre of the first voxel, in mm LPS.

@@ -270,7 +270,7 @@ class Nanodrr:
         return torch.cat(images)[:, self._channels].cpu().numpy(), seconds
 
     def posed(self, pose: Any) -> Any:
-        """A tensor `[N, H, W]` of the patient in a pose, which is a tensor `[4, 4]` in LPS. It passes gradients."""
+        """A tensor `[N, H, W]` with gradients, of the patient in a pose: a tensor `[4, 4]` in LPS."""
         import torch
 
         to_ras = torch.diag(pose.new_tensor([-1, -1, 1, 1]))

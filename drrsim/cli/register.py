@@ -132,7 +132,8 @@ def _print_match(result: "Registration") -> None:
     from drrsim.geometry.transforms import along_axes
 
     print(
-        f"The patient lies {along_axes(result.shift_mm)} of the plan. The similarity is {result.similarity:.2f}."
+        f"The patient lies {along_axes(result.shift_mm)} of the plan. "
+        f"The similarity is {result.similarity:.2f}."
     )
     names = ("lateral (X)", "longitudinal (Y)", "vertical (Z)", "rotation", "pitch", "roll")
     parts = zip(names, result.correction, result.uncertainty, [" mm"] * 3 + ["°"] * 3, strict=True)
@@ -141,7 +142,8 @@ def _print_match(result: "Registration") -> None:
     if result.unseen_direction is not None:
         beam = "({:z.2f}, {:z.2f}, {:z.2f})".format(*result.unseen_direction)
         print(
-            f"One direction of view hardly sees a shift along its beam, {beam} in LPS: ±{result.uncertainty_mm:.1f} mm."
+            f"One direction of view hardly sees a shift along its beam, {beam} in LPS: "
+            f"±{result.uncertainty_mm:.1f} mm."
         )
     if isinstance(result, drrsim.registration.MotionFit):
         print(f"The breath is at {result.inhale:z.0%} of the model's inhale.")

@@ -128,7 +128,8 @@ def track(
 
         shift_mm, turn_deg = drrsim.geometry.pose_parameters(trajectory.pose, trajectory.setup.isocenter)
         print(
-            f"The patient lies {along_axes(shift_mm)} of the plan, and is turned by {math.hypot(*turn_deg):.1f}°."
+            f"The patient lies {along_axes(shift_mm)} of the plan, "
+            f"and is turned by {math.hypot(*turn_deg):.1f}°."
         )
     if timing.dropped_frames:
         print(f"At {timing.rate_hz:.3g} a second, {timing.dropped_frames:,} frames are missing.")

@@ -166,7 +166,7 @@ class _Underivable(Function):
     def backward(ctx: Any, of_images: Tensor) -> tuple[None, None]:
         if of_images.any():
             raise InputError(
-                "above 8 structures their thicknesses have no gradient; make a renderer of a patient with only "
-                "those that need one"
+                "above 8 structures their thicknesses have no gradient; make a renderer of a patient with "
+                "only those that need one"
             )
         return None, None

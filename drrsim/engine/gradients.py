@@ -88,8 +88,8 @@ class Casting:
     def check_derivable(self) -> None:
         if self.method != "trilinear":
             raise InputError(
-                'the constant voxels of "siddon" have no gradient in the pose, the geometry or a displacement; '
-                'use `method="trilinear"`'
+                'the constant voxels of "siddon" have no gradient in the pose, the geometry or a '
+                'displacement; use `method="trilinear"`'
             )
 
     def derivatives(self, pivot_mm: Floats | None = None) -> tuple[Array, Array]:

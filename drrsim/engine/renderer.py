@@ -72,8 +72,8 @@ class Renderer:
         allow_blank: Renders views of which none sees the patient. Otherwise they are refused.
         by_class: Also prepares the attenuation inside each mask, for `project_by_class`.
         flow: Also prepares a coarse copy of the CT, for `flow`.
-        exact_gradients: True gives the derivatives of the exact integral. False gives those of the samples that
-            make the image, which is many times quicker, and nearly as good in a loss of many pixels. By
+        exact_gradients: True gives the derivatives of the exact integral. False gives those of the samples
+            that make the image, which is many times quicker, and nearly as good in a loss of many pixels. By
             default they are exact for images of under 128 × 128 pixels. Under a displacement they always are.
 
     Attributes:
@@ -201,7 +201,8 @@ class Renderer:
             A renderer that this one keeps. Its images are blurred, and are not held to the usual accuracy.
 
         Example:
-            >>> drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=4)).coarsened(8).project(drrsim.Imager.linac().views()).shape
+            >>> coarse = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=4)).coarsened(8)
+            >>> coarse.project(drrsim.Imager.linac().views()).shape
             (1, 256, 256)
         """
         finest_mm = self._ct.spacing.min()
@@ -256,8 +257,9 @@ class Renderer:
     ) -> Array:
         """Integrate the attenuation along each pixel's ray.
 
-        If `pose`, `attenuation`, `vectors` or a field's array is a torch tensor, the result is a tensor on the
-        renderer's device, and gradients reach each that asks for them. "siddon" has only that of `attenuation`.
+        If `pose`, `attenuation`, `vectors` or a field's array is a torch tensor, the result is a tensor on
+        the renderer's device, and gradients reach each that asks for them. "siddon" has only that of
+        `attenuation`.
 
         Args:
             views: N views of H × W pixels.
@@ -314,8 +316,8 @@ class Renderer:
             center_mm: The point of the CT that it turns about, in LPS. By default the isocentre.
 
         Returns:
-            float32 `[N, H, W]` and `[N, 6, H, W]`. The six are the derivatives by the shift per mm and then by
-            the rotation per degree of `pose @ drrsim.geometry.rigid_pose(shift, rotation, center_mm)`, at zero.
+            float32 `[N, H, W]` and `[N, 6, H, W]`. The six are the derivatives by the shift per mm and then
+            by the rotation per degree of `pose @ rigid_pose(shift, rotation, center_mm)`, at zero.
 
         Example:
             >>> renderer = drrsim.Renderer(drrsim.phantoms.thorax(spacing_mm=5))

@@ -14,9 +14,10 @@ from drrsim.geometry import Placement, Views
 
 
 class ValueGrid(PlacedGrid):
-    """`ct` gives only the grid, in the order in which it is stored. `roughness` decides how finely rays sample.
+    """`ct` gives only the grid, in the order in which it is stored.
 
-    That must not depend on the values, or the projection would not be linear in them.
+    `roughness` decides how finely rays sample. That must not depend on the values, or the
+    projection would not be linear in them.
     """
 
     def __init__(

@@ -83,7 +83,7 @@ def rigid_pose(
             columns, which are made orthonormal (Zhou et al. 2019).
 
     Returns:
-        float64 `[..., 4, 4]`, for `pose=`. If any argument is a torch tensor it is one too, and passes gradients.
+        float64 `[..., 4, 4]`, for `pose=`. If any argument is a torch tensor it is one too, with gradients.
 
     Example:
         >>> pose = drrsim.geometry.rigid_pose((0, 0, 5), (0, 0, 90), center_mm=(10, 0, 0))

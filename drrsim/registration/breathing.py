@@ -1,4 +1,4 @@
-"""`fit_motion`: the weights of a motion model, a baseline shift and the pose, from the frames of one instant."""
+"""`fit_motion`: a motion model's weights, a baseline shift and the pose, from the frames of one instant."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -113,7 +113,7 @@ class Registration:
 
     @cached_property
     def overlay(self) -> "Image.Image":
-        """A Pillow picture. Each row has a frame, and that frame in magenta under its DRR in green, before and after."""
+        """A Pillow picture of each frame, alone and in magenta under its DRR in green, before and after."""
         return self._draw()
 
     def summary(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class PatchedFrames:
         return products / 2 * PATCH_PX / (PATCH_PX - 1)
 
     def likeness(self, drrs: Images, jacobians: Images, softness: float) -> Likeness:
-        """Of `[K, N, H, W]` and `[K, N, P, H, W]`. The less the `softness`, the more the best patches weigh."""
+        """Of `[K, N, H, W]` and `[K, N, P, H, W]`. Less `softness` makes the best patches weigh more."""
         view, down, across = self.places
         count, channels = len(drrs), 1 + jacobians.shape[2]
         stack = np.empty((len(self), count, channels, PATCH_PX, PATCH_PX), np.float32)

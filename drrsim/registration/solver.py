@@ -115,7 +115,7 @@ def ascend(
 
 
 def _lengths_mm(model: RigidModel, steps: Floats, curvature: Floats) -> Floats:
-    """How far steps move the images. One along a lone beam hardly does, and so may be several times longer."""
+    """How far steps move the images. One along a lone beam hardly does, and so may be longer."""
     stiffest = (curvature.diagonal(0, 1, 2) / model.mm_per_unit**2).max(axis=1) + 1e-12
     seen_mm = np.sqrt(np.abs(np.vecdot(steps, (curvature @ steps[..., None])[..., 0])) / stiffest)
     return np.maximum(seen_mm, np.linalg.norm(steps * model.mm_per_unit, axis=1) / 3)

@@ -1,4 +1,4 @@
-"""Tracking a patient who lies off the plan: frames are warped to the planned set-up, and positions taken back."""
+"""Tracking a patient who lies off the plan: frames are warped to the plan, and positions taken back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,7 @@ def _greys(frames: NDArray[Any]) -> NDArray[Any]:
 
 
 class Realigner:
-    """The warp is exact in the plane of the isocentre. Positions come from the true rays, so they are exact."""
+    """The warp is exact in the plane of the isocentre. Positions come from the true rays at any depth."""
 
     def __init__(self, pose: Floats, setup: Setup) -> None:
         self.pose, self._setup = pose, setup

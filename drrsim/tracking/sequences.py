@@ -165,7 +165,7 @@ def track(
         A position or a reason for each time step, with `save(path)`.
 
     Raises:
-        FirstFrameError: If the first frame is unlike its DRR, or has no match. The error has the picture of both.
+        FirstFrameError: If the first frame is unlike its DRR, or has no match. The error has the picture.
 
     Example:
         >>> trajectory = drrsim.track("run/", drrsim.simulate(patient, duration_s=10))

@@ -19,7 +19,7 @@ def overlay_sheet(
     after: NDArray[np.float32],
     captions: Sequence[tuple[str, str]],
 ) -> Image.Image:
-    """A row for each view, with a caption for its frame and one for its match. Where the two agree it is grey.
+    """A row for each view, with a caption for its frame and one for its match.
 
     All are `[N, H, W]` and rise with the attenuation. Frames are NaN where they are unknown.
     """

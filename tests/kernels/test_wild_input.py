@@ -73,6 +73,26 @@ def test_wild_poses_and_fields_give_a_refusal_or_finite_images(backend, method):
 
 
 @pytest.mark.slow
+def test_any_bits_in_a_derivative_or_an_adjoint_leave_the_next_right(backend):
+    for seed in range(CASES):
+        rng = np.random.default_rng(seed)
+        (patient, views), field = scene(rng), field_of(waves, (20, 20, 20), 10) if seed % 3 == 0 else None
+        volume, images = (
+            rng.standard_normal(shape, np.float32) for shape in (patient.ct.shape, (3, *views.shape))
+        )
+        renderer = Renderer(patient, backend=backend)
+        before = backend.to_numpy(renderer.backproject(images, views, field))
+        with suppress(ValueError, TypeError):
+            wild = Renderer(
+                patient, backend=spoiling(backend, rng), allow_blank=True, exact_gradients=seed % 2
+            )
+            wild.backproject(images, views, field)
+            wild.project(views, field, attenuation=volume)
+            wild.pose_jacobian(views, field)
+        assert np.array_equal(backend.to_numpy(renderer.backproject(images, views, field)), before), seed
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["trilinear", "siddon"])
 def test_any_bits_in_a_launch_leave_the_next_render_right(backend, method):
     for seed in range(CASES):
