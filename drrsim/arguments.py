@@ -27,6 +27,10 @@ def asks_gradient(value: object) -> bool:
     return is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
+def detached(value: Any) -> Any:
+    return value.detach() if is_tensor(value) else value
+
+
 def refuse_gradient(
     name: str, value: object, advice: str = "see `Renderer.project` for those that there are"
 ) -> None:
@@ -41,6 +45,10 @@ def finite(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Float
         value = value.detach().cpu().double()
     try:
         array = np.asarray(value, dtype=np.float64).copy()
+    except RuntimeError:
+        raise InputError(
+            f"{name} is a list of tensors that ask for gradients; join them by torch.stack"
+        ) from None
     except (TypeError, ValueError):
         raise InputError(f"{name} must be numeric, not {value!r}") from None
     if shape is not None and array.shape != shape:

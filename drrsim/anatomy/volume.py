@@ -51,7 +51,7 @@ class Volume:
         [-15.0, -10.0, 5.0]
     """
 
-    tensor: Any = None
+    _held: tuple[Any, NDArray[Any]] | None = None
 
     def __init__(
         self,
@@ -60,8 +60,10 @@ class Volume:
         origin: ArrayLike = (0, 0, 0),
         direction: ArrayLike | None = None,
     ) -> None:
-        if is_tensor(array) and array.ndim == 4:
-            self.tensor, array = array, array.detach().cpu()
+        if is_tensor(array) and array.ndim == 4 and array.is_floating_point():
+            host = array.detach().cpu()
+            self._held = array, (host.float() if host.element_size() < 4 else host).numpy()
+            array = self._held[1]
         refuse_gradient("a volume that is no field", array, "give it to `Renderer.project` as `attenuation=`")
         self.array: NDArray[Any] = np.asarray(array)
         shape = self.array.shape
@@ -104,6 +106,11 @@ class Volume:
     def __repr__(self) -> str:
         size = "×".join(map(str, self.array.shape[2::-1]))
         return f"Volume({size} {self.array.dtype} at {'×'.join(f'{step:.3g}' for step in self.spacing)} mm)"
+
+    @property
+    def tensor(self) -> Any:
+        """The torch tensor that a field was made from, unless `array` has been replaced. Otherwise None."""
+        return self._held[0] if self._held and self._held[1] is self.array else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -218,6 +225,7 @@ class Volume:
         """
         if len(box) != 3 or not all(isinstance(side, slice) and side.step in (None, 1) for side in box):
             raise InputError(f"box must be three slices (z, y, x) with no steps, not {box}")
+        refuse_gradient("the field", self.tensor, "slice the tensor itself")
         z, y, x = (side.indices(size)[0] for side, size in zip(box, self.shape, strict=True))
         return Volume(self.array[box], self.spacing, self.to_lps((x, y, z)), self.direction)
 
@@ -250,6 +258,7 @@ class Volume:
         Returns:
             The same voxels in the same places. It shares this volume's memory.
         """
+        refuse_gradient("the field", self.tensor, "reorder the tensor itself")
         order = list(max(permutations(range(3)), key=lambda axes: np.abs(self.direction[:, axes]).trace()))
         signs = np.where(self.direction[:, order].diagonal() < 0, -1, 1)
         array = np.moveaxis(self.array, [2 - axis for axis in order], (2, 1, 0))

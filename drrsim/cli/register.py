@@ -79,6 +79,8 @@ def register(
     Example: drrsim register ct-folder/ ap.dcm lateral.dcm --region spine -o match.json
     """
     from drrsim.io.loading import Source
+    from drrsim.io.paths import expanded
+    from drrsim.simulation.reading import is_simulated
 
     steps = None if frame is None else parsing.parse_counts("--frame", frame)
     shared: dict[str, Any] = {
@@ -99,6 +101,12 @@ def register(
     rigid = {"region": region, "margin_mm": margin_mm, "search_mm": search_mm, "search_deg": search_deg}
     if motion:
         refuse_unused("does not go with --motion", **rigid, rotations=None if rotations else False)
+    if is_simulated(expanded(frames[0])):
+        refuse_unused(
+            "does not go with frames that drrsim wrote, which have their own",
+            isocenter=isocenter,
+            position=position,
+        )
     source = Source(
         patient,
         target,

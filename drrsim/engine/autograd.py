@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, no_grad
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
+from torch.autograd.forward_ad import unpack_dual
 
 from drrsim.arguments import asks_gradient, finite, refuse_gradient
 from drrsim.engine.backends import Array
@@ -22,7 +22,7 @@ from drrsim.geometry import Placement, Views
 from drrsim.geometry.transforms import lps_from_table
 from drrsim.geometry.views import lengthened
 
-__all__ = ["backprojected", "cast_vectors", "no_grad", "projected", "with_gradients"]
+__all__ = ["backprojected", "cast_vectors", "no_grad", "projected", "refuse_tangents", "with_gradients"]
 
 
 def cast_vectors(views: Views, patient: Placement, pose: Any, vectors: Any) -> Tensor | None:
@@ -41,6 +41,18 @@ def cast_vectors(views: Views, patient: Placement, pose: Any, vectors: Any) -> T
     return lengthened(placed, views)
 
 
+def refuse_tangents(*given: object) -> None:
+    tangents = [unpack_dual(one).tangent for one in given if isinstance(one, Tensor)]  # type: ignore[no-untyped-call]
+    if any(tangent is not None for tangent in tangents):
+        raise InputError("the renderer has no forward-mode derivatives; see `Renderer.pose_jacobian`")
+
+
+def _refuse_second_order() -> None:
+    """Torch keeps its graph on in a backward pass only if that is to be differentiated too."""
+    if torch.is_grad_enabled():
+        raise InputError("the renderer has no second derivatives, so it takes no create_graph=True")
+
+
 def _on_host(value: Any) -> Tensor:
     return (value if isinstance(value, Tensor) else torch.from_numpy(finite("the array", value))).to(
         "cpu", torch.float64
@@ -55,6 +67,13 @@ def projected(
     if vectors is not None or fields:
         casting.check_derivable()
     values = attenuation if isinstance(attenuation, Tensor) else None
+    if (
+        values is None
+        and isinstance(casting.grid, ValueGrid)
+        and (fields or (vectors is not None and casting.is_exact))
+    ):
+        # The backward pass reads them again, and torch notices changes only to its own tensors.
+        casting = replace(casting, grid=casting.grid.copied())
     return _Projection.apply(casting, images, vectors, values, *fields)  # type: ignore[no-untyped-call]
 
 
@@ -109,8 +128,8 @@ class _Projection(Function):
         return casting.backend.to_torch(casting.images() if images is None else images).detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_images: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
         casting: Casting = ctx.casting
         backend, (saved, _) = casting.backend, ctx.saved_tensors
         of_vectors = of_values = None
@@ -146,8 +165,8 @@ class _Backprojection(Function):
         return casting.backend.to_torch(casting.backprojected(casting.backend.floats_of(images)))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_volume: Tensor) -> tuple[None, Tensor]:
+        _refuse_second_order()
         casting: Casting = ctx.casting
         assert isinstance(casting.grid, ValueGrid)
         with casting.backend.on_torch_stream():

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from drrsim import _native
 from drrsim.anatomy import Volume
-from drrsim.arguments import Floats, refuse_gradient
+from drrsim.arguments import Floats, asks_gradient, refuse_gradient
 from drrsim.engine.backends import Array, Backend, CpuBackend
 from drrsim.engine.backends.base import Resident
 from drrsim.engine.chords import chords_and_cells_mm
@@ -64,6 +64,8 @@ class FieldBasis:
     is_used_once = False
     tensor: Any = None
     """`[fields, z, y, x, 3]`, if these are copies of a tensor's that asks for their gradient."""
+    tensor_version = 0
+    """Torch's count of the changes to it, when it was copied."""
 
     def __init__(self, volumes: Sequence[Volume], host: CpuBackend | None = None) -> None:
         grid = volumes[0]
@@ -436,6 +438,9 @@ def as_deformation(name: str, field: object, host: CpuBackend | None = None) -> 
 def tensors_of(displacement: object) -> list[Any]:
     """The torch tensors that its fields come from, each once."""
     each = displacement if isinstance(displacement, list | tuple) else [displacement]
+    for basis in (one.basis for one in each if isinstance(one, Deformation | Deformations)):
+        if asks_gradient(basis.tensor) and basis.tensor._version != basis.tensor_version:
+            raise InputError("the tensor has changed since `Renderer.deformation` copied it; call that again")
     found = (getattr(getattr(one, "basis", one), "tensor", None) for one in each)
     return [*{id(tensor): tensor for tensor in found if tensor is not None}.values()]
 

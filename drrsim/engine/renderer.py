@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,17 @@ from drrsim import _native
 from drrsim.anatomy import Patient, Volume
 from drrsim.anatomy.patient import AIR_HU, TARGET_NAME, check_patient
 from drrsim.anatomy.volume import reduced
-from drrsim.arguments import Floats, asks_gradient, finite, is_tensor, one_of, point_text, positive, whole
+from drrsim.arguments import (
+    Floats,
+    asks_gradient,
+    detached,
+    finite,
+    is_tensor,
+    one_of,
+    point_text,
+    positive,
+    whole,
+)
 from drrsim.engine.attenuation import DEFAULT_ENERGY_KEV, Attenuation
 from drrsim.engine.backends import Array, Backend, CpuBackend, select_backend
 from drrsim.engine.classes import ClassRenderer, LabelMapRenderer
@@ -284,9 +294,10 @@ class Renderer:
         if any(map(is_tensor, (pose, attenuation, vectors))) or _has_tensor(displacement):
             from drrsim.engine import autograd
 
+            autograd.refuse_tangents(pose, attenuation, vectors, *tensors_of(displacement))
             with self.backend.on_torch_stream():
                 displacement = self._on_device(displacement)
-                casting = self._casting(views, displacement, *map(_detached, (pose, attenuation, vectors)))
+                casting = self._casting(views, displacement, *map(detached, (pose, attenuation, vectors)))
                 if attenuation is None:
                     with autograd.no_grad():
                         self._refuse_blank(casting.views, displacement)
@@ -491,7 +502,10 @@ class Renderer:
         batch = own[None] if own.ndim == 4 else own
         fields = device_deformations(batch, (spacing, origin, direction), self.backend, locator)
         if asks_gradient(array):
-            fields.basis.tensor = array.reshape(tuple(batch.shape))
+            fields.basis.tensor, fields.basis.tensor_version = (
+                array.reshape(tuple(batch.shape)),
+                array._version,
+            )
         return fields[0] if own.ndim == 4 else fields
 
     def landmarks_mm(self, count: int, displacement: Displacement | None = None) -> Array:
@@ -595,7 +609,7 @@ class Renderer:
             from drrsim.engine import autograd
 
             with self.backend.on_torch_stream():
-                fields, still = self._on_device(displacement), _detached(pose)
+                fields, still = self._on_device(displacement), detached(pose)
                 labels = {"label_opening_px": label_opening_px, "label_closing_px": label_closing_px}
                 with autograd.no_grad():
                     frames = self.render(
@@ -807,10 +821,6 @@ class Renderer:
                 f"{self.backend.memory_bytes / 2**30:,.1f} GiB; render slices such as views[:100]"
             )
         return views if pose is None else views.posed(pose, self.setup)
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if is_tensor(value) else value
 
 
 def _has_tensor(displacement: object, counts: Callable[[object], bool] = is_tensor) -> bool:

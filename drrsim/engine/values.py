@@ -48,6 +48,10 @@ class ValueGrid(PlacedGrid):
         grid._array = array
         return grid
 
+    def copied(self) -> "ValueGrid":
+        with self.backend.on_own_stream():
+            return self.holding(self.backend.joined([self._array]))
+
     def bound(self, array: Array) -> _native.Values:
         return _native.Values(self.backend.capsule(array), *self._order)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from drrsim.arguments import Floats, finite, one_of, positive
+from drrsim.arguments import Floats, detached, finite, one_of, positive
 from drrsim.errors import InputError
 from drrsim.geometry.imager import Imager
 from drrsim.geometry.transforms import Placement, lps_from_table
@@ -121,7 +121,7 @@ def from_nanodrr(
         Views(2 of 256×256 pixels, cone beam)
     """
     rows, columns = shape = image_shape((height, width))
-    inverses, depths_mm = _matrices("k_inv", k_inv, 3), positive("sdd", sdd).ravel()
+    inverses, depths_mm = _matrices("k_inv", k_inv, 3), positive("sdd", detached(sdd)).ravel()
     to_lps = _RAS_FROM_LPS @ _matrices("rt_inv", rt_inv, 4)
     if len(counts := {len(inverses), len(depths_mm), len(to_lps)} - {1}) > 1:
         raise InputError(f"k_inv, rt_inv and sdd must describe as many views, or one, not {sorted(counts)}")
@@ -246,7 +246,7 @@ def _views(
 
 
 def _matrices(name: str, given: ArrayLike, side: int) -> Floats:
-    matrices = finite(name, given)
+    matrices = finite(name, detached(given))
     if matrices.ndim > 3 or matrices.shape[-2:] != (side, side) or not matrices.size:
         raise InputError(
             f"{name} must be [{side}, {side}] or [N, {side}, {side}], not {list(matrices.shape)}"

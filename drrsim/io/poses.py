@@ -58,6 +58,8 @@ def _numbers(path: Path) -> Any:
 
 
 def _chosen(path: Path, named: Any) -> Any:
+    if "best_pose" in named and _KEY not in named:
+        raise InputError(f"{path} is a match that was not found, so it holds no pose")
     if len(named) != 1 and _KEY not in named:
         raise InputError(f"{path} must hold one array, or one that is named {_KEY}")
     return named[_KEY if _KEY in named else next(iter(named))]

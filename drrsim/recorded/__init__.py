@@ -11,4 +11,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Session", "calibrate", "follow_marker", "painted_out"]
 # Markers need much of SciPy, which takes a second to load.
-__getattr__ = lazy_getattr(__name__, deferred_imports(__file__))
+__getattr__ = lazy_getattr(
+    __name__, {name: home.removeprefix("recorded.") for name, home in deferred_imports(__file__).items()}
+)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from drrsim.arguments import finite, is_tensor, refuse_gradient, whole
+from drrsim.arguments import finite, is_tensor, one_of, refuse_gradient, whole
 from drrsim.engine import Frames
 from drrsim.errors import InputError, refuse_unused
 from drrsim.geometry import Imager, Setup, Views
@@ -53,6 +53,8 @@ def open_shots(
     **recorded: Any,
 ) -> Shots:
     """`setup` is for frames that state none. `recorded` are fields of `FrameOptions`."""
+    for name in recorded:
+        one_of("argument", name, ["imager", "tubes", *FrameOptions._fields])
     options = FrameOptions(**recorded)
     first = images[0] if isinstance(images, list | tuple) and images else images
     path = expanded(first) if isinstance(first, str | PathLike) else None
@@ -69,11 +71,10 @@ def open_shots(
     if isinstance(images, Session):
         return _of_session(images, frame)
     if isinstance(images, Radiographs):
-        steps = [images[step] for step in _steps(images.views, len(images), frame)]
-        own = images.setup
-        return _of_array(
-            np.concatenate([one.recorded for one in steps]), Views.joined([one.views for one in steps]), own
-        )
+        return _of_frames([images[step] for step in _steps(images.views, len(images), frame)], setup)
+    if isinstance(first, Frame):
+        refuse_unused("is for arrays; a `Frame` has its own", views=views)
+        return _of_frames([first] if first is images else images, setup)
     if path is not None:
         if first is not images and len(images) > 1:
             raise InputError(f"{path} holds all its tubes, so name it alone")
@@ -82,12 +83,14 @@ def open_shots(
         rows = np.arange(len(saved.views)).reshape(len(saved.time_s), -1)[chosen]
         stack = np.concatenate([*map(saved.images_of, chosen)])
         return _of_array(stack, saved.views[rows], saved.setup)._replace(inputs=saved.inputs)
-    if isinstance(images, Frame | Frames):
-        images, views = (
-            images.recorded if isinstance(images, Frame) else images.image,
-            images.views if views is None else views,
-        )
+    if isinstance(images, Frames):
+        images, views = images.image, images.views if views is None else views
     return _of_array(images, views, setup)
+
+
+def _of_frames(frames: Sequence[Frame], setup: Setup) -> Shots:
+    views = Views.joined([one.views for one in frames])
+    return _of_array(np.concatenate([one.recorded for one in frames]), views, frames[0].setup or setup)
 
 
 def _steps(views: Views, count: int, frame: ArrayLike | None) -> list[int]:

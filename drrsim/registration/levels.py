@@ -38,6 +38,13 @@ class Level:
     def patches(self) -> PatchedFrames:
         return PatchedFrames(self.frames, self.has_ramps)
 
+    def of_views(self, views: list[int]) -> "Level":
+        return (
+            self
+            if len(views) == len(self.views)
+            else replace(self, views=self.views[views], frames=self.frames[views])
+        )
+
     def within(self, wanted: NDArray[np.bool_]) -> "Level":
         """Only these pixels, `[N, H, W]`, in a crop of whole patches."""
         known = wanted & np.isfinite(self.frames)

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drrsim.arguments import Floats
+from drrsim.geometry import pose_parameters
 from drrsim.geometry.transforms import moved_points_mm
-from drrsim.registration.levels import Level, Pyramid
-from drrsim.registration.search import guesses
+from drrsim.registration.levels import Level, Pyramid, binned
+from drrsim.registration.search import guesses, most_different
 from drrsim.registration.similarity import PATCH_PX
 from drrsim.registration.solver import Fit, RigidModel, Trials, ascend, covariance
 
@@ -34,11 +35,15 @@ _LEAST_REGION_PATCHES = 12
 # These were set on 22 real chests, through wide and narrow imagers, at rest and breathing.
 _UNLIKE, _CHANCE, _SURE = 0.3, 5.0, 0.7
 _LEAST_PATCHES, _LEAST_SIGNAL_SHARE, _LEAST_VIEW_SHARE, _MOST_RIVAL_SHARE = 4, 0.04, 0.35, 0.93
+# A view alone has moved clearly if by this many standard errors, and if that raises its score by this factor.
+# A breath moves each view's match too, but then neither fits much better.
+_CLEAR_GAIN = 1.45
+_CLEAR_ERRORS, _MOST_DISCORD_MM, _FEW_PATCHES = 4, 3.0, 600
 
 TOO_LITTLE = "the frames show too little of the patient, or of the region"
 UNLIKE = "the frames are unlike this patient in every pose that was tried, and may be another patient's"
 DISAGREEING = (
-    "the views disagree: one fits this patient and another does not, so check their angles and order"
+    "the views disagree, so check their angles and order, and that the patient kept still between them"
 )
 WEAK = "the best match is too weak to trust; the anatomy may have changed, or the pose lies beyond the search"
 AMBIGUOUS = "another pose fits about as well"
@@ -53,6 +58,8 @@ class Match(NamedTuple):
     covariance: Floats
     rival_share: float
     """The score of the best other match, over this one's."""
+    discord_mm: float = 0.0
+    """How far from it a view alone clearly puts the patient."""
 
     @property
     def pose(self) -> Floats:
@@ -78,7 +85,7 @@ class Match(NamedTuple):
         each = [*map(self.similarity, np.unique(self.level.patches.places[0]))]
         if (similarity := self.similarity()) < _UNLIKE:
             return UNLIKE
-        if min(each) < _LEAST_VIEW_SHARE * max(each):
+        if min(each) < _LEAST_VIEW_SHARE * max(each) or self.discord_mm > _MOST_DISCORD_MM:
             return DISAGREEING
         if similarity < least:
             return WEAK
@@ -106,6 +113,8 @@ class Matcher:
         for place, level in enumerate([*levels, *levels[: len(levels) == 1]]):
             # An object that is much smaller than the frames leaves most of them empty.
             level = level.within(pyramid.shadow(level, poses))
+            if place < min(2, len(levels) - 1):
+                level = level.of_views(most_different(pyramid.beams))
             model, is_last = self.model_at(poses[0]), place >= max(len(levels) - 1, 1)
             softness, tolerance_px = (
                 SOFTNESS if place else _FIRST_SOFTNESS,
@@ -146,6 +155,37 @@ class Matcher:
         is_held = np.outer(~model.is_free, ~model.is_free)
         spread = np.where(is_held, whole.covariance, covariance(model, level, fit.likeness))
         return Match(model, fit, level, spread, _rival_share(scores[order]))
+
+    def cross_checked(self, match: Match) -> Match:
+        """A compromise between views can look like a good match, so each is also matched alone from there."""
+        level, model, moves = match.level, match.model, []
+        if match.fault or len(level.views) < 2:
+            return match
+        if len(level.patches) > _FEW_PATCHES:
+            frames, views = binned(level.frames, level.views, 2)
+            level = Level(
+                self.pyramid.renderer.coarsened(2 * level.pixel_mm), views, frames, 2 * level.pixel_mm
+            )
+        for view in most_different(self.pyramid.beams):
+            own = level.of_views([view])
+            own = own.within(np.isfinite(own.frames))
+            if len(own.patches) < 2 * _LEAST_REGION_PATCHES:
+                continue
+            fit = ascend(model, own, match.fit.trials, SOFTNESS, TOLERANCE_PX, MOST_STEPS)
+            move = np.concatenate(
+                pose_parameters(np.linalg.inv(match.pose) @ fit.trials.poses[0], model.center_mm)
+            )
+            is_clear = move**2 > _CLEAR_ERRORS**2 * covariance(model, own, fit.likeness).diagonal()
+            if is_clear.any():
+                gain = fit.likeness.score[0] / model.likeness(own, match.fit.trials, SOFTNESS).score[0]
+                moves += [move * is_clear] * bool(gain > _CLEAR_GAIN)
+        if not moves:
+            return match
+        spread, discord_mm = (
+            np.transpose(moves) @ moves / len(moves),
+            np.linalg.norm(moves * model.mm_per_unit, axis=1).max(),
+        )
+        return match._replace(covariance=match.covariance + spread, discord_mm=float(discord_mm))
 
     def _distinct(self, level: Level, poses: Floats, scores: Floats) -> list[int]:
         """The best few trials that differ in their images, best first."""

@@ -116,6 +116,9 @@ class Registration:
         """A Pillow picture of each frame, alone and in magenta under its DRR in green, before and after."""
         return self._draw()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_draw": self.overlay.copy}
+
     def summary(self) -> dict[str, Any]:
         """Give the figures as JSON takes them.
 
@@ -176,6 +179,9 @@ def described(
     if not shots.views.parallel:
         beams = moved_points_mm(pose[None], match.model.center_mm) - sources_mm
         beams /= np.linalg.norm(beams, axis=1, keepdims=True)
+    # A view may miss the patient, or the region.
+    seeing = np.unique(match.level.patches.places[0][np.isfinite(match.fit.likeness.correlations[0])])
+    beams = beams[seeing] if seeing.size else beams
     line = np.linalg.svd(beams, full_matrices=False)[2][0]
     is_one_line = np.abs(beams @ line).min() > np.cos(np.radians(_ONE_BEAM_DEG / 2))
     uncertainty_mm = float(np.sqrt(np.linalg.eigvalsh(spread(shifts_mm))[-1].clip(0)))

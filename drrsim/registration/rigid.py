@@ -27,6 +27,7 @@ from drrsim.registration.similarity import Images
 
 FAR_MM, FAR_DEG = 100.0, 30.0
 _MOST_SEARCH_MM = 500
+_MOST_RETRIED_VIEWS = 4
 # A near match that is no better than this is tried against the wide search too.
 _GOOD_SIMILARITY = 0.55
 _MISTAKES: dict[str, Callable[[Images], Images]] = {
@@ -106,6 +107,8 @@ def register(
     if not isinstance(renderer, Renderer | Patient):
         raise InputError(f"`register` takes a Renderer or a Patient, not {type(renderer).__name__}")
     first_pose, reach = first_guess(pose), search_reach(pose, search_mm, search_deg, rotations)
+    if not rotations and not np.allclose(first_pose[:3, :3], np.eye(3), atol=1e-4):
+        raise InputError("`rotations=False` fits only a shift, and `pose=` has a rotation")
     if region is None:
         refuse_unused("needs `region=`", margin_mm=margin_mm)
     own = renderer if isinstance(renderer, Renderer) else Renderer(renderer)
@@ -123,7 +126,8 @@ def register(
     with reserved(files, shots.inputs):
         pixels = None if region is None else region_of(own, region, 5 if margin_mm is None else margin_mm)
         pyramid = pyramid_of(own, shots, first_pose)
-        match = best_match(Matcher(pyramid, bool(rotations)), first_pose, reach, pixels)
+        matcher = Matcher(pyramid, bool(rotations))
+        match = matcher.cross_checked(best_match(matcher, first_pose, reach, pixels))
         reason = explained(match, own, shots, first_pose)
         result = Registration(**described(match, reason, shots, pyramid, first_pose))
         if output is not None:
@@ -188,12 +192,18 @@ def best_match(matcher: Matcher, pose: Floats, reach: tuple[float, float], regio
 
 def explained(match: Match, renderer: Renderer, shots: Shots, pose: Floats) -> str | None:
     """The match's fault, or a usual mistake that explains it."""
-    if match.fault in (None, UNCONVERGED):
+    blank = np.flatnonzero(
+        ~(np.fmax.reduce(shots.images, axis=(1, 2)) > np.fmin.reduce(shots.images, axis=(1, 2)))
+    )
+    if blank.size:
+        return "the frames are blank" if blank.size == len(shots.views) else f"view {blank[0]} is blank"
+    if match.fault in (None, UNCONVERGED) or match.discord_mm:
         return match.fault
-    if not (np.nanmax(shots.images, initial=-np.inf) > np.nanmin(shots.images, initial=np.inf)):
-        return "the frames are blank"
+    few = np.unique(np.linspace(0, len(shots.views) - 1, _MOST_RETRIED_VIEWS).round().astype(int))
     for mistake, undo in [*_MISTAKES.items()][: len(_MISTAKES) - (len(shots.views) == 1)]:
-        pyramid = pyramid_of(renderer, shots._replace(images=undo(shots.images)), pose)
+        pyramid = pyramid_of(
+            renderer, shots._replace(images=undo(shots.images)[few], views=shots.views[few]), pose
+        )
         other = Matcher(pyramid, True).whole(pose, NEAR_MM, 0)
         if other.fault is None and other.similarity() > match.similarity() + 0.2:
             return f"the frames seem {mistake}"

@@ -118,8 +118,7 @@ def guesses(
     line_mm = np.arange(-(half := math.ceil(reach_mm / step_mm)), half + 1) * step_mm
     shifts_mm = np.stack(np.meshgrid(*[line_mm] * 3, indexing="ij"), axis=-1).reshape(-1, 3)
     sliders = [
-        _Slider(level, view, pivot_mm, radius_mm, shifts_mm, region)
-        for view in _most_different(pyramid.beams)
+        _Slider(level, view, pivot_mm, radius_mm, shifts_mm, region) for view in most_different(pyramid.beams)
     ]
     turned = rigid_pose(rotation=rotation_vectors_deg(reach_deg), center_mm=pivot_mm) @ pose
     at_once = max(_NUMBERS_AT_ONCE // max(len(shifts_mm), *(math.prod(one.size) for one in sliders)), 1)
@@ -159,7 +158,7 @@ def _detail(images: Images) -> Images:
     return detail / np.sqrt(power + 0.01 * power.mean(axis=(-2, -1), keepdims=True) + np.float32(1e-20))
 
 
-def _most_different(beams: Floats) -> list[int]:
+def most_different(beams: Floats) -> list[int]:
     chosen = [0]
     while len(chosen) < min(len(beams), _MOST_VIEWS):
         likeness = np.abs(beams @ beams[chosen].T).max(axis=1)

@@ -74,6 +74,7 @@ class Frame:
         landmarks_in_view: bool `[tubes, L]`: whether that lies in the image and its field of view.
         landmarks_mm: `[L, 3]`: where each is in LPS.
         pose: `[4, 4]`: the patient's, if one was given. The positions in mm include it, and `views` do not.
+        setup: The isocentre and the position to which `views` refer.
 
     Example:
         >>> drrsim.render("phantom", size_px=64)[0].image.shape
@@ -97,6 +98,7 @@ class Frame:
     landmarks_in_view: NDArray[np.bool_] | None = None
     landmarks_mm: Floats | None = None
     pose: Floats | None = None
+    setup: Setup | None = None
 
     @property
     def recorded(self) -> NDArray[np.uint8]:
@@ -264,7 +266,7 @@ class Radiographs:
             for name in ("target_mm", "landmarks_mm", "pose", "time_s")
             if name in arrays
         }
-        return Frame(self.views[number * count : (number + 1) * count], **arrays | shared)
+        return Frame(self.views[number * count : (number + 1) * count], **arrays | shared, setup=self.setup)
 
     def save(
         self,

@@ -42,7 +42,7 @@ def test_no_match_is_an_error_that_leaves_its_overlay(run, files, frames):
     np.savetxt("far.txt", rigid_pose((150, 0, 120)))
     status, output, errors = run("register", *files, frames, "--pose", "far.txt", "-o", "match.json")
     assert (status, output) == (1, "") and "no match" in errors and Path("match.png").is_file()
-    assert "named pose" in run("render", *files, "--pose", "match.json", "-o", "again")[2]
+    assert "was not found" in run("render", *files, "--pose", "match.json", "-o", "again")[2]
 
 
 def test_the_manuals_programs_run(small_thorax):

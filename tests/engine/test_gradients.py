@@ -323,6 +323,14 @@ def test_the_pose_gradient_is_nanodrrs():
             "`pose=` asks for a gradient",
         ),
         (lambda pose: Renderer(PATIENT).pose_jacobian(VIEWS, pose=pose), "`pose=` asks for a gradient"),
+        (lambda pose: Renderer(PATIENT).project(VIEWS, pose=[pose] * 3), "torch.stack"),
+        (lambda pose: Volume(pose[None, None, :, :3], (9, 9, 9)).upright(), "field asks for a gradient"),
+        (
+            lambda pose: torch.autograd.grad(
+                Renderer(PATIENT).project(VIEWS, pose=pose).sum(), pose, create_graph=True
+            ),
+            "no second derivatives",
+        ),
         (lambda pose: SMALL.views(gantry=pose[0, :2]), "asks for a gradient"),
         (lambda pose: Volume(pose[None], (1, 1, 1)), "`attenuation=`"),
         (
@@ -335,6 +343,26 @@ def test_the_pose_gradient_is_nanodrrs():
 def test_a_gradient_that_does_not_exist_is_refused(call, cause):
     with pytest.raises(InputError, match=cause):
         call(torch.eye(4, requires_grad=True))
+
+
+def test_forward_mode_is_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(InputError, match="forward-mode"):
+        Renderer(PATIENT).project(VIEWS, pose=torch.autograd.forward_ad.make_dual(torch.eye(4), torch.eye(4)))
+
+
+def test_later_changes_spoil_no_gradient():
+    renderer, values, pose = Renderer(PATIENT), MU.array.copy(), torch.eye(4, requires_grad=True)
+    losses = [renderer.project(FEW, pose=pose, attenuation=one).square().sum() for one in (values, MU.array)]
+    values *= 2
+    assert torch.equal(*(torch.autograd.grad(loss, pose)[0] for loss in losses))
+    nodes = torch.zeros(2, 2, 2, 3, requires_grad=True)
+    copied, volume = renderer.deformation(nodes, (9, 9, 9)), Volume(nodes, (9, 9, 9))
+    with torch.no_grad():
+        nodes += 1
+    with pytest.raises(InputError, match="has changed since"):
+        renderer.project(FEW, copied)
+    volume.array = np.zeros((2, 2, 2, 3))
+    assert gap(renderer.project(FEW, volume), renderer.project(FEW)) < 2e-3
 
 
 def test_a_label_maps_thicknesses_refuse_a_gradient_and_its_target_has_one():

@@ -1,6 +1,7 @@
 """Frames are made by Siddon's method, at another energy and with noise, so that no DRR equals them."""
 
 import json
+import pickle
 from functools import cache
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_a_foreign_object_and_scatter_hardly_count():
         (lambda images: images[:, :, ::-1], "mirrored"),
         (np.zeros_like, "blank"),
         (lambda images: np.full_like(images, np.nan), "blank"),
+        (lambda images: images * [[[1]], [[0]]], "view 1 is blank"),
         (lambda images: np.random.default_rng(0).normal(size=images.shape), "unlike this patient"),
         (lambda images: np.stack([images[0], images[1, ::-1]]), "views disagree"),
     ],
@@ -138,6 +140,19 @@ def test_spoilt_frames_are_not_found(spoil, cause):
     result = register(renderer, spoil(images), VIEWS, np.eye(4))
     assert not result.found and cause in result.reason
     assert "pose" not in result.summary() and result.overlay.width > 500
+
+
+def test_views_that_contradict_each_other_are_not_found():
+    renderer, images, _ = scene()
+    moved = np.stack([images[0], scene(shift_mm=(12, -17, 17))[1][1]])
+    for frames, views in ((moved, VIEWS), (images, PANEL.views(gantry=[20, 118]))):
+        assert "views disagree" in register(renderer, frames, views, np.eye(4)).reason
+
+
+def test_many_views_share_one_pose():
+    renderer, images, pose = scene(views := PANEL.views(gantry=range(0, 180, 20)))
+    result = pickle.loads(pickle.dumps(register(renderer, images, views)))
+    assert miss_mm(result, pose) < 0.3 and len(result.view_similarities) == 9 and result.overlay.width
 
 
 def test_a_match_that_runs_out_of_steps_says_so(monkeypatch):
@@ -180,6 +195,7 @@ def test_rendered_files_carry_their_own_isocentre(tmp_path, name, imager):
     radiographs.save(tmp_path / name)
     elsewhere = Renderer(patient.replace(isocenter=(0, 0, 0)))
     from_file, in_memory = (register(elsewhere, frames) for frames in (tmp_path / name, radiographs))
+    assert register(elsewhere, radiographs[:]).correction == in_memory.correction
     assert miss_mm(from_file, pose) < 0.4 and from_file.shift_mm == pytest.approx((6, 4, -9), abs=0.3)
     assert from_file.correction == pytest.approx(in_memory.correction, abs=0.01)
 
@@ -226,6 +242,7 @@ def test_a_saved_result_serves_as_a_pose(tmp_path):
         ({"margin_mm": 3}, "needs `region=`"),
         ({"search_deg": 200}, "from 0 to 180"),
         ({"gantry_deg": 30}, "is for recorded files"),
+        ({"rotations": False, "pose": rigid_pose(rotation=(2, 0, 0))}, "has a rotation"),
         ({"frame": 1}, "is for a sequence"),
         ({"pose": 2 * np.eye(4)}, "last row"),
         ({"renderer": "ct/"}, "a Renderer or a Patient"),

@@ -15,7 +15,12 @@ from drrsim.engine.target import deformed_centroids_mm
 from drrsim.errors import InputError
 from drrsim.motion.carrying import resting_landmarks, shown_landmarks, warped_masks
 from drrsim.motion.models.model import MotionModel, SolidTarget, solid_model
-from drrsim.motion.models.registration import Registration, clamped, end_exhale_model, mid_position_model
+from drrsim.motion.models.registration import (
+    DeformableRegistration,
+    clamped,
+    end_exhale_model,
+    mid_position_model,
+)
 from drrsim.motion.models.single_ct import single_ct_model
 from drrsim.motion.regions import Regions, model_grid
 from drrsim.motion.warping import NO_MOTION, carried_target, deformed_target, inverted, unfolded, warped
@@ -191,7 +196,7 @@ def _field_to_own_ct(ct: Volume, patient: Patient, fields: list[Volume]) -> Volu
     """What deforms the model's `ct` into the patient's."""
     if patient.ct in patient.phases:
         return fields[patient.phases.index(patient.ct)]
-    return Registration(ct, fields[0]).field_of(patient.ct)
+    return DeformableRegistration(ct, fields[0]).field_of(patient.ct)
 
 
 def _target_on(ct: Volume, patient: Patient, motion: MotionFields) -> tuple[Volume | None, MotionFields]:

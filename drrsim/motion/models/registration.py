@@ -78,10 +78,10 @@ def register(fixed: Volume, moving: Volume) -> Volume:
     grid = model_grid(fixed)
     if np.any(np.abs((moving.to_index(grid.center_mm) + 0.5) / moving.shape[::-1] - 0.5) > 0.5):
         raise InputError("the moving CT does not reach the middle of the fixed one; align them rigidly first")
-    return Registration(moving, grid).field_of(fixed)
+    return DeformableRegistration(moving, grid).field_of(fixed)
 
 
-class Registration:
+class DeformableRegistration:
     """Registers any number of CTs with one `moving` CT, which it prepares once."""
 
     def __init__(self, moving: Volume, grid: Volume) -> None:
@@ -170,7 +170,7 @@ def end_exhale_model(phases: Sequence[Volume], progress: Progress) -> tuple[Volu
     """The end-exhale phase, and the field that deforms it into each phase."""
     count, exhale = len(phases), end_exhale_index(phases)
     grid = model_grid(phases[exhale])
-    registration, fields = Registration(phases[exhale], grid), {exhale: warping.zero_field(grid)}
+    registration, fields = DeformableRegistration(phases[exhale], grid), {exhale: warping.zero_field(grid)}
     # Each phase starts from its neighbour's field, or a target that travels more than its own width is lost.
     offsets = [*range(1, count // 2 + 1), *range(-1, -((count + 1) // 2), -1)]
     for offset in progress(offsets, "Registering the phases"):
