@@ -62,7 +62,7 @@ VARIANTS = {
 
 def _definition(folder, name):
     texts = {path: path.read_text() for path in folder.rglob("*.*h")}
-    pattern = re.compile(rf"constexpr int {name} = ([^;]+);")
+    pattern = re.compile(rf"constexpr int {name} =\s+([^;]+);")
     [only] = [(path, text, found) for path, text in texts.items() for found in pattern.finditer(text)]
     return only
 
